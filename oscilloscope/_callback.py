@@ -1,0 +1,202 @@
+"""`MetricCallback`, the scope that holds measurements."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Literal
+
+from absl import logging
+
+from oscilloscope._checks import as_step
+from oscilloscope._engine import Engine
+from oscilloscope._measurement import Stateful, definition
+from oscilloscope._reporter import Reporter
+from oscilloscope._schedule import Entry, Plan
+from oscilloscope._trigger import Event
+
+
+class MetricCallback:
+    """Holds named measurements, runs those that are due, and hands their values to a reporter.
+
+    After an adapter has run, `step` and `dynamic_state` may be left out of any call: they are then those of the
+    adapter's last step.
+
+    Args:
+        static_state: Entries that every measurement can read, such as a test set.
+        reporter: Where `record`, `end_epoch` and `finish` send values.
+        on_error: With "raise", a measurement's exception reaches the caller once the step's other values are
+            recorded. With "warn" it is logged once and counted in `failures`.
+        clock: The seconds that time-based triggers see.
+    """
+
+    def __init__(
+        self,
+        static_state: Mapping[str, Any] | None = None,
+        *,
+        reporter: Reporter | None = None,
+        on_error: Literal["raise", "warn"] = "raise",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if on_error not in ("raise", "warn"):
+            raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}.')
+        self._reporter = reporter
+        self._engine = Engine(_as_state(static_state, "static_state"), reporter, on_error == "warn", clock)
+        self._schedule = self._engine.schedule
+        self._engine.check_processes()
+
+    @property
+    def reporter(self) -> Reporter | None:
+        return self._reporter
+
+    @property
+    def measurements(self) -> Mapping[str, Mapping[str, Any]]:
+        """The definitions by name, in order, each with "name", "trigger", "function" and "compiled"."""
+        return MappingProxyType({name: entry.spec for name, entry in self._schedule.entries.items()})
+
+    @property
+    def last_step(self) -> int | None:
+        """The step that training has reached; before any, the reporter's last step, if it has one."""
+        return self._engine.last_step
+
+    @property
+    def failures(self) -> Mapping[str, int]:
+        """How often each measurement has failed under on_error="warn"."""
+        return MappingProxyType(self._engine.evaluator.failure_counts)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether an alarm has asked training to stop."""
+        return self._engine.should_stop
+
+    def add_measurement(
+        self,
+        name: str | Mapping[str, Any],
+        trigger: Callable[[int], bool] | None = None,
+        function: Callable[[Any], Any] | Stateful | None = None,
+        *,
+        compiled: bool | None = None,
+        replace: bool = False,
+    ) -> None:
+        """Registers a measurement, from its three parts or from one mapping with these keys.
+
+        Args:
+            name: The name under which values are stored, or the mapping.
+            trigger: A `Trigger`, or any pure `step -> bool`.
+            function: A function from the state to a value, or a `Stateful`.
+            compiled: Whether the function is pure array code, which an adapter may trace. By default its
+                `compiled` attribute decides, which the built-ins set.
+            replace: Whether it may take the place of a measurement of that name.
+        """
+        entry = Entry(definition(name, trigger, function, compiled))
+        entries = self._schedule.entries
+        if entry.name in entries:
+            if not replace:
+                raise ValueError(f"There is a measurement {entry.name!r} already. Pass replace=True to replace it.")
+            entry.watch = entries[entry.name].watch
+        self._engine.check_entry(entry)
+        self._engine.evaluator.forget(entry.name)
+        entries[entry.name] = entry
+        self._schedule.changed()
+
+    def remove_measurement(self, name: str) -> None:
+        """Removes a measurement, and the alarms on it."""
+        del self._schedule.entries[self._schedule.find(name).name]
+        self._engine.evaluator.forget(name)
+        self._schedule.changed()
+
+    def measure(
+        self,
+        step: Any = None,
+        dynamic_state: Mapping[str, Any] | None = None,
+        measurement_list: Iterable[str] | None = None,
+    ) -> dict[str, Any] | None:
+        """Returns `{name: value}` of what is due, or None if nothing is. It reports nothing.
+
+        With `measurement_list`, exactly those measurements run, whatever their triggers say. The values are
+        snapshots, and may still be on the device.
+        """
+        return self._on_step(step, dynamic_state, measurement_list, False)
+
+    def record(
+        self,
+        step: Any = None,
+        dynamic_state: Mapping[str, Any] | None = None,
+        measurement_list: Iterable[str] | None = None,
+    ) -> dict[str, Any] | None:
+        """Like `measure`, and hands the values to the reporter."""
+        return self._on_step(step, dynamic_state, measurement_list, True)
+
+    def end_epoch(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+        """Records what `epoch_end()` selects."""
+        return self._on_event("epoch_end", step, dynamic_state)
+
+    def finish(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+        """Records what `at_end()` selects, flushes the reporter, and warns of measurements that never fired."""
+        try:
+            values = self._on_event("end", step, dynamic_state)
+        finally:
+            self._engine.reporter.flush()
+            self._engine.evaluator.failures.summarize()
+        entries = self._schedule.entries.values()
+        if silent := [entry.name for entry in entries if entry.trigger.events and not entry.has_fired]:
+            logging.warning("These measurements never fired, so check their triggers: %s.", silent)
+        return values
+
+    def rewind(self, step: Any) -> None:
+        """Goes back to `step`: windows, timers and alarms start afresh, and the reporter is rewound."""
+        self._engine.reporter.rewind(step)
+
+    def copy(self, *, reporter: Reporter | None = None) -> "MetricCallback":
+        """A scope with the same static state, measurements and alarms, fresh memory, and the given reporter."""
+        evaluator = self._engine.evaluator
+        on_error: Literal["raise", "warn"] = "warn" if evaluator.warn else "raise"
+        scope = MetricCallback(evaluator.static_state, reporter=reporter, on_error=on_error, clock=self._schedule.clock)
+        for spec in self.measurements.values():
+            scope.add_measurement(spec)
+        return scope
+
+    def _on_step(self, step: Any, state: Any, names: Iterable[str] | None, report: bool) -> dict[str, Any] | None:
+        engine, schedule = self._engine, self._schedule
+        if type(step) is not int or step < 0:
+            step = self._step(step)
+        last = engine.step
+        if names is not None:
+            plan = schedule.forced(as_step(step), names)
+            self._advance(step)
+            return self._run(plan, state, report)
+        if step != last:
+            if last is not None and step < last:
+                engine.restart()
+            engine.step, engine.last_state = step, None
+        if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict:
+            return None
+        return self._run(schedule.plan(as_step(step)), state, report)
+
+    def _on_event(self, event: Event, step: Any, state: Any) -> dict[str, Any] | None:
+        step = self._step(step)
+        self._advance(step)
+        return self._run(self._schedule.plan(step, event), state, True)
+
+    def _step(self, step: Any) -> int:
+        if step is None and (step := self.last_step) is None:
+            raise ValueError("No step has run yet, so the step must be given.")
+        return as_step(step)
+
+    def _advance(self, step: int) -> None:
+        if self._engine.step is None or step > self._engine.step:
+            self._engine.step, self._engine.last_state = step, None
+
+    def _run(self, plan: Plan | None, state: Any, report: bool) -> dict[str, Any] | None:
+        engine = self._engine
+        if state is None and plan is not None and engine.last_state is not None and plan.step == engine.step:
+            state = engine.last_state()
+        state = _as_state(state, "dynamic_state")
+        return None if plan is None else engine.run(plan, state, report=report)
+
+
+def _as_state(state: Any, what: str) -> Mapping[str, Any]:
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{what} must be a mapping from names to entries, not a {type(state).__name__}.")
+    return state

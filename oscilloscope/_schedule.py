@@ -1,0 +1,164 @@
+"""Decides which measurements run on which step."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from oscilloscope._checks import suggestion
+from oscilloscope._measurement import Stateful
+from oscilloscope._trigger import Event, Moment, Trigger, as_trigger
+
+
+class Entry:
+    """One measurement as registered with one scope: its definition, and all that changes as training runs."""
+
+    def __init__(self, spec: Mapping[str, Any]) -> None:
+        self.spec = spec
+        self.name: str = spec["name"]
+        function = spec["function"]
+        self.stateful = function if isinstance(function, Stateful) else None
+        self.sample: Callable[[Any], Any] = function if self.stateful is None else self.stateful.sample
+        self.watch: Trigger | None = None
+        self.has_fired = False
+        self.restart()
+        # A measurement under budget() must run on its own to be timed.
+        self.inline: bool = spec["compiled"] and not self.trigger._timed
+
+    def restart(self) -> None:
+        self.trigger = as_trigger(self.spec["trigger"])._fresh()
+        self.watch = None if self.watch is None else self.watch._fresh()
+        self.memory: dict[str | None, Any] = {}
+        self.sampled_step: int | None = None
+        self.needs_first_sample = self.stateful is not None and self.stateful.timed
+
+    def wants(self, step: int) -> bool:
+        return self.stateful is not None and self.stateful.wants(step, self.trigger._may_fire)
+
+    def earliest(self, step: int) -> float:
+        if self.stateful is not None:
+            return step
+        first = self.trigger._earliest(step)
+        return first if self.watch is None else min(first, self.watch._earliest(step))
+
+
+@dataclasses.dataclass(slots=True)
+class Plan:
+    """What runs at one moment.
+
+    Attributes:
+        entries: All that must be evaluated, in order of registration.
+        due: Those of them whose values are stored.
+        watched: Those whose values go to the alarms.
+    """
+
+    moment: Moment
+    entries: list[Entry]
+    due: set[Entry]
+    watched: set[Entry]
+    committed: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.moment.step
+
+    def commit(self) -> None:
+        """Tells the triggers that they fired. Needed only to plan further ahead before this plan is run."""
+        if not self.committed:
+            self.committed = True
+            for entry in self.entries:
+                entry.needs_first_sample = False
+                if entry in self.due:
+                    entry.trigger.fired(self.moment)
+                if entry.watch is not None and entry in self.watched:
+                    entry.watch.fired(self.moment)
+
+
+class Schedule:
+    """The entries of a scope, and the range of steps on which none of them can have anything to do."""
+
+    def __init__(self, clock: Callable[[], float], on_failure: Callable[[Entry, int, Exception], None]) -> None:
+        self.clock = clock
+        self.entries: dict[str, Entry] = {}
+        self.version = 0
+        self.quiet_from = 0
+        self.quiet_until: float = 0
+        self._on_failure = on_failure
+
+    def changed(self) -> None:
+        self.version += 1
+        self.quiet_until = 0
+
+    def restart(self) -> None:
+        self.quiet_until = 0
+        for entry in self.entries.values():
+            entry.restart()
+
+    def find(self, name: str) -> Entry:
+        if not isinstance(name, str) or name not in self.entries:
+            raise UnknownMeasurement(f"There is no measurement {name!r}. {suggestion(name, self.entries)}")
+        return self.entries[name]
+
+    def forced(self, step: int, names: Iterable[str]) -> Plan | None:
+        if isinstance(names, str | bytes):
+            raise TypeError(f"measurement_list must be a list of names, not a string: write [{names!r}].")
+        entries = list(dict.fromkeys(map(self.find, names)))
+        watched = {entry for entry in entries if entry.watch is not None}
+        return Plan(Moment(step, "step", self.clock()), entries, set(entries), watched, True) if entries else None
+
+    def plan(self, step: int, event: Event = "step", since: int | None = None, now: float | None = None) -> Plan | None:
+        """What to run at `step`, or None. No trigger's state changes until the plan is committed.
+
+        With `since`, the steps after it and before `step` were passed over, and what was due on them is due now.
+        """
+        first = step if since is None else min(since + 1, step)
+        on_step = event == "step"
+        if on_step and self.quiet_from <= first and step < self.quiet_until:
+            return None
+        moment = Moment(step, event, self.clock() if now is None else now)
+        plan = Plan(moment, [], set(), set())
+        quiet_until = math.inf
+        for entry in self.entries.values():
+            earliest = entry.earliest(first) if on_step else step
+            if earliest <= step:
+                self._consider(entry, first, plan)
+            if earliest < quiet_until:
+                quiet_until = earliest
+        if on_step and quiet_until > step:
+            self.quiet_from, self.quiet_until = first, quiet_until
+        return plan if plan.entries else None
+
+    def _consider(self, entry: Entry, first: int, plan: Plan) -> None:
+        moment = plan.moment
+        on_step = moment.event == "step"
+        passed = [moment._replace(step=step) for step in range(first, moment.step)] if first < moment.step else ()
+        try:
+            due = entry.trigger._fires(moment) or any(map(entry.trigger._fires, passed))
+            watched = entry.watch is not None and (due or entry.watch._fires(moment))
+            sampled = on_step and entry.stateful is not None and (entry.needs_first_sample or entry.wants(moment.step))
+            missed = [
+                past.step
+                for past in passed
+                if entry.wants(past.step) or (entry.watch is not None and entry.watch._fires(past))
+            ]
+        except Exception as error:
+            self._on_failure(entry, moment.step, error)
+            return
+        if missed:
+            raise ValueError(
+                f"Measurement {entry.name!r}, or an alarm on it, must sample step {missed[0]}, but this loop shows "
+                f"only one step in {len(passed) + 1}. Run one step at a time (steps_per_execution=1)."
+            )
+        if due or watched or sampled:
+            plan.entries.append(entry)
+            if due:
+                plan.due.add(entry)
+            if watched:
+                plan.watched.add(entry)
+
+
+class UnknownMeasurement(KeyError, ValueError):
+    """No measurement has that name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,173 @@
+"""Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from absl import logging
+
+from oscilloscope._checks import as_name
+from oscilloscope._histogram import Histogram
+from oscilloscope._storable import Point, check_distinct, points_of
+from oscilloscope.arrays._kinds import kind
+from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
+
+
+class Values(dict[str, Any]):
+    """What a reporter receives: a dict of Python numbers, strings, NumPy arrays, histograms and dicts of these.
+
+    Attributes:
+        time: When the values were recorded, in seconds since the Unix epoch.
+    """
+
+    time: float
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> "Values":
+        """Checks any mapping of values and brings it to the host, waiting for the device."""
+        return values if isinstance(values, Values) else Snapshot.of(values).to_host()
+
+    def flat(self) -> dict[str, Any]:
+        """The same values with nested dicts flattened to `name/key`."""
+        flat: dict[str, Any] = {}
+        _flatten_into(flat, "", self)
+        return flat
+
+
+def _flatten_into(flat: dict[str, Any], prefix: str, nested: dict[str, Any]) -> None:
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            _flatten_into(flat, f"{prefix}{key}/", value)
+        else:
+            flat[prefix + key] = value
+
+
+def nest(points: list[Point], into: dict[str, Any]) -> dict[str, Any]:
+    for name, keys, value in points:
+        if len(keys) == 1:
+            into[name] = value
+            continue
+        level = into
+        for key in keys[:-1]:
+            level = level.setdefault(key, {})
+        level[keys[-1]] = value
+    return into
+
+
+def copied(points: list[Point]) -> list[Point]:
+    """Points that later assignment or donation cannot change."""
+    copies = copy_each([point[2] for point in points])
+    return [
+        (name, keys, snapshot(value) if type(value) is Histogram else value)
+        for (name, keys, _), value in zip(points, copies, strict=True)
+    ]
+
+
+def _is_ready(value: Any) -> bool:
+    if kind(value) == "jax":
+        return bool(value.is_ready())
+    if type(value) is Histogram:
+        return _is_ready(value.counts)
+    return not isinstance(value, Future) or value.done()
+
+
+def _fetch(value: Any) -> Any:
+    if kind(value) is not None:
+        array = to_numpy(value)
+        if array.dtype.itemsize > 8:
+            array = array.astype(float)
+        # A copy, so that a reporter that keeps or changes the array affects no one else.
+        return array.copy() if array.ndim else array.item()
+    if type(value) is Histogram:
+        return Histogram(*map(_fetch, vars(value).values()))
+    return value
+
+
+def on_host(points: list[Point]) -> list[Point]:
+    fetched = []
+    for name, keys, value in points:
+        try:
+            if not isinstance(value, Future):
+                fetched.append((name, keys, _fetch(value)))
+            elif (result := value.result()) is not None:
+                inner = on_host(points_of(name, result))
+                fetched += [(full, keys + rest[1:], x) for full, rest, x in inner]
+        except Exception:
+            # One failed computation must not cost the other values of its step.
+            logging.exception("The value of %r could not be computed, and is not recorded.", name)
+    return fetched
+
+
+class Snapshot(Mapping[str, Any]):
+    """One report on its way to the stores. Reading it as a mapping waits for the device."""
+
+    __slots__ = ("_lock", "_on_host", "_points", "_receivers", "_source", "time")
+
+    def __init__(self, points: list[Point], at: float | None = None) -> None:
+        self.time = time.time() if at is None else at
+        self._points = points
+        self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
+        self._on_host: list[Point] | None = None
+        self._receivers: list[object] = []
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> "Snapshot":
+        if type(values) is Snapshot:
+            return values
+        if not isinstance(values, Mapping):
+            raise TypeError(f"Values must be a mapping from name to value, not a {type(values).__name__}.")
+        points = [point for name, value in values.items() for point in points_of(as_name(name), value)]
+        check_distinct(points)
+        return Snapshot(copied(points), values.time if isinstance(values, Values) else None)
+
+    def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
+        """A report whose host values are changed, once, by whichever thread first needs them."""
+        changed = Snapshot(self._points, self.time)
+        changed._source = (self, change)
+        return changed
+
+    def claim(self, receiver: object) -> bool:
+        """False if this report has reached `receiver` already, by another route."""
+        if receiver in self._receivers:
+            return False
+        self._receivers.append(receiver)
+        return True
+
+    def is_ready(self) -> bool:
+        return all(_is_ready(point[2]) for point in self._points)
+
+    def size(self) -> int:
+        """Roughly how many bytes it holds."""
+        total = 0
+        for _, _, value in self._points:
+            value = value.edges if type(value) is Histogram else value
+            total += 256 + (len(value) if type(value) is str else 0)
+            if shape := tuple(getattr(value, "shape", ())):
+                total += 8 * math.prod(shape)
+        return total
+
+    def host_points(self) -> list[Point]:
+        with self._lock:
+            if self._on_host is None:
+                source = self._source
+                self._on_host = on_host(self._points) if source is None else source[1](source[0].host_points())
+            return self._on_host
+
+    def to_host(self) -> Values:
+        values = Values()
+        values.time = self.time
+        nest(self.host_points(), values)
+        return values
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_host()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.to_host())
+
+    def __len__(self) -> int:
+        return len(self.to_host())

@@ -1,0 +1,48 @@
+"""Counts the time this process spends compiling, so that rates and budgets can leave it out."""
+
+import functools
+import sys
+import threading
+import time
+from typing import Any
+
+_lock = threading.Lock()
+_total = 0.0
+_spans: list[tuple[float, float]] = []
+_MAX_SPANS = 4096
+
+
+def note_compilation(seconds: float) -> None:
+    """Counts the last `seconds` as compilation. Time that was counted already is not counted again."""
+    global _total
+    with _lock:
+        end = time.perf_counter()
+        start = end - seconds
+        # Compilations nest, and the inner ones end first.
+        while _spans and _spans[-1][1] > start:
+            inner_start, inner_end = _spans.pop()
+            _total -= inner_end - inner_start
+            start = min(start, inner_start)
+        _spans.append((start, end))
+        del _spans[:-_MAX_SPANS]
+        _total += end - start
+
+
+def _on_jax_event(event: str, seconds: float, **_: Any) -> None:
+    if event.startswith("/jax/core/compile/"):
+        note_compilation(seconds)
+
+
+@functools.cache
+def _listen_to_jax() -> None:
+    sys.modules["jax"].monitoring.register_event_duration_secs_listener(_on_jax_event)
+
+
+def compile_seconds() -> float:
+    """A running total of compilation time; only differences mean anything.
+
+    It covers all that JAX compiles, and the TensorFlow functions that this library traces.
+    """
+    if "jax" in sys.modules:
+        _listen_to_jax()
+    return _total

@@ -1,0 +1,63 @@
+"""Tells which framework an object belongs to, without importing any."""
+
+import sys
+from typing import Any, Literal
+
+import numpy as np
+
+Framework = Literal["numpy", "jax", "tensorflow"]
+Kind = Literal["numpy", "jax", "tensorflow", "variable"]
+
+# isinstance on jax.Array runs Python code, which is too slow to repeat for every leaf of every step.
+_KINDS: dict[type, Kind | None] = {}
+
+
+def kind(x: Any) -> Kind | None:
+    """The framework of an array, "variable" for a Keras or Flax box around one, or None."""
+    try:
+        return _KINDS[type(x)]
+    except KeyError:
+        found = _KINDS[type(x)] = _classify(x)
+        return found
+
+
+def _classify(x: Any) -> Kind | None:
+    if isinstance(x, np.ndarray | np.generic):
+        return "numpy"
+    if is_a(x, "keras", "Variable") or is_a(x, "flax.nnx", "Variable"):
+        return "variable"
+    if is_a(x, "jax", "Array") or is_a(x, "jax.core", "Tracer"):
+        return "jax"
+    if any(is_a(x, "tensorflow", name) for name in ("Tensor", "Variable", "IndexedSlices", "SparseTensor")):
+        return "tensorflow"
+    return None
+
+
+def is_a(x: Any, module: str, name: str) -> bool:
+    """isinstance for a class in a module that may not be loaded; `name` may be dotted."""
+    cls: Any = sys.modules.get(module)
+    for part in name.split("."):
+        cls = getattr(cls, part, None)
+    return cls is not None and isinstance(x, cls)
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is an array, tensor or variable of NumPy, JAX, TensorFlow or Keras."""
+    return kind(x) is not None
+
+
+def unwrap(x: Any) -> Any:
+    """The framework's own array or variable inside a Keras or Flax variable; anything else as it is."""
+    while kind(x) == "variable":
+        x = x.get_value() if hasattr(x, "get_value") else x.value
+    return x
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` stands for a value inside a function that is being compiled."""
+    found = kind(x)
+    if found == "jax":
+        return isinstance(x, sys.modules["jax"].core.Tracer)
+    if found == "tensorflow":
+        return bool(sys.modules["tensorflow"].is_symbolic_tensor(x))
+    return False

@@ -1,0 +1,23 @@
+"""Settings that every test, and every process that a test starts, must have before a framework loads."""
+
+import os
+
+import pytest
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["DO_NOT_TRACK"] = "true"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+for name in (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_RUN_ID",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_EXPERIMENT_ID",
+    "TF_CONFIG",
+):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_directory(tmp_path, monkeypatch):
+    """Default run directories and MLflow stores are made under the working directory."""
+    monkeypatch.chdir(tmp_path)
