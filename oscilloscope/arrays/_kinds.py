@@ -1,5 +1,6 @@
 """Tells which framework an object belongs to, without importing any."""
 
+import functools
 import sys
 from typing import Any, Literal
 
@@ -44,6 +45,17 @@ def is_a(x: Any, module: str, name: str) -> bool:
 def is_array(x: Any) -> bool:
     """Whether `x` is an array, tensor or variable of NumPy, JAX, TensorFlow or Keras."""
     return kind(x) is not None
+
+
+@functools.cache
+def _holds_numbers(dtype: Any) -> bool:
+    name = str(getattr(dtype, "name", dtype))
+    return name.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) and not name.endswith("float0")
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether `x` is an array of numbers or booleans, and not one of strings or random keys."""
+    return kind(x) is not None and _holds_numbers(unwrap(x).dtype)
 
 
 def unwrap(x: Any) -> Any:

@@ -1,0 +1,49 @@
+"""What the factories share: checks of their arguments, and the mark that a function may be traced."""
+
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import numpy as np
+
+import oscilloscope as osc
+from oscilloscope import arrays
+
+Measurement = Callable[[osc.State], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def compiled(function: _Function) -> _Function:
+    """Marks a function of state as pure array code."""
+    function.compiled = True  # type: ignore[attr-defined]
+    return function
+
+
+def fused(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `formula(ops, *trees)` a function of the trees that costs one dispatch."""
+
+    def run(*trees: Any) -> Any:
+        with np.errstate(all="ignore"):  # NaN and inf are results here, as they are in the other frameworks.
+            return formula(arrays.ops_for(trees), *trees)
+
+    return arrays.jit(run)
+
+
+def check_key(key: Any) -> None:
+    if not isinstance(key, str):
+        raise TypeError(
+            f"Expected the name of a state entry, such as 'grads', not a {type(key).__name__}. "
+            "This function makes a measurement: register what it returns."
+        )
+
+
+def check_choice(choice: Any, known: Collection[str], what: str) -> None:
+    if not isinstance(choice, str) or choice not in known:
+        raise ValueError(f"`{what}` must be one of {list(known)}, not {choice!r}.")
+
+
+def check_count(count: Any, what: str, least: int = 1) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"`{what}` must be an integer, not {count!r}.")
+    if int(count) < least:
+        raise ValueError(f"`{what}` must be {least} or more, not {count}.")

@@ -1,0 +1,97 @@
+"""Picks the arrays of a tree by path, and applies a formula to all of them or to each."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import oscilloscope as osc
+from measurements._define import Measurement, check_key, compiled, fused
+from oscilloscope import arrays
+
+Paths = str | Sequence[str] | re.Pattern[str] | Callable[[str], bool] | None
+
+
+def _predicate(paths: Paths) -> Callable[[str], Any]:
+    if isinstance(paths, re.Pattern):
+        return paths.search
+    if callable(paths):
+        return paths
+    patterns = [paths] if isinstance(paths, str) else paths
+    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"`paths` must be a glob, a list of globs, a compiled regex or a function, not {paths!r}.")
+    return functools.cache(lambda path: any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns))
+
+
+def shown(paths: Iterable[str]) -> str:
+    """The first few paths, for a message."""
+    paths = list(paths)
+    return f"{paths[:12]}" + (f" and {len(paths) - 12} more" if len(paths) > 12 else "")
+
+
+def numeric_leaves(tree: Any) -> dict[str, Any]:
+    """The arrays of numbers in a tree, by path. A lone Python number, such as a loss, counts as one."""
+    if isinstance(tree, int | float):
+        return {"": np.float64(tree)}
+    return {path: x for path, x in arrays.leaves(tree).items() if arrays.is_numeric(x)}
+
+
+def counterparts(paths: Iterable[str], found: Mapping[str, Any], ours: str, theirs: str) -> dict[str, Any]:
+    """The arrays of another tree at the same paths."""
+    try:
+        return {path: found[path] for path in paths}
+    except KeyError as error:
+        raise ValueError(f"There is an array at {error} in {ours}, but {theirs} has only {shown(found)}.") from None
+
+
+class Layers:
+    """The `per_layer` and `paths` arguments of a built-in."""
+
+    def __init__(self, per_layer: bool, paths: Paths) -> None:
+        if not isinstance(per_layer, bool):
+            raise TypeError(f"`per_layer` must be True or False, not {per_layer!r}.")
+        self.per_layer = per_layer
+        self._paths = paths
+        self._accepts = None if paths is None else _predicate(paths)
+
+    def select(self, tree: Any, key: str) -> dict[str, Any]:
+        """The chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
+        found = numeric_leaves(tree)
+        if not found:
+            raise ValueError(
+                f"{key!r} holds no arrays of numbers: it is a {type(tree).__name__}. "
+                "Give a tree of arrays, such as a model's list of variables."
+            )
+        if self._accepts is None:
+            return found
+        if chosen := {path: x for path, x in found.items() if self._accepts(path)}:
+            return chosen
+        raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {shown(found)}.")
+
+    def apply(self, formula: Callable[..., Any], found: Mapping[str, Any], *others: Mapping[str, Any]) -> Any:
+        """Calls `formula` with a list of arrays from each mapping: once for all paths, or once for each."""
+        trees = (found, *others)
+        if self.per_layer and list(found) != [""]:
+            return {path: formula(*([tree[path]] for tree in trees)) for path in found}
+        # Sorted, so that sums round alike whether or not JAX has reordered a dict.
+        return formula(*([tree[path] for path in sorted(found)] for tree in trees))
+
+    def fuse(self, formula: Callable[..., Any]) -> Callable[..., Any]:
+        """`apply` as one dispatch, for a `formula(ops, *lists)`."""
+        return fused(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees))
+
+
+def reduction(key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Any]], Any]) -> Measurement:
+    """The measurement that applies `formula` to the arrays of one state entry."""
+    check_key(key)
+    layers = Layers(per_layer, paths)
+    reduce = layers.fuse(formula)
+
+    @compiled
+    def measure(state: osc.State) -> Any:
+        return reduce(layers.select(state[key], key))
+
+    return measure
