@@ -1,6 +1,6 @@
 """Watch a model train: named measurements, each a trigger and a function of the training state."""
 
-from oscilloscope import arrays
+from oscilloscope import alarms, arrays
 from oscilloscope._background import BackgroundReporter
 from oscilloscope._callback import MetricCallback
 from oscilloscope._checks import as_step
@@ -39,6 +39,7 @@ __all__ = [
     "Stateful",
     "Trigger",
     "Values",
+    "alarms",
     "arrays",
     "as_step",
     "at",

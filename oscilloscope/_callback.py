@@ -1,5 +1,6 @@
 """`MetricCallback`, the scope that holds measurements."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -7,9 +8,11 @@ from typing import Any, Literal
 
 from absl import logging
 
+from oscilloscope._alarm import Action, Condition, define_alarm
 from oscilloscope._checks import as_step
-from oscilloscope._engine import Engine
+from oscilloscope._engine import Engine, check_trigger
 from oscilloscope._measurement import Stateful, definition
+from oscilloscope._remote import is_remote
 from oscilloscope._reporter import Reporter
 from oscilloscope._schedule import Entry, Plan
 from oscilloscope._trigger import Event
@@ -93,7 +96,7 @@ class MetricCallback:
             if not replace:
                 raise ValueError(f"There is a measurement {entry.name!r} already. Pass replace=True to replace it.")
             entry.watch = entries[entry.name].watch
-        self._engine.check_entry(entry)
+        check_trigger(entry.name, entry.trigger)
         self._engine.evaluator.forget(entry.name)
         entries[entry.name] = entry
         self._schedule.changed()
@@ -102,7 +105,45 @@ class MetricCallback:
         """Removes a measurement, and the alarms on it."""
         del self._schedule.entries[self._schedule.find(name).name]
         self._engine.evaluator.forget(name)
-        self._schedule.changed()
+        self._engine.set_alarms(
+            [
+                dataclasses.replace(alarm, capture=tuple(set(alarm.capture) - {name}))
+                if name in alarm.capture
+                else alarm
+                for alarm in self._engine.monitor.alarms
+                if alarm.measurement != name
+            ]
+        )
+
+    def add_alarm(
+        self,
+        name: str,
+        condition: Condition | Callable[[Any], bool],
+        *,
+        before: int = 0,
+        after: int | None = None,
+        capture: Iterable[str] = (),
+        action: Action | Iterable[Action] = "warn",
+        sample: Callable[[int], bool] | None = None,
+    ) -> None:
+        """Samples a measurement on every step and, when `condition` holds, stores an event and the steps around it.
+
+        Samples are judged off the training thread, at most 128 of them late. Having fired, an alarm stays quiet
+        until 50 samples in a row, or `before` if that is more, have been healthy.
+
+        Args:
+            name: The measurement to watch. If its value is a mapping, each entry is judged on its own.
+            condition: One of `oscilloscope.alarms`, or a function from a host value to a bool.
+            before: How many samples from before the fault to store.
+            after: How many to store after it: by default 5, or none if `before` is 0.
+            capture: More measurements to sample and store in the same way. Per-layer ones let the event name the
+                layers that went wrong first.
+            action: "warn", "stop", a function that takes the event, or a list of these.
+            sample: A trigger for the steps to sample besides the due ones, in place of every step. For a costly
+                measurement, use `never()`.
+        """
+        alarm = define_alarm(name, condition, before, after, capture, action, sample)
+        self._engine.set_alarms([*self._engine.monitor.alarms, alarm])
 
     def measure(
         self,
@@ -135,8 +176,7 @@ class MetricCallback:
         try:
             values = self._on_event("end", step, dynamic_state)
         finally:
-            self._engine.reporter.flush()
-            self._engine.evaluator.failures.summarize()
+            self._engine.finish()
         entries = self._schedule.entries.values()
         if silent := [entry.name for entry in entries if entry.trigger.events and not entry.has_fired]:
             logging.warning("These measurements never fired, so check their triggers: %s.", silent)
@@ -153,6 +193,7 @@ class MetricCallback:
         scope = MetricCallback(evaluator.static_state, reporter=reporter, on_error=on_error, clock=self._schedule.clock)
         for spec in self.measurements.values():
             scope.add_measurement(spec)
+        scope._engine.set_alarms(self._engine.monitor.alarms)
         return scope
 
     def _on_step(self, step: Any, state: Any, names: Iterable[str] | None, report: bool) -> dict[str, Any] | None:
@@ -194,9 +235,9 @@ class MetricCallback:
         return None if plan is None else engine.run(plan, state, report=report)
 
 
-def _as_state(state: Any, what: str) -> Mapping[str, Any]:
+def _as_state(state: Any, what: str) -> Any:
     if state is None:
         return {}
-    if not isinstance(state, Mapping):
+    if not isinstance(state, Mapping) and not is_remote(state):
         raise TypeError(f"{what} must be a mapping from names to entries, not a {type(state).__name__}.")
     return state

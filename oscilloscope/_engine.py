@@ -1,19 +1,44 @@
 """The working parts of a scope, which `MetricCallback` shows to users and adapters drive directly."""
 
+import functools
+import operator
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from oscilloscope._alarm import Alarm
 from oscilloscope._checks import as_step
 from oscilloscope._combinators import ForwardingReporter
 from oscilloscope._evaluate import Computed, Evaluator
+from oscilloscope._monitor import Monitor
 from oscilloscope._processes import current_process
+from oscilloscope._remote import fetched, holds_remote
 from oscilloscope._reporter import Reporter
-from oscilloscope._schedule import Entry, Plan, Schedule
+from oscilloscope._schedule import Plan, Schedule
+from oscilloscope._trigger import Trigger
 from oscilloscope._values import Snapshot, nest
+from oscilloscope._worker import Worker
 
 _NOTHING_COMPUTED: Computed = {}
-DEADLOCK = "the processes of this job would run different collectives and wait for each other for ever"
+_MAX_REMOTE_STEPS = 10_000
+_DEADLOCK = "the processes of this job would run different collectives and wait for each other for ever"
+
+
+class _OneAtATime(ForwardingReporter):
+    """Alarms report from their own thread, and a user's reporter need not be ready for two."""
+
+    def __init__(self, *reporters: Reporter) -> None:
+        super().__init__(*reporters)
+        self._lock = threading.RLock()
+        self.holder: int | None = None
+
+    def _each_here(self, call: Callable[[Reporter], object]) -> None:
+        with self._lock:
+            outer, self.holder = self.holder, threading.get_ident()
+            try:
+                super()._each_here(call)
+            finally:
+                self.holder = outer
 
 
 class Engine:
@@ -26,11 +51,7 @@ class Engine:
     """
 
     def __init__(
-        self,
-        static_state: Mapping[str, Any],
-        reporter: Reporter | None,
-        warn: bool,
-        clock: Callable[[], float],
+        self, static_state: Mapping[str, Any], reporter: Reporter | None, warn: bool, clock: Callable[[], float]
     ) -> None:
         self.evaluator = Evaluator(static_state, warn, clock)
         self.schedule = Schedule(clock, self.evaluator.fail)
@@ -39,9 +60,12 @@ class Engine:
         self.should_stop = False
         # Compiled code that adapters keep between calls, and that should die with the scope.
         self.adapter_cache: dict[Any, Any] = {}
-        self.reporter = ForwardingReporter(*([] if reporter is None else [reporter]))
+        self.reporter = _OneAtATime(*([] if reporter is None else [reporter]))
         self.reporter._add_feeder(self)
-        self._reporting = threading.RLock()
+        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
+        self._remote: Worker | None = None
+        self._remote_error: Exception | None = None
+        self._finished = False
         self._checked_version = -1
 
     @property
@@ -55,7 +79,9 @@ class Engine:
         """
         self.check_processes()
         self.evaluator.defaults = defaults or {}
-        self.should_stop = False
+        # A request to stop holds until training has ended, or the next epoch's scan would undo it.
+        if self._finished:
+            self.should_stop = self._finished = False
         step = (self.last_step or 0) if start_step is None else as_step(start_step, "start_step")
         if self.step is not None and step < self.step:
             self.restart()
@@ -68,50 +94,120 @@ class Engine:
         self.last_state = state
 
     def run(
-        self,
-        plan: Plan,
-        dynamic_state: Mapping[str, Any],
-        computed: Computed = _NOTHING_COMPUTED,
-        report: bool = True,
+        self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed = _NOTHING_COMPUTED, report: bool = True
     ) -> dict[str, Any] | None:
         """Evaluates a plan and reports what is due. A measurement's error is raised after the rest is reported."""
         if self._checked_version != self.schedule.version:
             self.check_processes()
         plan.commit()
-        points, error = self.evaluator.run(plan, dynamic_state, computed)
-        stored = [point for entry, own in points.items() if entry in plan.due for point in own]
-        if stored and report:
-            with self._reporting:
-                self.reporter.report_all(plan.step, Snapshot(stored))
+        if holds_remote(dynamic_state):
+            if report:
+                self._run_later(plan, dynamic_state)
+                return None
+            dynamic_state = fetched(dynamic_state)
+        if self._remote is not None:
+            self._remote.drain()
+        values = self._run_now(plan, dynamic_state, computed, report)
+        self._raise_remote_error()
+        return values
+
+    def _run_now(self, plan: Plan, state: Mapping[str, Any], computed: Computed, report: bool) -> dict[str, Any] | None:
+        points, error = self.evaluator.run(plan, state, computed)
+        due = [point for entry, own in points.items() if entry in plan.due for point in own]
+        if due and report:
+            self.reporter.report_all(plan.step, Snapshot(due))
+        if plan.watched:
+            watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
+            self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due})
         if error is not None:
             raise error
-        return nest(stored, {}) if stored else None
+        return nest(due, {}) if due else None
+
+    def _run_later(self, plan: Plan, state: Any) -> None:
+        """Measures remote values on a thread, so that the caller goes on scheduling."""
+        state = dict(state) if type(state) is dict else state
+
+        def run() -> None:
+            try:
+                self._run_now(plan, fetched(state), _NOTHING_COMPUTED, True)
+            except Exception as error:
+                self.evaluator.failures.add("Measuring remote values", error)
+                self._remote_error = self._remote_error or (None if self.evaluator.warn else error)
+
+        self._remote = self._remote or Worker(_MAX_REMOTE_STEPS)
+        self._remote.submit(run)
+        self._raise_remote_error()
+
+    def _raise_remote_error(self) -> None:
+        if (error := self._remote_error) is not None:
+            self._remote_error = None
+            raise error
+
+    def finish(self) -> None:
+        """Waits for all work in the background, and flushes the reporter."""
+        self._finished = True
+        if self._remote is not None:
+            self._remote.stop()
+        self.monitor.worker.stop()
+        self.reporter.flush()
+        self.evaluator.failures.summarize()
+        self.monitor.failures.summarize()
+        self._raise_remote_error()
+
+    def set_alarms(self, alarms: list[Alarm]) -> None:
+        """Arms exactly these alarms, and has the measurements that they name sampled."""
+        for alarm in alarms:
+            for name in alarm.names:
+                self.schedule.find(name)
+            _check_alarm(alarm)
+        for entry in self.schedule.entries.values():
+            triggers = [alarm.sample for alarm in alarms if entry.name in alarm.names]
+            entry.watch = functools.reduce(operator.or_, triggers)._fresh() if triggers else None
+        self.monitor.set_alarms(alarms)
+        self.schedule.changed()
 
     def check_processes(self) -> None:
         """Refuses what would let the processes of a job run different measurements, and so wait for ever."""
         if self.evaluator.warn and current_process().world_size > 1:
-            raise ValueError(f'on_error="warn" is refused: after a failure on one of them, {DEADLOCK}.')
+            raise ValueError(f'on_error="warn" is refused: after a failure on one of them, {_DEADLOCK}.')
         for entry in self.schedule.entries.values():
-            self.check_entry(entry)
+            check_trigger(entry.name, entry.trigger)
+        for alarm in self.monitor.alarms:
+            _check_alarm(alarm)
         self._checked_version = self.schedule.version
-
-    def check_entry(self, entry: Entry) -> None:
-        for trigger in (entry.trigger, entry.watch):
-            if trigger is not None and trigger.uses_clock and current_process().world_size > 1:
-                raise ValueError(
-                    f"Measurement {entry.name!r}: the trigger {trigger!r} reads the clock. Clocks differ, "
-                    f"so {DEADLOCK}. Use a trigger on steps, such as every(n)."
-                )
 
     def restart(self) -> None:
         """Forgets what was remembered of steps that no longer count."""
+        self._drain()
         self.schedule.restart()
+        self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
         self.last_state = None
         self.should_stop = False
 
     def _drain(self) -> None:
-        pass
+        # A reporter may flush itself in the middle of a report, and the workers may be waiting to report next.
+        if self.reporter.holder != threading.get_ident():
+            if self._remote is not None:
+                self._remote.drain()
+            self.monitor.worker.drain()
 
     def _rewound(self, step: int) -> None:
         self.restart()
         self.step = step
+
+
+def check_trigger(name: str, trigger: Trigger) -> None:
+    if trigger.uses_clock and current_process().world_size > 1:
+        raise ValueError(
+            f"Measurement {name!r}: the trigger {trigger!r} reads the clock. Clocks differ, so {_DEADLOCK}. "
+            "Use a trigger on steps, such as every(n)."
+        )
+
+
+def _check_alarm(alarm: Alarm) -> None:
+    check_trigger(alarm.measurement, alarm.sample)
+    if "stop" in alarm.actions and current_process().world_size > 1:
+        raise ValueError(
+            f'The alarm on {alarm.measurement!r} cannot "stop": each process would notice on a different step, so '
+            f'{_DEADLOCK}. Use "warn", or stop on a replicated value in the loop itself.'
+        )

@@ -64,7 +64,7 @@ def log_spaced(per_decade: int = 10, *, start: int = 1) -> Trigger:
     )
 
     def point(k: int) -> int:
-        return round(start * 10.0 ** (k / per_decade))
+        return round(start * math.pow(10, k / per_decade))
 
     indices = range(per_decade * (len(str(MAX_STEP)) + 1))
     return OnSteps(

@@ -1,0 +1,142 @@
+"""Judges sampled values against the alarms, and stores what surrounded a fault. It runs off the training thread."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from absl import logging
+
+from oscilloscope._alarm import Alarm, Detector
+from oscilloscope._blame import first_wrong
+from oscilloscope._failures import Failures
+from oscilloscope._reporter import Reporter
+from oscilloscope._storable import Point
+from oscilloscope._values import Snapshot
+from oscilloscope._worker import Worker
+
+# How many samples may wait to be judged, which bounds how late an alarm acts.
+MAX_LAG = 128
+# An alarm that fired stays quiet until this many samples in a row were healthy, or `before` if that is more.
+_MIN_CALM = 50
+_MAX_LISTED = 20
+
+
+@dataclasses.dataclass(slots=True)
+class _Row:
+    """The samples of one step, and the measurements among them that are in the store."""
+
+    step: int
+    time: float
+    points: list[Point]
+    stored: set[str]
+
+
+class _Watch:
+    """One alarm's memory."""
+
+    def __init__(self, alarm: Alarm) -> None:
+        self.alarm = alarm
+        self.ring: collections.deque[_Row] = collections.deque(maxlen=alarm.before + 1)
+        self.detectors: dict[str, Detector] = collections.defaultdict(alarm.condition.start)
+        self.calm_needed = 0
+        self.still_to_store = 0
+
+
+class Monitor:
+    def __init__(self, reporter: Reporter, stop: Callable[[], None]) -> None:
+        self.worker = Worker(MAX_LAG)
+        self.failures = Failures()
+        self._watches: list[_Watch] = []
+        self._reporter = reporter
+        self._stop = stop
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        return [watch.alarm for watch in self._watches]
+
+    def set_alarms(self, alarms: list[Alarm], keep_memory: bool = True) -> None:
+        self.worker.drain()
+        kept = {watch.alarm: watch for watch in self._watches if keep_memory}
+        self._watches = [kept.get(alarm) or _Watch(alarm) for alarm in alarms]
+
+    def submit(self, step: int, points: list[Point], stored: set[str]) -> None:
+        snapshot = Snapshot(points)
+        self.worker.submit(lambda: self._see(_Row(step, snapshot.time, snapshot.host_points(), stored)), snapshot)
+
+    def _see(self, row: _Row) -> None:
+        for watch in self._watches:
+            try:
+                self._judge(watch, row)
+            except Exception as error:
+                self.failures.add(f"The {watch.alarm.condition.name} alarm on {watch.alarm.measurement!r}", error)
+
+    def _judge(self, watch: _Watch, row: _Row) -> None:
+        alarm = watch.alarm
+        own = [point for point in row.points if point[1][0] == alarm.measurement]
+        if not own:
+            return
+        # A step comes again when it is forced or finished, which must not shorten the ring.
+        if watch.ring and watch.ring[-1].step == row.step:
+            earlier = watch.ring.pop()
+            names = {keys[0] for _, keys, _ in row.points}
+            row.points = row.points + [point for point in earlier.points if point[1][0] not in names]
+            row.stored |= earlier.stored
+        elif watch.still_to_store:
+            watch.still_to_store -= 1
+            self._store(alarm, row)
+        watch.ring.append(row)
+        wrong = {name: value for name, _, value in own if watch.detectors[name](row.step, value)}
+        if not wrong:
+            watch.calm_needed = max(0, watch.calm_needed - 1)
+            return
+        armed, watch.calm_needed = not watch.calm_needed, max(_MIN_CALM, alarm.before)
+        if armed:
+            self._fire(watch, row.step, wrong)
+
+    def _store(self, alarm: Alarm, row: _Row) -> None:
+        names = set(alarm.names) - row.stored
+        if points := [point for point in row.points if point[1][0] in names]:
+            row.stored |= {keys[0] for _, keys, _ in points}
+            self._reporter.report_all(row.step, Snapshot(points, row.time))
+
+    def _fire(self, watch: _Watch, step: int, wrong: dict[str, Any]) -> None:
+        alarm = watch.alarm
+        if "stop" in alarm.actions:
+            self._stop()
+        for row in watch.ring:
+            self._store(alarm, row)
+        watch.still_to_store = alarm.after
+        details = _details(watch, wrong)
+        name = f"alarm/{alarm.measurement}/{alarm.condition.name}"
+        self._reporter.report_event(step, name, details)
+        if "warn" in alarm.actions or "stop" in alarm.actions:
+            layers = f" First wrong, at step {details['first_step']}: {details['layers']}." if details["layers"] else ""
+            ending = " Training will stop." if "stop" in alarm.actions else ""
+            logging.warning("%r at step %d: %s.%s%s", name, step, details["values"], layers, ending)
+        for action in filter(callable, alarm.actions):
+            try:
+                action({"step": step, "name": name, "details": details})
+            except Exception as error:
+                self.failures.add(f"The action {action!r} of {name!r}", error)
+
+
+def _details(watch: _Watch, wrong: dict[str, Any]) -> dict[str, Any]:
+    alarm, step = watch.alarm, watch.ring[-1].step
+    layers = collections.defaultdict(list)
+    for row in watch.ring:
+        for name, keys, value in row.points:
+            if len(keys) > 1 and keys[0] in alarm.names and isinstance(value, int | float):
+                layers[name].append((row.step, float(value)))
+    first_step, first_layers = first_wrong(layers)
+    return {
+        "measurement": alarm.measurement,
+        "condition": alarm.condition.name,
+        "values": {
+            name: value if isinstance(value, int | float | str) else None
+            for name, value in list(wrong.items())[:_MAX_LISTED]
+        },
+        "first_step": step if first_step is None else first_step,
+        "layers": first_layers[:_MAX_LISTED],
+        "captured_from": watch.ring[0].step,
+    }
