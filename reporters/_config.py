@@ -1,0 +1,141 @@
+"""Helpers for scripts that one config mapping drives."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+import orjson
+from absl import logging
+
+import oscilloscope as osc
+from reporters._files import inside, local_path, replacing
+from reporters._format import LOG_NAME, encode
+from reporters._json import JSONReporter, flush_logs
+from reporters._memory import MemoryReporter
+from reporters._params import storable
+from reporters._run import enclosing_run
+
+_R = TypeVar("_R", bound=osc.Reporter)
+_active: contextvars.ContextVar[osc.Reporter | None] = contextvars.ContextVar("active_reporter", default=None)
+
+
+@contextlib.contextmanager
+def active_reporter(reporter: _R) -> Iterator[_R]:
+    """Makes `report_params` and `build_reporters` use this reporter inside the block. It is flushed, not closed."""
+    if not isinstance(reporter, osc.Reporter):
+        raise TypeError(f"active_reporter takes an instance of oscilloscope.Reporter, not {reporter!r}.")
+    token = _active.set(reporter)
+    try:
+        yield reporter
+    finally:
+        _active.reset(token)
+        reporter.flush()
+
+
+def _ambient() -> list[osc.Reporter]:
+    return [reporter for reporter in (_active.get(), enclosing_run()) if reporter is not None]
+
+
+def report_params(params: Any) -> None:
+    """Reports params to the active reporter and the enclosing run."""
+    if not (ambient := _ambient()):
+        raise RuntimeError("report_params has nowhere to report. Call it inside start_run or active_reporter.")
+    osc.ForwardingReporter(*ambient).report_params(params)
+
+
+def _setting(config: Any, key: str) -> Any:
+    return config.get(key) if hasattr(config, "get") else getattr(config, key, None)
+
+
+def _job_folder(config: Any) -> Path | None:
+    """`save_location/job_name`, from a whole config or from its "save" section."""
+    if isinstance(config, str | Path):
+        raise TypeError(f"Expected a config with 'save_location' and 'job_name', not {config!r}.")
+    section = _setting(config, "save") or config
+    location, job = _setting(section, "save_location"), _setting(section, "job_name")
+    if location is None or job is None:
+        if location is not None:
+            logging.log_first_n(logging.WARNING, "save_location is ignored, since job_name is not given.", 1)
+        return None
+    return inside(local_path(location, "save_location"), str(job) if type(job) is int else job, "job_name")
+
+
+def _saved_file(config: Any, name: str, suffix: str) -> tuple[Path, bool]:
+    """Where a file goes, and whether this process is the one to write it."""
+    folder, writes = _job_folder(config), osc.current_process().is_chief
+    if folder is None:
+        if (run := enclosing_run()) is None:
+            raise ValueError("There is no folder for saved files: give save_location and job_name, or use start_run.")
+        folder, writes = run.directory, writes or run.per_worker
+    inside(folder, name, "name")
+    return inside(folder, name.removesuffix(suffix) + suffix, "name"), writes
+
+
+class _Borrowed(osc.ForwardingReporter):
+    """Leaves the closing of its reporters to whoever opened them."""
+
+    def close(self) -> None:
+        self.flush()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.flush()
+
+
+def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | None = None) -> osc.Reporter:
+    """One reporter for stepped memory, the console, the active reporter, the enclosing run and a JSON log.
+
+    Closing it leaves the active reporter and the run open.
+
+    Args:
+        save_config: With "save_location" and "job_name", the log is `save_location/job_name/log.jsonl`. One that is
+            there already continues from its last step, or from the step under "resume_from".
+        store: Receives `{"step": step, "value": value}` entries by name.
+    """
+    chosen: list[osc.Reporter] = [_Borrowed(*_ambient())]
+    folder, run = _job_folder(save_config), enclosing_run()
+    if folder is not None and (run is None or run.directory.resolve() != folder.resolve()):
+        resume_from = _setting(_setting(save_config, "save") or save_config, "resume_from")
+        chosen.append(JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from))
+    return MemoryReporter(store).stepped().plus(*chosen)
+
+
+def save_config(config: Any) -> Path:
+    """Writes the config as `config.json`, in `save_location/job_name` or else in the enclosing run's directory."""
+    path, writes = _saved_file(config, "config", ".json")
+    text = orjson.dumps(encode(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    if writes:
+        with replacing(path) as file:
+            file.write(text)
+    return path
+
+
+def save_dict(config: Any, tree: Any, name: str) -> Path:
+    """Writes a tree of arrays as `<name>.npz` beside the config: whole or not at all, and without pickle.
+
+    Every open log is flushed first, so that a checkpoint is never ahead of its log.
+    """
+    from reporters._archive import write_tree
+
+    path, writes = _saved_file(config, name, ".npz")
+    if writes:
+        flush_logs()
+        write_tree(path, tree)
+    return path
+
+
+def load_dict(config: Any, name: str, *, like: Any = None) -> Any:
+    """Reads what `save_dict` wrote, with NumPy arrays in it.
+
+    Dicts, lists, tuples and object arrays come back as they were. For other classes, such as an optimizer's state or
+    an Equinox module, pass a tree of that structure as `like`.
+    """
+    from reporters._archive import read_tree, shaped_like
+
+    path, _ = _saved_file(config, name, ".npz")
+    tree = read_tree(path)
+    return tree if like is None else shaped_like(like, tree, path)

@@ -1,0 +1,109 @@
+"""Reporting to MLflow from outside a run of our own, and delivering a run afterwards."""
+
+import sys
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+import oscilloscope as osc
+from reporters._credentials import public_uri
+from reporters._files import PathLike
+from reporters._format import LOG_NAME
+from reporters._read import read_run
+from reporters._replica import Replica
+from reporters._run import DEFAULT_TIMEOUT, Run, Target, enclosing_run, new_directory, open_run
+from reporters._stores import as_uri, require_mlflow, store_for_sync
+from reporters._writer import Silent
+
+
+def _is_meant(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bool:
+    same_store = tracking_uri is None or public_uri(as_uri(tracking_uri)) == run.tracking_uri
+    # An id that the user holds is one that the replica has learned, so there is nothing to wait for.
+    return same_store and (run_id is None or (run._replica is not None and run._replica.run_id == run_id))
+
+
+def _active_run_id() -> str | None:
+    mlflow = sys.modules.get("mlflow")
+    active = None if mlflow is None else mlflow.active_run()
+    return None if active is None else str(active.info.run_id)
+
+
+class MLflowReporter(osc.ForwardingReporter):
+    """Writes to the enclosing `Run`, else to the MLflow run active on this thread, else to a new MLflow run.
+
+    Outside a `Run` it keeps a log of its own under `runs/`, so that an outage loses nothing. It ends an MLflow run
+    only if it created it.
+
+    Args:
+        run_id: An existing MLflow run to write to instead.
+        tracking_uri: The MLflow store. By default it is the one that MLflow itself would use.
+        mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
+    """
+
+    def __init__(
+        self,
+        run_id: str | None = None,
+        tracking_uri: PathLike | None = None,
+        *,
+        mlflow_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        if run_id is not None and (
+            not isinstance(run_id, str) or not run_id.replace("-", "").replace("_", "").isalnum()
+        ):
+            raise ValueError("run_id must be the id of an MLflow run. A store is given as tracking_uri.")
+        target, run = Target(tracking_uri, mlflow_timeout), enclosing_run()
+        self._owns_run = run is None or not _is_meant(run, run_id, tracking_uri)
+        if run is None or self._owns_run:
+            require_mlflow("MLflowReporter")
+            directory = new_directory("mlflow")
+            if osc.current_process().is_chief:
+                run = open_run(directory, None, {"mlflow_run_id": run_id or _active_run_id()}, target)
+            else:
+                run = Run(directory / LOG_NAME, Silent(None))
+        self._run = run
+        super().__init__(run)
+
+    @property
+    def run(self) -> Run:
+        """The run that it writes to, with its `directory` and `mlflow_run_id`."""
+        return self._run
+
+    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+        if self._closed:
+            raise osc.ReportRefused("Cannot report: the MLflowReporter is closed.")
+        super().report_all(step, values)
+
+    def close(self) -> None:
+        """Closes its own log and delivers the rest. An enclosing run is only flushed."""
+        osc.Reporter.close(self)
+        if self._owns_run:
+            self._run.close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._owns_run:
+            self._run.__exit__(kind, error, traceback)
+        self.close()
+
+
+MLFlowReporter = MLflowReporter
+
+
+def sync(directory: PathLike, tracking_uri: PathLike | None = None, *, mlflow_timeout: float = DEFAULT_TIMEOUT) -> str:
+    """Delivers to MLflow whatever it lacks of a run, and returns the id there. It is safe to repeat or interrupt.
+
+    Args:
+        directory: A run directory or a log file.
+        tracking_uri: The store. By default it is the run's own, or else the one that MLflow itself would use.
+        mlflow_timeout: The seconds without progress after which it gives up.
+
+    Raises:
+        ConnectionError: Some of the run could not be delivered. The message says how much, and why.
+    """
+    target, log = Target(tracking_uri, mlflow_timeout), read_run(directory)
+    require_mlflow("sync")
+    replica = Replica(log.path, store_for_sync(tracking_uri, log.tracking_uri), target.timeout, urgent=True)
+    if left := replica.finish():
+        raise ConnectionError(left)
+    return str(replica.run_id)

@@ -1,0 +1,109 @@
+"""Turns a log into the metric points that MLflow should hold, in batches that can be sent again."""
+
+import collections
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import oscilloscope as osc
+from reporters._format import Record
+from reporters._mlflow_keys import Keys
+from reporters._scan import Scan
+
+# The key, the value, the time in milliseconds and the step: MLflow merges points that agree in all four.
+Point = tuple[str, float, int, int]
+
+BATCH = 1000
+
+
+def _mark(line: bytes) -> str:
+    return hashlib.blake2b(line, digest_size=12).hexdigest()
+
+
+def count_points(record: Record) -> int:
+    """How many points a record gives, at most."""
+    values = record["values"].values() if record["kind"] == "values" else [1.0] if record["kind"] == "event" else []
+    return sum(len(x.summary()) if type(x) is osc.Histogram else isinstance(x, int | float) for x in values)
+
+
+class Points:
+    """The points after the line whose digest is `mark`.
+
+    A digest finds its line even in a log that an editor has rewritten. If the line is gone, all is sent again.
+
+    Attributes:
+        mark: The digest of the last line whose points were all confirmed.
+    """
+
+    def __init__(self, scan: Scan, mark: str | None, warn: Callable[[str], None]) -> None:
+        self._scan = scan
+        self._warn = warn
+        self._restart()
+        if mark is not None:
+            for end, line, record in scan.records():
+                self._convert(record)  # Keys go to whatever asks first, so the past is gone through again.
+                if _mark(line) == mark:
+                    self.mark, self._offset = mark, end
+                    break
+            else:
+                self._restart()
+        self._waiting = self._counted = 0
+
+    def _restart(self) -> None:
+        self.mark: str | None = None
+        self._offset = 0
+        self._keys = Keys()
+        self._last: dict[str, tuple[int, str]] = {}
+        self._unfit: set[str] = set()
+        self._queue: collections.deque[tuple[Point, str | None]] = collections.deque()
+
+    def waiting(self) -> int:
+        if self._counted <= self._offset:
+            self._waiting, self._counted = 0, self._offset
+        self._waiting += sum(count_points(record) for _, _, record in self._scan.records(self._counted))
+        self._counted = self._scan.offset
+        return self._waiting + len(self._queue)
+
+    def peek(self) -> list[Point]:
+        """The next batch, which stays the next until it is confirmed."""
+        if len(self._queue) < BATCH:
+            for end, line, record in self._scan.records(self._offset):
+                self._offset = end
+                self._waiting -= count_points(record)
+                if points := self._convert(record):
+                    self._queue.extend((point, None) for point in points[:-1])
+                    self._queue.append((points[-1], _mark(line)))
+                if len(self._queue) >= BATCH:
+                    break
+            else:
+                self._offset = self._scan.offset
+        return [point for point, _ in itertools.islice(self._queue, BATCH)]
+
+    def confirm(self, count: int) -> None:
+        for _ in range(count):
+            self.mark = self._queue.popleft()[1] or self.mark
+
+    def _convert(self, record: Record) -> list[Point]:
+        step, milliseconds = record["step"], int(record["time"] * 1000)
+        points = []
+        for key, number in self._numbers(record):
+            # A final measurement often repeats the last periodic one.
+            if self._last.get(key) != (entry := (step, number.hex())):
+                self._last[key] = entry
+                points.append((key, number, milliseconds, step))
+        return points
+
+    def _numbers(self, record: Record) -> Iterator[tuple[str, float]]:
+        if record["kind"] == "event":
+            yield self._keys.of(f"events/{record['name']}", "event"), float(record["step"])
+            return
+        for name, value in record["values"].items():
+            if isinstance(value, int | float):
+                yield self._keys.of(name), float(value)
+            elif isinstance(value, osc.Histogram):
+                for statistic, number in value.summary().items():
+                    yield self._keys.of(f"{name}/{statistic}", "histogram"), number
+            elif name not in self._unfit:
+                self._unfit.add(name)
+                what = "text" if isinstance(value, str) else "an array"
+                self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.")

@@ -1,0 +1,232 @@
+"""A run: a directory with a log in it, and a replica of that log in MLflow."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import oscilloscope as osc
+from reporters._credentials import public_uri
+from reporters._files import PathLike, inside, local_path, replacing
+from reporters._format import LOG_NAME
+from reporters._json import LogReporter, open_log
+from reporters._params import flatten, storable
+from reporters._replica import Replica
+from reporters._resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
+from reporters._scan import Scan
+from reporters._stores import as_uri, require_mlflow, store_for_run
+from reporters._writer import Silent, Writer
+
+ARTIFACTS = "artifacts"
+DEFAULT_TIMEOUT = 10.0
+_MAX_NAME_LENGTH = 250
+
+_started: list[tuple[threading.Thread, "Run"]] = []
+
+
+@dataclasses.dataclass
+class Target:
+    """Where a run's replica goes, and how many seconds without progress `close` waits for it."""
+
+    tracking_uri: PathLike | None
+    timeout: float
+
+    def __post_init__(self) -> None:
+        if self.tracking_uri is not None:
+            as_uri(self.tracking_uri)
+        if isinstance(self.timeout, bool) or not isinstance(self.timeout, int | float):
+            raise TypeError(f"The timeout must be a number of seconds, not {self.timeout!r}.")
+        if not 0 <= self.timeout < math.inf:
+            raise ValueError(f"The timeout must be finite and not negative, not {self.timeout}.")
+
+
+class Run(LogReporter):
+    """A reporter that owns a run directory and its MLflow replica. `start_run` makes one.
+
+    As a context manager it ends "finished", "failed" or "killed", as its block did.
+    """
+
+    def __init__(self, log: Path, writer: Writer | Silent, replica: Replica | None = None) -> None:
+        self._replica = replica
+        self._settled_at = log.stat().st_size if replica else 0
+        super().__init__(log, writer)
+
+    @property
+    def directory(self) -> Path:
+        return self._path.parent
+
+    @property
+    def tracking_uri(self) -> str | None:
+        """The MLflow store, without credentials, or None if the run has no replica."""
+        return self._replica.store if self._replica else None
+
+    @property
+    def mlflow_run_id(self) -> str | None:
+        """The id of the MLflow run, waiting until that exists. None without a replica, or if MLflow is down."""
+        return self._replica.wait_for_id(self._settled_at) if self._replica else None
+
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        if self._replica:
+            self.flush()
+            self._settled_at = self._path.stat().st_size  # The replica may now move to a new MLflow run.
+
+    def log_artifact(self, path: PathLike, name: str | None = None) -> None:
+        """Copies a file or folder into the run's `artifacts`, as `name` or under its own. MLflow gets it later."""
+        if self._ended:
+            raise osc.ReportRefused("Cannot log an artifact: the run is closed.")
+        source, folder = local_path(path, "artifact's path"), self.directory / ARTIFACTS
+        target = inside(folder, source.name if name is None else name, "artifact's name")
+        if not isinstance(self._writer, Writer):
+            return
+        if source.is_dir() and folder.resolve().is_relative_to(source.resolve()):
+            raise ValueError(f"The artifact {source} holds the run's own artifacts. Log the files in it instead.")
+        for file in sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]:
+            copy = target / file.relative_to(source)
+            with open(file, "rb") as original, replacing(copy) as new:
+                shutil.copyfileobj(original, new)
+            self._writer.note_artifact(copy.relative_to(folder).as_posix())
+
+    def close(self) -> None:
+        """Completes the log, then delivers the rest to MLflow for as long as that makes progress."""
+        try:
+            super().close()
+        finally:
+            for entry in list(_started):
+                if entry[1] is self:
+                    with contextlib.suppress(ValueError):
+                        _started.remove(entry)
+
+
+def enclosing_run() -> Run | None:
+    """The newest open run that this thread started, or else the newest of the one thread that has any."""
+    entries = list(_started)
+    own = [run for thread, run in entries if thread is threading.current_thread()]
+    if not own and len({thread for thread, _ in entries}) == 1:
+        return entries[-1][1]
+    return own[-1] if own else None
+
+
+def new_directory(name: str | None) -> Path:
+    slug = re.sub(r"[^\w-]+", "-", name or "").strip("-")[:40]
+    parts = [time.strftime("%Y%m%d-%H%M%S"), slug, os.urandom(3).hex()]
+    return Path("runs", "-".join(filter(None, parts))).absolute()
+
+
+def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any], target: Target | None) -> Run:
+    """Opens the run that this process writes."""
+    if directory.exists() and not directory.is_dir():
+        raise NotADirectoryError(f"The run directory {directory} is a file.")
+    log, uri = directory / LOG_NAME, ""
+
+    def describe(before: Scan) -> dict[str, Any]:
+        nonlocal uri
+        fields = dict(about)
+        fields["name"] = about.get("name") or before.about.get("name") or directory.name
+        fields["tags"] = before.about.get("tags", {}) | about.get("tags", {})
+        if not fields.get("experiment") and not before.about.get("experiment"):
+            fields["experiment"] = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            fields["experiment_id"] = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it.
+        if target:
+            uri = store_for_run(target.tracking_uri, before.about.get("tracking_uri"))
+            fields["tracking_uri"] = public_uri(uri)
+        return {key: value for key, value in fields.items() if value}
+
+    writer = open_log(log, resume_from, describe)
+    try:
+        writer.companion = Replica(log, uri, target.timeout) if target else None
+    except BaseException:
+        writer.abandon()
+        raise
+    return Run(log, writer, writer.companion)
+
+
+def _as_label(text: Any, what: str) -> str | None:
+    if text is not None:
+        if not isinstance(text, str):
+            raise TypeError(f"{what} must be a string, not {text!r}.")
+        if not 0 < len(text) <= _MAX_NAME_LENGTH:
+            raise ValueError(f"{what} must have 1 to {_MAX_NAME_LENGTH} characters, not {len(text)}.")
+        osc.plain_data({what: text})
+    return text
+
+
+def _parent_fields(parent: Any) -> dict[str, Any]:
+    if isinstance(parent, Run):
+        return {"parent_log": str(parent._path)}
+    if parent is not None and not isinstance(parent, str):
+        raise TypeError(f"parent must be a Run or the id of an MLflow run, not a {type(parent).__name__}.")
+    return {"parent_run_id": parent}
+
+
+def start_run(
+    directory: PathLike | None = None,
+    *,
+    experiment_name: str | None = None,
+    run_name: str | None = None,
+    params: Any = None,
+    tags: Mapping[str, Any] | None = None,
+    parent: Run | str | None = None,
+    tracking_uri: PathLike | None = None,
+    mlflow: bool = True,
+    resume_from: ResumeFrom = None,
+    per_worker: bool = False,
+    mlflow_timeout: float = DEFAULT_TIMEOUT,
+) -> Run:
+    """Opens a run, without waiting for MLflow. On a process that is not the chief, the run writes nothing.
+
+    Args:
+        directory: Where the log and the artifacts go. By default it is a new directory under `runs/`.
+        experiment_name: The MLflow experiment, which is created if need be.
+        run_name: The run's name. By default it is the directory's.
+        params: The run's settings: anything that `oscilloscope.plain_data` takes.
+        tags: Labels for the MLflow run.
+        parent: The run that this one is nested under in MLflow, or its MLflow id.
+        tracking_uri: The MLflow store. By default it is the one that MLflow itself would use.
+        mlflow: Whether to feed MLflow now. `sync` can do so later.
+        resume_from: Continues the run in `directory`, from "last" or from a step, which supersedes later ones.
+        per_worker: Whether every process of a job keeps a run of its own, in `directory/worker-<rank>`.
+        mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
+    """
+    resume_from, target = as_resume_from(resume_from), Target(tracking_uri, mlflow_timeout)
+    if directory is None and resume_from not in (None, 0):
+        raise ValueError("resume_from needs the directory of the run to resume.")
+    about: dict[str, Any] = {
+        "name": _as_label(run_name, "run_name"),
+        "experiment": _as_label(experiment_name, "experiment_name"),
+        "tags": {key: str(value) for key, value in flatten(storable({} if tags is None else tags)).items()},
+        **_parent_fields(parent),
+    }
+    settings = None if params is None else storable(params)
+    root = new_directory(run_name) if directory is None else local_path(directory, "run directory")
+    if mlflow:
+        require_mlflow("start_run, unless mlflow=False,")
+    process = osc.current_process()
+    if per_worker:
+        worker = f"worker-{process.rank}"
+        about["name"] = f"{run_name or root.name}-{worker}"
+        about["tags"] |= {"oscilloscope.rank": str(process.rank), "oscilloscope.world_size": str(process.world_size)}
+        with in_turn(root):
+            last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
+            run = open_run(root / worker, resume_from if last is None else last, about, target if mlflow else None)
+        run.per_worker = True
+    elif process.is_chief:
+        with in_turn(root):
+            run = open_run(root, resume_from, about, target if mlflow else None)
+    else:
+        run = Run(root / LOG_NAME, Silent(step_of_bystander(root / LOG_NAME, resume_from)))
+    if settings:
+        run.report_params(settings)
+    _started.append((threading.current_thread(), run))
+    return run
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_started.clear)

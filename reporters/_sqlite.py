@@ -1,0 +1,45 @@
+"""Creates an MLflow SQLite store so that neither a kill nor a rival process can leave it unusable."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from pathlib import Path
+
+import filelock
+
+import oscilloscope as osc
+
+_QUIET_SECONDS = 15
+
+
+def _is_complete(file: Path) -> bool:
+    """MLflow adds its default experiment once the schema is whole."""
+    try:
+        with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=30)) as database:
+            return database.execute("SELECT 1 FROM experiments LIMIT 1").fetchone() is not None
+    except sqlite3.Error:
+        return False
+
+
+def _create(file: Path) -> None:
+    draft = file.with_name(f"{file.name}.draft")
+    for leftover in (draft, Path(f"{draft}-journal")):
+        leftover.unlink(missing_ok=True)
+    osc.require("mlflow", "mlflow", "An MLflow store").MlflowClient(f"sqlite:///{draft}").search_experiments()
+    if not file.exists():
+        os.replace(draft, file)
+    draft.unlink(missing_ok=True)
+
+
+def prepare(file: Path) -> None:
+    """Builds a missing store under another name, and renames it when it is whole."""
+    if _is_complete(file):
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{file}.lock"):
+        if not file.exists():
+            _create(file)
+        # The user's own MLflow calls may be creating it, and they take no lock.
+        while not _is_complete(file) and abs(time.time() - file.stat().st_mtime) < _QUIET_SECONDS:
+            time.sleep(0.2)

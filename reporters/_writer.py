@@ -1,0 +1,134 @@
+"""The reporters that run behind a log's queue: one that writes, and one for the processes that must not."""
+
+import collections
+import os
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from absl import logging
+
+import oscilloscope as osc
+from reporters._appender import Appender
+from reporters._format import VERSION, line_of, values_line
+from reporters._params import storable
+from reporters._scan import Scan
+
+
+def _status_after(error: BaseException | None) -> str:
+    code = error.code if isinstance(error, SystemExit) else 1
+    if error is None or code in (None, 0):
+        return "finished"
+    signalled = isinstance(error, KeyboardInterrupt) or code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+    return "killed" if signalled else "failed"
+
+
+class Silent(osc.Reporter):
+    """Stores nothing, and knows only the step that the job resumes from."""
+
+    dropped = 0
+
+    def __init__(self, step: int | None) -> None:
+        self._step = step
+
+    @property
+    def last_step(self) -> int | None:
+        return self._step
+
+    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+        pass
+
+
+class Writer(osc.Reporter):
+    """Takes a log's lock and reads what it holds. `begin` then starts a session, or `abandon` leaves it untouched.
+
+    Attributes:
+        before: What the log held when it was opened.
+        companion: Hears `idle`, and `close` once the log is complete.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = Appender(path)
+        try:
+            self.before = Scan(path).advance()
+        except BaseException:
+            self.abandon()
+            raise
+        self.companion: Any = None
+        self._step: int | None = None
+        self._status = "finished"
+        self._notes: collections.deque[bytes] = collections.deque()
+
+    def abandon(self) -> None:
+        self._file.release()
+
+    def begin(self, step: int | None, about: Mapping[str, Any]) -> None:
+        before, self._step = self.before, step
+        if before.torn:
+            logging.warning("The last line of %s was cut short, and is removed.", before.path)
+        self._file.continue_at(before.offset)
+        identity = before.about.get("id") or os.urandom(16).hex()
+        self._add("start", format=VERSION, id=identity, step=step, **about)
+        if step is not None:
+            self.rewind(step)
+        self._file.write()
+
+    @property
+    def last_step(self) -> int | None:
+        return self._step
+
+    @property
+    def dropped(self) -> int:
+        return self._file.dropped
+
+    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+        host = osc.Values.of(values)
+        self._file.add(values_line(step, host.time, host.flat()))
+
+    def report_params(self, params: Mapping[str, Any]) -> None:
+        self._add("params", params=storable(params))
+
+    def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
+        self._file.add(line_of("event", time.time(), step=step, name=name, details=details or {}))
+
+    def rewind(self, step: int) -> None:
+        self._add("rewind", step=step)
+
+    def note_artifact(self, name: str) -> None:
+        """Unlike the other methods, this may be called from any thread."""
+        self._notes.append(line_of("artifact", time.time(), name=name))
+
+    def idle(self) -> None:
+        self._add_notes()
+        self._file.write()
+        if self.companion is not None:
+            self.companion.idle()
+
+    def flush(self) -> None:
+        self._add_notes()
+        self._file.sync()
+
+    def close(self) -> None:
+        self.idle()
+        self._add("end", status=self._status)
+        try:
+            self._file.close()
+        finally:
+            if self.companion is not None:
+                self.companion.close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._status = _status_after(error)
+        self.close()
+
+    def _add(self, kind: str, **fields: Any) -> None:
+        self._file.add(line_of(kind, time.time(), **fields), essential=True)
+
+    def _add_notes(self) -> None:
+        while self._notes:
+            self._file.add(self._notes.popleft(), essential=True)
