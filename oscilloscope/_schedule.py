@@ -128,6 +128,10 @@ class Schedule:
             self.quiet_from, self.quiet_until = first, quiet_until
         return plan if plan.entries else None
 
+    def next_busy(self, step: int) -> float:
+        """A step, `step` or later, before which no plan need be asked for."""
+        return self.quiet_until if self.quiet_from <= step < self.quiet_until else step
+
     def _consider(self, entry: Entry, first: int, plan: Plan) -> None:
         moment = plan.moment
         on_step = moment.event == "step"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from oscilloscope._checks import as_name
@@ -60,6 +61,9 @@ def nest(points: list[Point], into: dict[str, Any]) -> dict[str, Any]:
 def copied(points: list[Point]) -> list[Point]:
     """Points that later assignment or donation cannot change."""
     copies = copy_each([point[2] for point in points])
+    for copy in copies:
+        if type(copy) is np.ndarray:
+            copy.flags.writeable = False  # The caller gets the same array as the queue.
     return [
         (name, keys, snapshot(value) if type(value) is Histogram else value)
         for (name, keys, _), value in zip(points, copies, strict=True)

@@ -43,6 +43,12 @@ def pack(tree: Any, take: Callable[[Any], bool] = is_array) -> Packed:
     return Packed(skeleton, arrays)
 
 
+def is_computed(x: Any) -> bool:
+    """Whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
+    tf = sys.modules["tensorflow"]
+    return bool(tf.is_tensor(x)) and kind(x) != "variable" and not isinstance(x, tf.Variable)
+
+
 class GraphFunction:
     """A `tf.function` whose result may be any tree. Variables in the result come back as themselves."""
 
@@ -50,16 +56,17 @@ class GraphFunction:
         tf = sys.modules["tensorflow"]
         skeletons: dict[str, Skeleton] = {}
 
-        def is_computed(x: Any) -> bool:
-            return tf.is_tensor(x) and kind(x) != "variable" and not isinstance(x, tf.Variable)
-
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-        def traced(*args: Any, **kwargs: Any) -> dict[str, list[Any]]:
-            tensors, skeleton = split(function(*args, **kwargs), is_computed)
+        def keyed(result: Any) -> dict[str, list[Any]]:
+            tensors, skeleton = split(result, is_computed)
             # The key comes back with each result, and tells which trace made it.
-            key = str(len(skeletons))
+            key = "eager" if tf.executing_eagerly() else str(len(skeletons))
             skeletons[key] = skeleton
             return {key: tensors}
+
+        unconverted = tf.autograph.experimental.do_not_convert(keyed)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return unconverted(function(*args, **kwargs))
 
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
@@ -98,7 +105,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.lru_cache(_MAX_SKELETONS)
     def for_tensorflow(skeleton: Skeleton) -> GraphFunction:
-        return GraphFunction(lambda *arrays: function(*skeleton.fill(arrays)), reduce_retracing=True)
+        return GraphFunction(lambda *arrays: function(*skeleton.fill(arrays)), reduce_retracing=True, autograph=False)
 
     def call(*args: Any) -> Any:
         arrays, skeleton = split(args)

@@ -1,0 +1,119 @@
+"""The compiled loops that `scan` is made of. Their bounds are arguments, so no chunk compiles anew."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from oscilloscope import arrays
+from oscilloscope.adapters._accumulate import scaled
+from oscilloscope.adapters.jax._inline import on_device
+from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
+from oscilloscope.adapters.jax._static import hide, reveal
+from oscilloscope.arrays._jit import Packed, pack
+
+_MAX_SLOTS = 256
+_MAX_BUFFER_BYTES = 32 * 2**20
+
+
+class Loop(NamedTuple):
+    """What goes round: the user's carry, and a row of the kept entries for each step."""
+
+    carry: Any
+    kept: Any
+
+
+def batch_at(batches: Any, index: Any) -> tuple[Any]:
+    return (jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), batches),)
+
+
+def with_row(rows: Any, index: Any, row: Any) -> Any:
+    # By leaves, since what two traces hold beside their arrays need not compare equal.
+    columns, treedef = jax.tree.flatten(rows)
+    pairs = zip(columns, jax.tree.leaves(row), strict=True)
+    return treedef.unflatten([jax.lax.dynamic_update_index_in_dim(column, x, index, 0) for column, x in pairs])
+
+
+def empty_rows(count: int, row: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), row)
+
+
+class Chunks:
+    """`advance` runs plain steps. `measure` runs plain steps up to each of some due steps, and then that step."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.advance = jax.jit(self._advance)
+        self.batch_at = jax.jit(batch_at)
+        self.with_row = jax.jit(with_row)
+        self._version = -1
+
+    def refresh(self) -> None:
+        self.program.refresh()
+        if self._version != self.program.version:
+            self._version = self.program.version
+            self.measure = jax.jit(functools.partial(self._measure))
+
+    def _advance(self, loop: Loop, batches: Any, start: Any, stop: Any) -> Any:
+        def plain(index: Any, loop: Loop) -> Loop:
+            outputs = self.program.trace_plain(loop.carry, batch_at(batches, index))
+            return Loop(outputs.carry, with_row(loop.kept, index, outputs.kept))
+
+        return jax.lax.fori_loop(start, stop, plain, loop)
+
+    def _results_shape(self, carry: Any, batches: Any) -> Any:
+        mask = self.program.inline.mask(None)
+        return jax.eval_shape(
+            lambda *given: self.program.measuring(given[0], batch_at(given[1], 0), 0, mask), carry, batches
+        ).results
+
+    def slots(self, carry: Any, batches: Any) -> int:
+        """How many due steps one chunk has room for."""
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._results_shape(carry, batches)))
+        return int(max(1, min(_MAX_SLOTS, _MAX_BUFFER_BYTES // max(1, size))))
+
+    def _measure(self, loop: Loop, batches: Any, start: Any, due: Any, masks: Any, count: Any, offset: Any) -> Any:
+        def until_due(slot: Any, current: tuple[Any, Loop, Any]) -> tuple[Any, Loop, Any]:
+            start, loop, results = current
+            index = due[slot]
+            loop = self._advance(loop, batches, start, index)
+            outputs = self.program.trace_measuring(
+                False, loop.carry, batch_at(batches, index), offset + index, masks[slot]
+            )
+            loop = Loop(outputs.carry, with_row(loop.kept, index, outputs.kept))
+            return index + 1, loop, with_row(results, slot, outputs.results)
+
+        results = empty_rows(len(due), self._results_shape(loop.carry, batches))
+        return jax.lax.fori_loop(0, count, until_due, (start, loop, results))[1:]
+
+
+def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], stacked: bool) -> TrainStep:
+    """A step over a stack of micro-batches, whose state is that of the whole update."""
+
+    def update(carry: Any, micro_batches: Any) -> tuple[Any, dict[str, Any]]:
+        count = len(jax.tree.leaves(micro_batches)[0])
+
+        def micro_step(carry: Any, batch: Any) -> tuple[Any, dict[str, Any], Packed, Packed]:
+            carry, state = call_step(train_step, carry, (batch,))
+            share = arrays.map_arrays(lambda x: scaled(x, 1 / count), {k: state[k] for k in averaged if k in state})
+            seen = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
+            return carry, state, pack(share, on_device), pack(seen, on_device)
+
+        def body(current: Any, batch: Any) -> Any:
+            carry, _, share, seen = micro_step(reveal(current[0]), batch)
+            return (hide(carry), jax.tree.map(jnp.add, current[1], share)), seen
+
+        last = jax.tree.map(lambda x: x[-1], micro_batches)
+        shape = jax.eval_shape(lambda carry: micro_step(reveal(carry), last)[2], hide(carry))
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shape)
+        (hidden, total), earlier = jax.lax.scan(
+            body, (hide(carry), zeros), jax.tree.map(lambda x: x[:-1], micro_batches)
+        )
+        # The last is outside the loop, so that its weights are seen to be the carry's.
+        carry, state, share, seen = micro_step(reveal(hidden), last)
+        axis = int(stacked)
+        joined = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x], axis) if x.ndim > axis else x, earlier, seen)
+        return carry, state | jax.tree.map(jnp.add, total, share).unpack() | joined.unpack()
+
+    return update

@@ -1,0 +1,54 @@
+"""A population of models trained together under `vmap`, each measured on its own."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from oscilloscope import arrays
+from oscilloscope._checks import as_count, as_name
+from oscilloscope._evaluate import Members
+from oscilloscope._state import Lazy, Unavailable
+
+Population = tuple[str, ...] | None
+
+
+def as_population(population: int | Iterable[Any] | None) -> Population:
+    """The names of the members."""
+    if population is None:
+        return None
+    if isinstance(population, str):
+        raise TypeError(f"population must be a count or a list of names, not {population!r}.")
+    members = population if isinstance(population, Iterable) else range(as_count(population, "population"))
+    names = tuple(as_name(str(member), "member name") for member in members)
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"The members of a population need distinct names, not {list(names)}.")
+    return names
+
+
+def check_stacked(state: Mapping[str, Any], names: tuple[str, ...]) -> None:
+    for path, x in arrays.leaves(state).items():
+        if x.shape[:1] != (len(names),):
+            raise ValueError(
+                f"With a population of {len(names)}, each array of the state needs a first axis of that length, as "
+                f"jax.vmap(train_step) gives. {path!r} has shape {x.shape}."
+            )
+
+
+def member(tree: Any, index: int) -> Any:
+    tree = tree.compute() if type(tree) is Lazy else tree
+    return arrays.map_arrays(lambda x: x[index], tree)
+
+
+def per_member(state: dict[str, Any], names: Population) -> Mapping[str, Any]:
+    """One state for each member, sliced only where it is read."""
+    if names is None:
+        return state
+    return Members(
+        {
+            name: {
+                key: entry if type(entry) is Unavailable else Lazy(functools.partial(member, entry, index))
+                for key, entry in state.items()
+            }
+            for index, name in enumerate(names)
+        }
+    )

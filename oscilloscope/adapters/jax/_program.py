@@ -1,0 +1,188 @@
+"""A user's step, and the few compiled variants of it that a scope needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from oscilloscope._engine import Engine
+from oscilloscope._state import Lazy, Unavailable
+from oscilloscope.adapters._loop import as_state, unforeseen
+from oscilloscope.adapters.jax._inline import Inline, on_device
+from oscilloscope.adapters.jax._population import Population, check_stacked
+from oscilloscope.adapters.jax._static import like, reveal
+from oscilloscope.arrays._jit import Packed, pack
+from oscilloscope.arrays._kinds import is_traced
+from oscilloscope.arrays._trees import split
+
+TrainStep = Callable[..., tuple[Any, Any]]
+
+
+class InCarry:
+    """Stands for a leaf of the state that is also a leaf of the carry, and so need not be returned twice."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Outputs(NamedTuple):
+    carry: Any
+    kept: Packed
+    results: list[Packed]
+    state: Packed
+
+
+def resolved(entry: Any) -> Any:
+    """A lazy entry is traced at once, and the compiler drops it from each variant that does not read it."""
+    if type(entry) is not Lazy:
+        return entry
+    try:
+        return entry.compute()
+    except Exception as error:
+        return Unavailable(f"computing it raised {error!r}.")
+
+
+def call_step(train_step: TrainStep, carry: Any, args: Any, keep: tuple[str, ...] = ()) -> tuple[Any, dict[str, Any]]:
+    result = train_step(carry, *args)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"The train step must return (carry, dynamic_state), not a {type(result).__name__}.")
+    return result[0], {key: resolved(entry) for key, entry in as_state(result[1], keep).items()}
+
+
+def _origin(jaxpr: Any, var: Any) -> Any:
+    """Equal for two outputs that are one value, even if they come out of a nested `jit` separately."""
+    for equation in reversed(jaxpr.eqns):
+        for index, output in enumerate(equation.outvars):
+            if output is var:
+                if equation.primitive.name not in ("jit", "pjit"):
+                    return id(var)
+                inner = equation.params["jaxpr"].jaxpr
+                return id(equation), _origin(inner, inner.outvars[index])
+    return id(var)
+
+
+class Program:
+    """The step as `plain`, as `measuring` with a mask of what is due, and as `exposing`, which also returns its state.
+
+    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`.
+    """
+
+    def __init__(
+        self,
+        train_step: TrainStep,
+        engine: Engine,
+        keep: tuple[str, ...],
+        population: Population,
+        donate: bool = False,
+        donate_when_due: bool = False,
+    ) -> None:
+        if not callable(train_step):
+            raise TypeError(f"The train step must be callable, not {train_step!r}.")
+        self.population = population
+        self._train_step = train_step
+        self._engine = engine
+        self.keep = keep
+        self.donate = donate
+        self._donate_when_due = donate_when_due
+        # Through jit, so that the user's Python runs once however many variants there are.
+        self._step = jax.jit(self._traced_step, inline=True)
+        self.plain: Any = None
+        self.version = -1
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follows a change in the scope's measurements."""
+        if self.version == self._engine.schedule.version:
+            return
+        self.version = self._engine.schedule.version
+        self.inline = Inline(self._engine, self.population)
+        if self.plain is None or self.donate:
+            self.plain = self._variant(self.trace_plain, self.donate)
+        self.measuring = self._variant(functools.partial(self.trace_measuring, False), self._donate_when_due)
+        self.exposing = self._variant(functools.partial(self.trace_measuring, True), self._donate_when_due)
+
+    def _variant(self, trace: Callable[..., Outputs], donate: bool) -> Any:
+        def train_step(carry: Any, *rest: Any) -> Outputs:
+            return trace(carry, *rest)
+
+        return jax.jit(train_step, donate_argnums=(0,) if donate else ())
+
+    def _traced_step(self, carry: Any, args: Any) -> tuple[Any, Packed]:
+        new_carry, state = call_step(self._train_step, reveal(carry), reveal(args), self.keep)
+        if self.population is not None:
+            check_stacked(state, self.population)
+        elif len(reveal(args)) == 1:
+            state.setdefault("batch", reveal(args)[0])
+        return like(carry, new_carry), pack(state, on_device)
+
+    def _state_beside_carry(self, carry: Any, args: Any, state: Packed) -> dict[str, Any]:
+        """The state, with `InCarry` in place of each leaf that the carry holds."""
+        jaxpr = self._step.trace(carry, args).jaxpr.jaxpr
+        origins = [_origin(jaxpr, var) for var in jaxpr.outvars]
+        count = len(origins) - len(state.arrays)
+        in_carry = {origin: InCarry(index) for index, origin in enumerate(origins[:count])}
+        leaves = [in_carry.get(origin, x) for origin, x in zip(origins[count:], state.arrays, strict=True)]
+        return dict(state.skeleton.fill(leaves))
+
+    def _outputs(self, carry: Any, args: Any, expose: bool) -> tuple[Outputs, Packed]:
+        new_carry, state = self._step(carry, args)
+        whole = state.unpack()
+        kept = pack({key: whole[key] for key in self.keep}, on_device)
+        shown = self._state_beside_carry(carry, args, state) if expose or self.donate else {}
+        if not expose and self.donate:
+            shown = self._for_afterwards(shown, state)
+        return Outputs(new_carry, kept, [], pack(shown, on_device)), state
+
+    def _for_afterwards(self, shown: dict[str, Any], state: Packed) -> dict[str, Any]:
+        """What a donating step returns in case it is the last, since it cannot be run again to find out more."""
+        wanted = set(self.keep)
+        rank = 0 if self.population is None else 1
+        for entry in unforeseen(self._engine):
+            read = self.inline.keys_read(entry, state) if entry.spec["compiled"] else None
+            wanted |= {key for key, x in shown.items() if on_device(x) and x.ndim == rank} if read is None else read
+        return {
+            key: x
+            if key in wanted or not split(x, on_device)[0]
+            else Unavailable(f"the step's inputs were donated. Pass keep=[{key!r}] or donate=False to instrument.")
+            for key, x in shown.items()
+        }
+
+    def trace_plain(self, carry: Any, args: Any) -> Outputs:
+        return self._outputs(carry, args, False)[0]
+
+    def trace_measuring(self, expose: bool, carry: Any, args: Any, step: Any, mask: Any) -> Outputs:
+        outputs, state = self._outputs(carry, args, expose)
+        return outputs._replace(results=self.inline.trace(state, step, mask, some_due=not expose))
+
+    def replay(self, carry: Any, args: Any, step: int) -> Outputs:
+        """Runs a step for its state alone."""
+        self.refresh()
+        return self.exposing(carry, args, step, self.inline.mask(None))  # type: ignore[no-any-return]
+
+    def late_state(self, before: Any, args: Any, carry: Any, replay: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The state of a step that did not return it: from the carry where it can be, and else by `replay`."""
+        shapes = jax.eval_shape(self._step, before, args)[1]
+        replay = functools.cache(replay)
+        return {
+            key: Lazy(functools.partial(lambda key: replay()[key], key))
+            if split(entry, lambda x: isinstance(x, jax.ShapeDtypeStruct))[0]
+            else with_carry(entry, carry)
+            for key, entry in self._state_beside_carry(before, args, shapes).items()
+        }
+
+
+def with_carry(tree: Any, carry: Any) -> Any:
+    """A state, or part of one, with the carry's leaves put back."""
+    marks, skeleton = split(tree, lambda x: type(x) is InCarry)
+    leaves = jax.tree.leaves(carry) if marks else []
+    return skeleton.fill([leaves[mark.index] for mark in marks])
+
+
+def refuse_tracers(tree: Any) -> None:
+    if any(map(is_traced, jax.tree.leaves(tree))):
+        raise TypeError(
+            "An instrumented step decides on the host what is due, so it cannot run inside jit, scan or vmap. "
+            "It compiles the step itself. For a loop use oscilloscope.adapters.jax.scan; for many seeds pass "
+            "jax.vmap(train_step) with population=."
+        )

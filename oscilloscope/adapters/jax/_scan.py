@@ -1,0 +1,231 @@
+"""Measuring in a JAX loop that is compiled whole."""
+
+import functools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from oscilloscope import arrays
+from oscilloscope._callback import MetricCallback
+from oscilloscope._checks import as_count
+from oscilloscope._engine import Engine
+from oscilloscope._processes import current_process
+from oscilloscope._schedule import Plan
+from oscilloscope.adapters._accumulate import AVERAGED
+from oscilloscope.adapters._loop import as_keys, engine_of
+from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
+from oscilloscope.adapters.jax._population import as_population, per_member
+from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, with_carry
+from oscilloscope.adapters.jax._static import has_static, hide, reveal
+from oscilloscope.arrays._jit import Packed
+from oscilloscope.arrays._transfer import gathered
+
+# A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
+_CHUNK_SECONDS = 0.1
+_FIRST_LENGTH = 8
+# The longest chunk while an alarm is armed, and the fixed one where several processes must agree.
+_SHORT_LENGTH = 64
+_MAX_CACHED = 4
+
+
+def scan(
+    train_step: TrainStep,
+    scope: MetricCallback,
+    carry: Any,
+    batches: Any,
+    *,
+    keep: Iterable[str] = (),
+    start_step: int | None = None,
+    accumulation_steps: int = 1,
+    averaged: Iterable[str] = AVERAGED,
+    population: int | Iterable[Any] | None = None,
+) -> Any:
+    """Runs `train_step` over the first axis of `batches`, like `jax.lax.scan`, and returns the last carry.
+
+    The loop runs in compiled chunks of about 0.1 s, and each is reported while the next one runs. It ends early if
+    an alarm asks to stop; `scope.last_step` tells where. A step on which a host measurement is due runs alone.
+
+    With `keep` it returns `(carry, {key: entries stacked by step})`. The other arguments are those of `instrument`.
+    """
+    engine = engine_of(scope)
+    refuse_tracers((carry, batches))
+    count = as_count(accumulation_steps, "accumulation_steps")
+    batches = _by_update(batches, count)
+    keep, averaged, names = as_keys(keep, "keep"), as_keys(averaged, "averaged"), as_population(population)
+    # By identity, since a callable module may not hash; a bound method is a new object each time.
+    identity = (getattr(train_step, "__func__", None), id(getattr(train_step, "__self__", train_step)))
+    key = (identity, keep, count, averaged, names)
+    cache = engine.adapter_cache
+    if key not in cache:
+        if len(cache) >= _MAX_CACHED:
+            del cache[next(iter(cache))]
+        step = train_step if count == 1 else as_one_update(train_step, averaged, names is not None)
+        cache[key] = _Scanner(Program(step, engine, keep, names), engine)
+    carry, kept = cache[key].run(hide(carry) if has_static(carry) else carry, batches, engine.begin(start_step))
+    return (reveal(carry), kept.unpack()) if keep else reveal(carry)
+
+
+def _by_update(batches: Any, count: int) -> Any:
+    lengths = {np.shape(x)[:1] if arrays.is_array(x) else () for x in jax.tree.leaves(batches)}
+    if len(lengths) != 1 or lengths <= {(), (0,)}:
+        raise ValueError(
+            "batches must be arrays stacked along a first axis of one length above 0, as for jax.lax.scan; their "
+            f"first axes are {sorted(lengths)}. To loop over an iterator, use instrument."
+        )
+    [(length,)] = lengths
+    if length % count:
+        raise ValueError(f"{length} batches do not make whole updates of accumulation_steps={count}.")
+    if count > 1:
+        batches = jax.tree.map(lambda x: x.reshape(length // count, count, *x.shape[1:]), batches)
+    return jax.tree.map(jax.numpy.asarray, batches)
+
+
+class _Running(NamedTuple):
+    """A chunk that the device has been given."""
+
+    length: int
+    carry: Any
+    plans: list[Plan]
+    results: list[Packed]
+
+
+class _Scanner:
+    def __init__(self, program: Program, engine: Engine) -> None:
+        self._program = program
+        self._engine = engine
+        self._chunks = Chunks(program)
+        self._separate = SeparateMeasurements(engine, jax.numpy.asarray)
+        self._length = _FIRST_LENGTH
+        self._shapes: dict[Any, tuple[int, Any]] = {}
+        self._running: _Running | None = None
+        self._mark = 0.0
+
+    def run(self, carry: Any, batches: Any, taken: int) -> Loop:
+        total = len(jax.tree.leaves(batches)[0])
+        self._chunks.refresh()
+        slots, kept_row = self._room(carry, batches)
+        loop, index = Loop(carry, empty_rows(total, kept_row)), 0
+        self._mark = _busy_seconds()
+        try:
+            while index < total and not self._engine.should_stop:
+                plans, stop = self._plan(taken + 1, index, total, slots)
+                alone = plans.pop() if plans and not self._program.inline.covers(plans[-1]) else None
+                compiled_stop = stop - (alone is not None)
+                if index < compiled_stop:
+                    loop = self._dispatch(loop, batches, index, compiled_stop, plans, taken + 1, slots)
+                if alone is not None:
+                    loop = self._run_alone(loop, batches, compiled_stop, alone)
+                index = stop
+        finally:
+            self._collect(None)
+        self._engine.monitor.worker.drain()
+        return loop if index == total else Loop(loop.carry, jax.tree.map(lambda x: x[:index], loop.kept))
+
+    def _room(self, carry: Any, batches: Any) -> tuple[int, Any]:
+        """How many due steps fit in a chunk, and the shapes of one row of kept entries."""
+        leaves, treedef = jax.tree.flatten((carry, batches))
+        key = (self._program.version, treedef, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves))
+        if key not in self._shapes:
+            kept = jax.eval_shape(self._program.plain, carry, self._chunks.batch_at(batches, 0)).kept
+            self._shapes[key] = (self._chunks.slots(carry, batches), kept)
+        return self._shapes[key]
+
+    def _plan(self, offset: int, start: int, total: int, slots: int) -> tuple[list[Plan], int]:
+        """The plans of the next chunk, and the index at which it stops."""
+        schedule, now = self._engine.schedule, self._engine.schedule.clock()
+        length = min(self._length, _SHORT_LENGTH) if self._engine.monitor.alarms else self._length
+        if current_process().world_size > 1:
+            length = _SHORT_LENGTH
+        plans: list[Plan] = []
+        index, stop = start, min(total, start + length)
+        while index < stop:
+            plan = schedule.plan(offset + index, now=now)
+            if plan is None:
+                index = int(min(stop, max(index + 1, schedule.next_busy(offset + index) - offset)))
+                continue
+            index += 1
+            plan.commit()
+            plans.append(plan)
+            if len(plans) == slots or _reads_clock(plan) or not self._program.inline.covers(plan):
+                return plans, index
+        return plans, stop
+
+    def _dispatch(
+        self, loop: Loop, batches: Any, start: int, stop: int, plans: list[Plan], offset: int, slots: int
+    ) -> Loop:
+        before, after_due, results = loop, start, []
+        if plans:
+            due = np.zeros(slots, np.int32)
+            masks = np.zeros((slots, self._program.inline.width), bool)
+            due[: len(plans)] = [plan.step - offset for plan in plans]
+            masks[: len(plans)] = [self._program.inline.mask(plan) for plan in plans]
+            loop, results = self._chunks.measure(loop, batches, np.int32(start), due, masks, len(plans), offset)
+            after_due = plans[-1].step - offset + 1
+        if after_due < stop:
+            loop = self._chunks.advance(loop, batches, after_due, stop)
+        state = functools.partial(self._last_state, before, batches, start, stop - 1, loop.carry)
+        self._engine.reach(offset + stop - 1, state)
+        self._collect(_Running(stop - start, loop.carry, plans, results))
+        if plans and _reads_clock(plans[-1]):
+            self._collect(None)
+        return loop
+
+    def _run_alone(self, loop: Loop, batches: Any, index: int, plan: Plan) -> Loop:
+        program = self._program
+        outputs = program.exposing(
+            loop.carry, self._chunks.batch_at(batches, index), plan.step, program.inline.mask(plan)
+        )
+        state = per_member(with_carry(outputs.state.unpack(), outputs.carry), program.population)
+        self._engine.reach(plan.step, lambda: state)
+        self._collect(None)
+        self._separate.run(plan, state, program.inline.computed(outputs.results))
+        self._mark = _busy_seconds()
+        return Loop(outputs.carry, self._chunks.with_row(loop.kept, index, outputs.kept) if program.keep else loop.kept)
+
+    def _collect(self, following: _Running | None) -> None:
+        """Reports the chunk that was running, while the device goes on with the following one."""
+        done, self._running = self._running, following
+        if done is None:
+            return
+        jax.block_until_ready(done.carry)
+        before, self._mark = self._mark, _busy_seconds()
+        fitting = int(done.length * _CHUNK_SECONDS / max(self._mark - before, 1e-6))
+        self._length = max(1, min(fitting, 4 * self._length))
+        columns = [[np.asarray(gathered(x)) for x in result.arrays] for result in done.results]
+        first_error = None
+        for row, plan in enumerate(done.plans):
+            results = [
+                Packed(result.skeleton, [x[row] if x.ndim == 1 else x[row].copy() for x in own])
+                for result, own in zip(done.results, columns, strict=True)
+            ]
+            try:
+                self._engine.run(plan, {}, self._program.inline.computed(results))
+            except Exception as error:
+                first_error = first_error or error
+        if first_error is not None:
+            raise first_error
+
+    def _last_state(self, before: Loop, batches: Any, start: int, last: int, carry: Any) -> Mapping[str, Any]:
+        args = self._chunks.batch_at(batches, last)
+
+        def replay() -> Any:
+            loop = self._chunks.advance(before, batches, start, last)
+            return with_carry(self._program.replay(loop.carry, args, 0).state.unpack(), carry)
+
+        return per_member(self._program.late_state(carry, args, carry, replay), self._program.population)
+
+
+def _reads_clock(plan: Plan) -> bool:
+    """Whether a rate is read on this step, or is still to get its first sample."""
+    return any(
+        entry.stateful is not None and entry.stateful.timed and (entry in plan.due or entry.sampled_step is None)
+        for entry in plan.entries
+    )
+
+
+def _busy_seconds() -> float:
+    return time.perf_counter() - arrays.compile_seconds()

@@ -1,0 +1,153 @@
+"""Measuring from inside a `tf.function` that holds the whole loop."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from oscilloscope._callback import MetricCallback
+from oscilloscope._checks import as_step
+from oscilloscope._schedule import Plan
+from oscilloscope._state import Unavailable
+from oscilloscope.adapters._loop import as_state, engine_of
+from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters.tensorflow._instrument import state_if_alive, step_tensor
+from oscilloscope.arrays._jit import is_computed
+from oscilloscope.arrays._trees import Skeleton, split
+
+_GONE = Unavailable("of a step with nothing due, a Probe holds only variables and scalars. Pass it hold_state=True.")
+
+
+class Probe:
+    """Records from inside a compiled loop: `stop = probe(step, dynamic_state)`, once after each update.
+
+    On each step the graph asks the host whether anything is due, and only then hands over the state. That cannot be
+    done under XLA. Call the loop inside `with probe:`, so that a measurement's exception arrives as itself and not
+    wrapped in one of TensorFlow's.
+
+    Final measurements can read the variables and scalars of the last step. With `hold_state` they can read all of
+    it, at the cost of handing the state over on every step.
+    """
+
+    def __init__(self, scope: MetricCallback, *, hold_state: bool = False) -> None:
+        self._hold_state = hold_state
+        self._engine = engine_of(scope)
+        self._engine.begin(None)
+        self._separate = SeparateMeasurements(self._engine, step_tensor)
+        self._plan: Plan | None = None
+        self._previous: int | None = None
+        self._error: BaseException | None = None
+        self._state: Callable[[], dict[str, Any]] = dict
+        self._last_state = functools.partial(state_if_alive, weakref.WeakMethod(self._latest))
+
+    def __enter__(self) -> Self:
+        self._error = None
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        original, self._error = self._error, None
+        if original is not None and error is not None:
+            raise original from None
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, step: Any, dynamic_state: Mapping[str, Any]) -> Any:
+        """Records what is due at `step`, and returns a boolean tensor: whether an alarm has asked to stop."""
+        state = as_state(dynamic_state)
+        if tf.executing_eagerly():
+            self._decide(step, lambda: state)
+            return tf.constant(self._measure(state))
+        _refuse_unsupported_graph()
+        step = tf.convert_to_tensor(step)
+        if not step.dtype.is_integer or step.shape.rank:
+            raise TypeError(f"The step must be an integer scalar, not {step.dtype.name} of shape {step.shape}.")
+        tensors, skeleton = split(state, is_computed)
+        flat = tf.nest.flatten(tensors, expand_composites=True)
+        # Specs, since tensors of this graph would be of no use on the host.
+        layout = tf.nest.map_structure(tf.type_spec_from_value, tensors)
+        variables = _variables(state)
+        scalars = {key: x for key, x in state.items() if isinstance(x, tf.Tensor) and x.shape.rank == 0}
+        scalars = {key: x for key, x in scalars.items() if x.dtype != tf.string}
+        lasting = {key: x if not split(x, is_computed)[0] else _GONE for key, x in state.items()}
+        names = list(scalars)
+
+        def decide(step: Any, *values: Any) -> tuple[Any, Any]:
+            due = self._decide(step, functools.partial(_with_scalars, lasting, names, [np.array(x) for x in values]))
+            return np.bool_(due), np.bool_(self._engine.should_stop)
+
+        def measure(*flat: Any) -> bool:
+            return self._measure(_rebuilt(skeleton, layout, flat))
+
+        def hand_over() -> Any:
+            # Touching each variable makes the host wait for this update, and the next update wait for the host.
+            with tf.control_dependencies([variable.is_initialized() for variable in variables]):
+                return tf.py_function(self._guarded(measure), flat, tf.bool)
+
+        due, stop = tf.numpy_function(self._guarded(decide), [step, *scalars.values()], [tf.bool, tf.bool])
+        return tf.reshape(tf.cond(tf.reshape(due, []), hand_over, lambda: stop), [])
+
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @tf.autograph.experimental.do_not_convert
+        def call(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except BaseException as error:
+                self._error = error
+                # Passed on as it is, a StopIteration would end the loop silently.
+                raise RuntimeError(f"{error!r}. Run the loop inside `with probe:` to get this as itself.") from error
+
+        return call  # type: ignore[no-any-return]
+
+    def _decide(self, step: Any, state: Callable[[], dict[str, Any]]) -> bool:
+        """Notes the step, and says whether the host needs its whole state."""
+        engine, step = self._engine, as_step(step)
+        if engine.step is not None and step < engine.step:
+            engine.restart()
+        since = self._previous if self._previous == engine.step else None
+        self._plan = None if step == since else engine.schedule.plan(step, since=since)
+        self._previous, self._state = step, state
+        engine.reach(step, self._last_state)
+        return self._plan is not None or self._hold_state
+
+    def _measure(self, state: dict[str, Any]) -> bool:
+        self._state = lambda: state
+        if self._plan is not None:
+            self._separate.run(self._plan, state)
+        return self._engine.should_stop
+
+    def _latest(self) -> dict[str, Any]:
+        return self._state()
+
+
+def _with_scalars(lasting: dict[str, Any], names: list[str], values: list[Any]) -> dict[str, Any]:
+    return lasting | dict(zip(names, values, strict=True))
+
+
+def _rebuilt(skeleton: Skeleton, layout: Any, flat: Any) -> Any:
+    return skeleton.fill(tf.nest.pack_sequence_as(layout, flat, expand_composites=True))
+
+
+def _variables(state: Any) -> list[Any]:
+    """Those in the state, and those that the loop has used so far, which a measurement may reach another way."""
+    used = getattr(tf.compat.v1.get_default_graph(), "variables", ())
+    return list({id(x): x for x in (*split(state)[0], *used) if isinstance(x, tf.Variable)}.values())
+
+
+def _refuse_unsupported_graph() -> None:
+    from tensorflow.python.ops import control_flow_util
+
+    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        raise TypeError(
+            "A Probe calls the host, which XLA cannot do. Compile only the step with jit_compile=True and call it "
+            "and the probe from a plain tf.function, or use instrument(train_step, scope, jit_compile=True)."
+        )
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        raise TypeError(
+            "Inside strategy.run a Probe would record once for each replica. Call it outside, on reduced values, or "
+            "use instrument(train_step, scope, strategy=strategy)."
+        )

@@ -1,0 +1,121 @@
+import argparse
+import dataclasses
+import enum
+import pathlib
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+
+import oscilloscope as osc
+from tests.support import Recorded
+
+
+def stored(value):
+    recorded = Recorded()
+    recorded.add("m", osc.every(1), lambda s: value)
+    recorded.scope.record(1, {})
+    return {name: points[0]["value"] for name, points in recorded.store.items()}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (np.float16(0.5), 0.5),
+        (np.longdouble(0.25), 0.25),
+        (np.uint64(2**64 - 1), 2**64 - 1),
+        (np.array(3), 3),
+        (np.True_, True),
+        (np.str_("text"), "text"),
+    ],
+)
+def test_scalars_become_python_values(value, expected):
+    result = stored(value)["m"]
+    assert (type(result), result) == (type(expected), expected)
+
+
+def test_nested_values_flatten():
+    histogram = osc.Histogram(*np.histogram([1, 2, 2], bins=2))
+    result = stored({"a": {"b": 1, 2: [1, 2]}, "h": histogram})
+    assert list(result) == ["m/a/b", "m/a/2", "m/h"]
+    assert result["m/a/2"].tolist() == [1, 2]
+    assert result["m/h"] == histogram
+
+
+def test_a_summary_holds_only_what_is_known():
+    summary = osc.Histogram([0, 2, 1, 0], [0, 1, 2, 3, 4], nonfinite=5).summary()
+    assert summary == {"count": 3, "nonfinite": 5, "min": 1, "max": 3}
+
+
+def test_a_value_is_a_snapshot():
+    source = np.ones(2)
+    scope = osc.MetricCallback()
+    scope.add_measurement("m", osc.every(1), lambda s: {"x": source, "h": osc.Histogram(source, [0, 1, 2])})
+    value = scope.measure(1, {})["m"]
+    source[:] = 9
+    assert value["x"].tolist() == value["h"].counts.tolist() == [1, 1]
+
+
+def test_futures_are_awaited_and_one_that_fails_costs_no_other(caplog):
+    good, empty, bad = Future(), Future(), Future()
+    good.set_result({"x": 2})
+    empty.set_result(None)
+    bad.set_exception(OSError("gone"))
+    assert stored({"good": good, "empty": empty, "bad": bad}) == {"m/good/x": 2}
+    assert "'m/bad' could not be computed" in caplog.text
+
+
+def cycle():
+    value = {}
+    value["again"] = value
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (object(), "'m' is a object, which cannot be stored"),
+        (None, "lack a return"),
+        (1j, "complex"),
+        (np.ones(2, complex), "dtype complex128"),
+        (np.ma.masked_array([1, 2], [0, 1]), "MaskedArray"),
+        ([[1], [1, 2]], "ragged"),
+        (["a"], "list holding a str"),
+        (2**70, "64 bits"),
+        ("\ud800", "not valid Unicode"),
+        (np.zeros(2**20 + 1), "limit is 1,048,576"),
+        ({"a/b": 1, "a": {"b": 2}}, "both flatten to 'm/a/b'"),
+        ({1: 1, "1": 2}, "both flatten to 'm/1'"),
+        ({(1, 2): 1}, "key in 'm' must be a string"),
+        (cycle(), "more than 32 deep"),
+        (osc.Histogram([1, 2], [0, 1]), r"n \+ 1 edges"),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_what_cannot_be_stored_is_refused(value, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        stored(value)
+
+
+def test_names_that_flatten_to_one_are_refused_across_steps():
+    recorded = Recorded()
+    recorded.add("a/b", osc.at(1), lambda s: 1)
+    recorded.add("a", osc.at(2), lambda s: {"b": 2})
+    recorded.scope.record(1, {})
+    with pytest.raises(ValueError, match="'a/b' and 'a' both flatten to 'a/b'"):
+        recorded.scope.record(2, {})
+    assert recorded.series("a/b") == {1: 1}
+
+
+def test_configs_become_plain_data():
+    @dataclasses.dataclass
+    class Model:
+        widths: tuple = (np.int64(1), 2)
+        dtype: type = np.float32
+
+    mode = enum.Enum("Mode", ["FAST"]).FAST
+    config = argparse.Namespace(model=Model(), path=pathlib.PurePosixPath("a/b"), mode=mode, seed=None)
+    expected = {"model": {"widths": [1, 2], "dtype": "float32"}, "path": "a/b", "mode": "FAST", "seed": None}
+    assert osc.plain_data(config) == expected
+    with pytest.raises(TypeError, match="'model/act' is a builtin_function_or_method"):
+        osc.plain_data({"model": {"act": abs}})

@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import oscilloscope as osc
+from tests.support import Recorded
+
+
+def test_mixed_dtypes_survive_donation_exactly():
+    recorded = Recorded()
+    values = {"count": jnp.int32(1001), "half": jnp.bfloat16(1.5), "row": jnp.ones(2, jnp.bfloat16)}
+    with osc.BackgroundReporter(recorded.memory) as reporter:
+        reporter.report_all(jnp.int32(3), values)
+        jax.jit(lambda tree: jax.tree.map(lambda x: x * 2, tree), donate_argnums=0)(values)
+        assert values["row"].is_deleted()
+    assert (recorded.series("count"), recorded.series("half")) == ({3: 1001}, {3: 1.5})
+    assert recorded.series("row")[3].tolist() == [1.0, 1.0]
+
+
+def test_tracers_keys_and_deleted_arrays_are_refused():
+    scope = osc.MetricCallback()
+    scope.add_measurement("m", osc.every(1), lambda s: s["x"])
+    with pytest.raises(TypeError, match="'m' is a tracer"):
+        jax.jit(lambda x: scope.record(1, {"x": x}))(1.0)
+    with pytest.raises(TypeError, match="step is traced"):
+        jax.jit(lambda step: scope.record(step, {"x": 1}))(1)
+    with pytest.raises(TypeError, match="'m' has dtype key"):
+        scope.record(1, {"x": jax.random.key(0)})
+    gone = jnp.ones(2)
+    gone.delete()
+    with pytest.raises(ValueError, match="'m' was deleted"):
+        scope.record(1, {"x": gone})
