@@ -1,0 +1,57 @@
+"""Remembers which step a `BackupAndRestore` backup holds.
+
+The optimizer's own count cannot tell: it starts again with a new optimizer, and stalls when loss scaling skips.
+"""
+
+import pathlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import orjson
+
+from oscilloscope._processes import current_process
+
+# A backup is at most two epochs old, when Keras falls back on the one before the last.
+_KEPT = 4
+
+
+class Mark(NamedTuple):
+    """The optimizer's count of updates, the step, and the batches into the next update, at one moment."""
+
+    iterations: int
+    step: int
+    phase: int
+
+
+class Marks:
+    """A small file in the backup directory, which Keras deletes along with the backup."""
+
+    def __init__(self, callbacks: Sequence[Any], number: int) -> None:
+        directories = [str(c.backup_dir) for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+        self._path = None
+        if directories and "://" not in directories[0]:
+            # Two callbacks may count their steps differently.
+            self._path = pathlib.Path(directories[0], f"oscilloscope_steps_{number}.json")
+        self._marks: list[Mark] = []
+
+    def restored(self, iterations: int) -> Mark:
+        """Where training stands, now that the optimizer has been put back to this count."""
+        marks = []
+        if self._path is not None and self._path.exists():
+            marks = [Mark(*mark) for mark in orjson.loads(self._path.read_bytes())]
+        base = next((mark for mark in reversed(marks) if mark.iterations <= iterations), Mark(0, 0, 0))
+        ahead = iterations - base.iterations
+        return Mark(iterations, base.step + ahead, 0 if ahead else base.phase)
+
+    @property
+    def wanted(self) -> bool:
+        return self._path is not None and current_process().is_chief
+
+    def add(self, mark: Mark) -> None:
+        assert self._path is not None
+        self._marks = [*self._marks, mark][-_KEPT:]
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self._path.with_suffix(".partial")
+        partial.write_bytes(orjson.dumps([list(mark) for mark in self._marks]))
+        partial.replace(self._path)

@@ -1,0 +1,206 @@
+"""`KerasCallback`: the hooks of `fit`, and the step that it starts from."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from oscilloscope._callback import MetricCallback
+from oscilloscope._checks import as_count, as_step
+from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._backup import Mark, Marks
+from oscilloscope.adapters.keras._fit import Execution, Fit
+from oscilloscope.adapters.keras._runner import Runner, runner_of
+from oscilloscope.adapters.keras._update import Update, Window
+
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+# How far into an update a model that accumulates by itself was left. A new `compile` does not reset that.
+_PHASES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Runs a scope's measurements during `model.fit`.
+
+    They can read `loss`, `grads`, `params`, `updates`, `batch`, `learning_rate`, `epoch`, `logs`, `model`,
+    `loss_fun` and `acc_fun`. A step is one optimizer update.
+
+    Args:
+        scope: The measurements, and where they go.
+        start_step: The number of steps taken before the first `fit` with this callback. By default it is the
+            scope's last step; for a new scope, the reporter's or the optimizer's, whichever is later.
+        accumulation_steps: The batches in an update, if the model's own `train_step` accumulates gradients. An
+            optimizer's `gradient_accumulation_steps` need not be given.
+    """
+
+    def __init__(
+        self, scope: MetricCallback, *, start_step: int | None = None, accumulation_steps: int | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(scope, MetricCallback):
+            raise TypeError(f"KerasCallback takes an oscilloscope.MetricCallback, not {scope!r}.")
+        self._scope = scope
+        self._start_step = None if start_step is None else as_step(start_step, "start_step")
+        self._factor = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
+        self._fit: Fit | None = None
+        self._peers: Sequence[Any] = ()
+        self._marks = Marks((), 0)
+        self._applied_before: int | None = None
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        # This comes before any on_train_begin, in which another callback may restore a backup.
+        self._applied_before = _internals.applications(self.model)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        if isinstance(model.train_function, Execution):
+            model.train_function.withdraw()
+        if self._applied_before is None:
+            self._applied_before = _internals.applications(model)
+        self._fit = None
+        self._peers = list(_internals.running_callbacks() or ())
+        ours = [peer for peer in self._peers if isinstance(peer, KerasCallback)]
+        if sum(peer._scope is self._scope for peer in ours) > 1:
+            raise ValueError("Two KerasCallbacks share one scope, which would record each step twice. Use one.")
+        given = {peer._factor for peer in ours} - {None}
+        if len(given) > 1:
+            raise ValueError(f"The KerasCallbacks of one model disagree on accumulation_steps: {given}.")
+        self._marks = Marks(self._peers, ours.index(self) if self in ours else 0)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._started().epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # Not self.model, which on JAX would copy the state into the variables on every batch.
+        fit = self._fit or self._started()
+        model = fit.runner.model
+        function = model.train_function
+        if type(function) is not Execution:
+            if function is not fit.runner.function:
+                model.make_train_function()
+                fit.switch(self._runner(self.model, None))
+            function = vars(model)["train_function"] = Execution(fit.runner)
+        elif fit in function.fits:
+            function.withdraw()
+            raise RuntimeError(
+                f"fit did not call model.train_function, so KerasCallback cannot count steps in Keras {keras.__version__}."
+            )
+        elif function.runner is not fit.runner:
+            fit.switch(function.runner)
+        fit.left = fit.batches - batch if fit.batches else 0
+        function.fits.append(fit)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        fit = self._started()
+        fit.logs = dict(logs or {})
+        self._mark(fit)
+        with fit.measuring():
+            self._scope.end_epoch(fit.step)
+        if self._scope.should_stop:
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        fit = self._started()
+        self._fit, self._peers = None, ()
+
+        def finish() -> None:
+            with fit.measuring():
+                self._scope.finish(fit.step)
+
+        # Callbacks further down the list, such as EarlyStopping, may yet change the weights.
+        if (callbacks := _internals.running_callbacks()) is None:
+            finish()
+        else:
+            callbacks.append(_Last(finish, callbacks))
+
+    def _started(self) -> Fit:
+        """Starts on first use, which comes after every on_train_begin."""
+        if self._fit is None:
+            model, scope = self.model, self._scope
+            applied = _internals.applications(model)
+            iterations = applied // (_optimizer_factor(model) or 1)
+            restored = self._marks.restored(iterations) if self._applied_before not in (None, applied) else None
+            runner = self._runner(model, restored)
+            if self._start_step is not None:
+                step = self._start_step
+            elif restored is not None:
+                step = restored.step
+            elif (reached := scope._engine.step) is not None:
+                step = reached
+            else:
+                step = max(scope.last_step or 0, iterations)
+            if restored is not None and (scope.last_step or 0) > step:
+                scope.rewind(step)
+            batches = (self.params or {}).get("steps")
+            self._fit = Fit(scope, runner, step, batches, any(map(_may_stop_on_a_batch, self._peers)))
+            self._start_step = self._applied_before = None
+            self._mark(self._fit)
+        return self._fit
+
+    def _runner(self, model: Any, restored: Mark | None) -> Runner:
+        """The model's runner, with a window that is as far into an update as the model is."""
+        runner = runner_of(model)
+        runner.prepare()
+        given = next((peer._factor for peer in self._peers if isinstance(peer, KerasCallback) and peer._factor), None)
+        given, optimizers = self._factor or given, _optimizer_factor(model)
+        if given and optimizers and given != optimizers:
+            raise ValueError(
+                f"accumulation_steps={given} contradicts the optimizer's gradient_accumulation_steps={optimizers}. "
+                "Give it only for a train_step that accumulates by itself."
+            )
+        old, size, applied = runner.window, optimizers or given or 1, _internals.applications(model)
+        may_withhold = optimizers and model.optimizer is not _internals.inner_optimizer(model)
+        window = runner.window = Window(size, bool(optimizers), runner.applications if may_withhold else None)
+        if optimizers:
+            phase = applied % size
+        elif restored is not None:
+            phase = restored.phase
+        else:
+            phase = old.open.size if old.size == size else _PHASES.get(model, 0) % size
+        # An update that the previous fit left open goes on, unless the model has trained since.
+        goes_on = restored is None and (old.size, old.open.size, old.taken) == (size, phase, applied)
+        window.open = old.open if goes_on else Update(phase)
+        window.taken = applied
+        return runner
+
+    def _mark(self, fit: Fit) -> None:
+        model, window = self.model, fit.runner.window
+        _PHASES[model] = window.open.size
+        if window.size > 1 or self._marks.wanted:
+            window.taken = _internals.applications(model)
+        if self._marks.wanted:
+            self._marks.add(Mark(window.taken // (_optimizer_factor(model) or 1), fit.step, window.open.size))
+
+
+class _Last(keras.callbacks.Callback):  # type: ignore[misc]
+    """Joins the end of the list while Keras goes through it for on_train_end."""
+
+    def __init__(self, call: Callable[[], None], callbacks: list[Any]) -> None:
+        super().__init__()
+        self._call: Callable[[], None] | None = call
+        self._callbacks = callbacks
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._call = None  # An exception left it in a CallbackList that is now used again.
+
+    def on_train_end(self, logs: Any = None) -> None:
+        call, self._call = self._call, None
+        if self._callbacks[-1] is self:
+            self._callbacks[:] = [callback for callback in self._callbacks if not isinstance(callback, _Last)]
+        if call is not None:
+            call()
+
+
+def _optimizer_factor(model: Any) -> int | None:
+    return getattr(_internals.inner_optimizer(model), "gradient_accumulation_steps", None)
+
+
+def _may_stop_on_a_batch(callback: Any) -> bool:
+    harmless = (keras.callbacks.ProgbarLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
+    if type(callback) in (*harmless, keras.callbacks.TensorBoard, KerasCallback):
+        return False
+    base = keras.callbacks.Callback
+    return any(
+        getattr(getattr(callback, hook, None), "__func__", None) is not getattr(base, hook) for hook in _BATCH_HOOKS
+    )

@@ -1,0 +1,136 @@
+"""`loss_fun` and `acc_fun`: a compiled model as pure functions of its trainable weights."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from oscilloscope._state import Unavailable, lazy
+from oscilloscope.adapters.keras import _internals, _weights
+
+_ACCURACIES = (
+    keras.metrics.Accuracy,
+    keras.metrics.BinaryAccuracy,
+    keras.metrics.CategoricalAccuracy,
+    keras.metrics.SparseCategoricalAccuracy,
+)
+
+
+def has_summed_loss(model: Any) -> bool:
+    """Whether the loss is a sum over the examples, not a mean."""
+    return any(getattr(loss, "reduction", None) == "sum" for loss in keras.tree.flatten(model.loss))
+
+
+def functions_of(model: Any) -> "Functions":
+    """The same object for as long as possible, because measurements cache compiled code on its functions."""
+    cache = _internals.kept(model.train_function)
+    key = [id(variable) for variable in model.trainable_variables]
+    if cache.get("functions_key") != key:
+        cache.update(functions_key=key, functions=Functions(model))
+    functions: Functions = cache["functions"]
+    return functions
+
+
+class Functions:
+    """Both functions run the model in inference mode, and discard whatever it assigns to its variables."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._trainable = _weights.trainable(model)
+        self._others = model.non_trainable_variables
+        self._refs: list[Any] | None = None
+        self.entries = {"loss_fun": self._entry(self._loss_fun()), "acc_fun": self._entry(self._acc_fun())}
+
+    def _entry(self, function: Callable[..., Any] | str) -> Any:
+        if isinstance(function, str):
+            return Unavailable(function)
+
+        def read() -> Any:
+            self._refresh()
+            return function
+
+        return lazy(read)
+
+    def _refresh(self) -> None:
+        """A JAX trace would freeze the moving statistics that it closes over, but it reads mutable arrays anew."""
+        if keras.config.backend() == "jax":
+            import jax
+
+            with jax.ensure_compile_time_eval():
+                if self._refs is None:
+                    self._refs = [jax.new_ref(ops.copy(variable.value)) for variable in self._others]
+                else:
+                    for ref, variable in zip(self._refs, self._others, strict=True):
+                        ref[...] = variable.value
+
+    @contextlib.contextmanager
+    def _forward(self, params: Mapping[str, Any], batch: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
+        if missing := [path for path in self._trainable if path not in params]:
+            raise ValueError(f"The params must hold every trainable weight by path, but lack {missing}.")
+        mapping = [(variable, params[path]) for path, variable in self._trainable.items()]
+        if self._refs is not None:
+            mapping += [(variable, ref[...]) for variable, ref in zip(self._others, self._refs, strict=True)]
+        mapping += [(variable, ops.zeros(variable.shape, variable.dtype)) for variable in self._model.metrics_variables]
+        batch = keras.tree.map_structure(lambda leaf: leaf if leaf is None else ops.convert_to_tensor(leaf), batch)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        with keras.StatelessScope(mapping, collect_losses=True):
+            yield x, y, self._model(x, training=False), weights
+
+    def _loss_fun(self) -> Callable[..., Any] | str:
+        model = self._model
+        has_loss = model.loss is not None or not _internals.made_by_keras(model.compute_loss)
+        if not has_loss and not _internals.made_by_keras(model.train_step):
+            return "the model was compiled without a loss, and computes its own in train_step."
+        mode = {"training": False} if "training" in inspect.signature(model.compute_loss).parameters else {}
+
+        def loss_fun(params: Mapping[str, Any], batch: Any) -> Any:
+            with self._forward(params, batch) as arguments:
+                return _undivided(model, model.compute_loss(*arguments, **mode))
+
+        return loss_fun
+
+    def _acc_fun(self) -> Callable[..., Any] | str:
+        model = self._model
+        metrics = [inner for metric in model.metrics for inner in getattr(metric, "metrics", None) or [metric]]
+        names = [metric.name for metric in metrics if isinstance(metric, _ACCURACIES)]
+        formula = None if names else _accuracy_for(model.loss)
+        if len(names) != 1 and formula is None:
+            return f"the model was compiled with {len(names)} accuracy metrics. Compile it with exactly one."
+
+        def acc_fun(params: Mapping[str, Any], batch: Any) -> Any:
+            with self._forward(params, batch) as (x, y, predicted, weights):
+                if formula is not None:
+                    return ops.mean(formula(y, predicted))
+                results = model.compute_metrics(x, y, predicted, weights)
+            # With several outputs, Keras puts the output's name in front.
+            [name] = names if names[0] in results else [key for key in results if key.endswith(f"_{names[0]}")]
+            return results[name]
+
+        return acc_fun
+
+
+def _accuracy_for(loss: Any) -> Callable[[Any, Any], Any] | None:
+    """The accuracy that goes with a classification loss."""
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    threshold = 0.0 if getattr(loss, "from_logits", False) else 0.5
+    formulas: dict[str, Callable[[Any, Any], Any]] = {
+        "sparsecategoricalcrossentropy": keras.metrics.sparse_categorical_accuracy,
+        "categoricalcrossentropy": keras.metrics.categorical_accuracy,
+        "binarycrossentropy": lambda y, predicted: keras.metrics.binary_accuracy(y, predicted, threshold),
+    }
+    return formulas.get(name.replace("_", "").lower())
+
+
+def _undivided(model: Any, loss: Any) -> Any:
+    """Inside `strategy.scope()`, Keras divides a mean loss by the number of replicas."""
+    if keras.config.backend() != "tensorflow":
+        return loss
+    import tensorflow as tf
+
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    if replicas > 1 and has_summed_loss(model):
+        raise ValueError("loss_fun cannot evaluate a summed loss inside strategy.scope(). Call fit outside it.")
+    return loss if replicas == 1 else loss * replicas

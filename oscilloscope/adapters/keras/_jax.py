@@ -1,0 +1,154 @@
+"""On JAX, a step with nothing due is Keras's own; a captured one is a second compilation that returns more."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from absl import logging
+
+from oscilloscope import arrays
+from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._runner import SEEN, Runner
+from oscilloscope.adapters.keras._spy import APPLIED, GRADS, TRACKED, Seen, Spy
+from oscilloscope.adapters.keras._update import Batch
+
+
+class _Outlet:
+    """Mutable arrays, which an inner trace may write to. They must be made before it starts."""
+
+    def __init__(self, like: Seen) -> None:
+        self._level = jax.extend.core.get_opaque_trace_state()
+        usable = like if hasattr(jax, "new_ref") else {}
+        self._refs = {key: jax.new_ref(jnp.zeros_like(value)) for key, value in usable.items()}
+        self._written: dict[str, None] = {}
+
+    def is_nested(self) -> bool:
+        return bool(jax.extend.core.get_opaque_trace_state() != self._level)
+
+    def write(self, values: Seen, counter: str) -> bool:
+        if not values.keys() <= self._refs.keys():
+            return False
+        for key, value in {**values, counter: self._refs[counter][...] + 1}.items():
+            self._refs[key][...] = jax.lax.stop_gradient(value).astype(self._refs[key].dtype)
+            self._written[key] = None
+        return True
+
+    def read(self) -> Seen:
+        return {key: self._refs[key][...] for key in self._written}
+
+
+@jax.jit
+def _split_off_last(stacked: Any) -> tuple[Any, Any]:
+    return jax.tree.map(lambda x: x[:-1], stacked), jax.tree.map(lambda x: x[-1], stacked)
+
+
+@jax.jit
+def _unstack(stacked: Any) -> list[Any]:
+    return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(jax.tree.leaves(stacked)[0]))]
+
+
+class JaxRunner(Runner):
+    def __init__(self, model: Any, function: Any, reason: str | None) -> None:
+        super().__init__(model, function, reason)
+        self._per_execution = model.steps_per_execution
+        self._state: Any = None
+        self._variables: list[Any] = []
+        self._step = model.train_step
+        self._spy = Spy(model)
+        if reason is None:
+            self.why = self._spy.why
+            self._capturing = _internals.train_function(model, train_step=self._watched_step, steps_per_execution=1)
+        if reason is None and self._per_execution > 2:
+            self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
+
+    def prepare(self) -> None:
+        super().prepare()
+        model = self.model
+        optimizer_variables = getattr(model.optimizer, "variables", [])
+        self._variables = [
+            model.trainable_variables,
+            model.non_trainable_variables,
+            optimizer_variables,
+            model.metrics_variables,
+        ]
+
+    def _watched_step(self, state: Any, data: Any) -> tuple[Any, Any]:
+        before = dict(zip(self.trainable, state[0], strict=True))
+        like: Seen = {}
+        if not _internals.made_by_keras(self._step):
+            like = {GRADS + path: weight for path, weight in before.items()}
+            like |= dict.fromkeys(("loss", "learning_rate", "scale", APPLIED, TRACKED), 0.0)
+        (logs, state), seen = self._spy.watch(lambda: self._step(state, data), lambda result: result[0], _Outlet(like))
+        updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
+        return {"logs": logs, SEEN: (seen, updates)}, state
+
+    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+        state, iterator = args
+        execution = next(iterator)
+        if self._per_execution == 1:
+            self._single(state, execution, capture)
+            return self.logs, self._state
+        batches = _internals.unstacked_batches(execution)
+        count = len(jax.tree.leaves(execution)[0]) if batches is None else len(batches)
+        if not capture or "all" in self.why:
+            self._note(*self.function(state, iter([execution])))
+            self.window.pass_over(count)
+            return self.logs, self._state
+        self._state = state
+        if batches is None and count > 2 and self.window.size == 1:
+            head, last = _split_off_last(execution)
+            self._note(*self._all_but_last(state, iter([head])))
+            self.window.pass_over(count - 1)
+            batches = [last]
+        for data in _unstack(execution) if batches is None else batches:
+            self._single(self._state, data, True)
+        return self.logs, self._state
+
+    def _single(self, state: Any, data: Any, capture: bool) -> None:
+        if capture and "all" not in self.why:
+            try:
+                output, state = self._capturing(state, iter([data]))
+            except Exception as error:
+                if any(x.is_deleted() for x in jax.tree.leaves(state)):
+                    raise
+                # If the fault is the model's own, this raises it as Keras would have.
+                self._plain(state, data)
+                self.why["all"] = f"capturing the model's train_step failed with {error!r}."
+                logging.warning("Training goes on, but %s", self.why["all"], exc_info=error)
+                return
+            if isinstance(output, dict) and SEEN in output:
+                self._note(output["logs"], state)
+                seen, updates = output[SEEN]
+                self.window.add(Batch([data], [self._in_order(seen, GRADS)], lambda: self._in_order(updates)), True)
+            else:
+                self.why["all"] = "Keras did not build its train function from model.train_step."
+                self._note(output, state)
+                self.window.add(Batch([data]), True)
+        else:
+            self._plain(state, data)
+
+    def _plain(self, state: Any, data: Any) -> None:
+        if self._per_execution > 1:
+            stacked = jax.tree.map(lambda x: x[None], data)
+            self._note(*self.function(state, iter([stacked])))
+        else:
+            self._note(*self.function(state, iter([data])))
+        self.window.add(Batch([data]), "all" in self.why)
+
+    def _in_order(self, values: Seen, prefix: str = "") -> Seen:
+        """JAX sorts keys, but layers should come in the model's order."""
+        return {key: values[key] for path in self.trainable if (key := prefix + path) in values} | values
+
+    def _note(self, logs: Any, state: Any) -> None:
+        _internals.publish_jax_state(self.model, state)
+        self.logs, self._state = logs, state
+
+    def lend(self) -> None:
+        _internals.lend_jax_state(self.model, self._variables, self._state)
+
+    def params(self, lasting: bool) -> dict[str, Any]:
+        params = {path: variable.value for path, variable in self.trainable.items()}
+        # `predict` and `evaluate` donate the weights.
+        return arrays.snapshot(params) if lasting else params

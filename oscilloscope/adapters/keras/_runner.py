@@ -1,0 +1,94 @@
+"""Runs a compiled model's training steps, with or without capturing them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from oscilloscope.adapters.keras import _internals, _weights
+from oscilloscope.adapters.keras._update import Window
+
+SEEN = "oscilloscope"
+
+
+class Runner:
+    """One for each compilation of a model. This base captures nothing, and so works with any train function.
+
+    Attributes:
+        function: What the model holds as its `train_function`.
+        why: The reasons for what cannot be had: by key, or "all".
+        window: The model's updates.
+        logs: Those of the last batch.
+    """
+
+    def __init__(self, model: Any, function: Any, reason: str | None = None) -> None:
+        self.model = model
+        self.function = function
+        self.why: dict[str, str] = {} if reason is None else {"all": reason}
+        self.window = Window()
+        self.logs: Any = {}
+        self._trainable: dict[str, Any] | None = None
+
+    def prepare(self) -> None:
+        """Called before each `fit`, while the variables hold their values."""
+        self._trainable = None
+
+    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+        """Stands in for one call of the train function, and adds its batches to the window.
+
+        `certain` is how many batches the data is known to have left, or 0.
+        """
+        several = self.model.steps_per_execution > 1
+        before = _internals.applications(self.model) if several else 0
+        self.logs = self.function(*args)
+        count = _internals.applications(self.model) - before if several else 1
+        self.window.pass_over(count or min(certain or self.model.steps_per_execution, self.model.steps_per_execution))
+        return self.logs
+
+    def lend(self) -> None:
+        """Makes the model's variables readable straight after `run`."""
+
+    def applications(self) -> int:
+        self.lend()
+        return _internals.applications(self.model)
+
+    def running_logs(self) -> Any:
+        return self.logs
+
+    @property
+    def trainable(self) -> Mapping[str, Any]:
+        # A model that builds on its first batch has none before.
+        if not self._trainable:
+            self._trainable = _weights.trainable(self.model)
+        return self._trainable
+
+    def params(self, lasting: bool) -> dict[str, Any]:
+        """The trainable weights as plain tensors; with `lasting`, ones that outlive a use of the model."""
+        return {path: keras.ops.convert_to_numpy(variable) for path, variable in self.trainable.items()}
+
+
+def runner_of(model: Any) -> Runner:
+    """The model's runner, which is made on first use after each `compile`."""
+    function = model.train_function
+    found: Runner | None = _internals.kept(function).get("runner")
+    if found is not None and found.model is model:
+        return found
+    _internals.sync(model)
+    backend = keras.config.backend()
+    reason = None
+    if not _internals.made_by_keras(function):
+        reason = "the model has a train function of its own, which cannot be seen into."
+    if backend == "jax":
+        from oscilloscope.adapters.keras._jax import JaxRunner
+
+        found = JaxRunner(model, function, reason)
+    elif backend == "tensorflow":
+        from oscilloscope.adapters.keras._tensorflow import runner_for
+
+        found = runner_for(model, function, reason)
+    else:
+        found = Runner(model, function, f"steps are captured on the TensorFlow and JAX backends, not on {backend}.")
+    found.prepare()
+    vars(model)["train_function"] = found.function
+    _internals.kept(found.function)["runner"] = found
+    return found

@@ -1,0 +1,228 @@
+"""On TensorFlow, one trace serves every step, since a second would replay the `tf.random` stream.
+
+That trace always returns the loss and gradients, which exist anyway. It stays on the model as its train function,
+so that a later `fit`, with or without the callback, goes on with the same stream.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from oscilloscope import arrays
+from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._runner import SEEN, Runner
+from oscilloscope.adapters.keras._spy import APPLIED, TRACKED, Seen, Spy
+from oscilloscope.adapters.keras._update import Batch
+from oscilloscope.arrays._compile_clock import note_compilation
+
+# A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
+_SLOTS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def runner_for(model: Any, function: Any, reason: str | None) -> Runner:
+    strategy = model.distribute_strategy
+    if reason is None and strategy.num_replicas_in_sync > 1 and type(strategy) is not tf.distribute.MirroredStrategy:
+        reason = f"steps cannot be captured under {type(strategy).__name__}."
+    if reason is None and _internals.has_seeded_trace(function):
+        reason = (
+            "the model draws from a seeded tf.random stream and has already trained without the callback, so "
+            "capturing would restart the stream. Compile it again, or give the first fit the callback too."
+        )
+    return TensorFlowRunner(model) if reason is None else _Uncaptured(model, function, reason)
+
+
+class _Outlet:
+    """Variables, which an inner graph may assign to."""
+
+    def __init__(self, slots: dict[str, Any] | None) -> None:
+        self._graph = tf.compat.v1.get_default_graph()
+        self._slots = slots
+
+    def is_nested(self) -> bool:
+        return tf.compat.v1.get_default_graph() is not self._graph
+
+    def write(self, values: Seen, counter: str) -> bool:
+        if self._slots is None:
+            return False
+        values = {key: tf.convert_to_tensor(value) for key, value in values.items()}
+        if not all(value.shape.is_fully_defined() for value in values.values()):
+            return False
+        for key, value in values.items():
+            self._slot(key, value.shape, value.dtype).assign(value)
+        self._slot(counter, (), tf.float32).assign_add(1.0)
+        return True
+
+    def _slot(self, key: str, shape: Any, dtype: Any) -> Any:
+        assert self._slots is not None
+        if key not in self._slots:
+            with tf.init_scope():
+                self._slots[key] = tf.Variable(tf.zeros(shape, dtype), trainable=False)
+        return self._slots[key]
+
+    def read(self) -> Seen:
+        slots = self._slots or {}
+        seen = {key: slot.read_value() for key, slot in slots.items()}
+        for counter in slots.keys() & {APPLIED, TRACKED}:
+            slots[counter].assign(0.0)
+        return seen
+
+
+@arrays.jit
+def _difference(after: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    return {path: after[path] - before[path] for path in after}
+
+
+class _Uncaptured(Runner):
+    def params(self, lasting: bool) -> dict[str, Any]:
+        # A read shares the variable's buffer, and TensorFlow copies only if it is still held at the next write.
+        return {path: tf.convert_to_tensor(variable.value) for path, variable in self.trainable.items()}
+
+    def running_logs(self) -> Any:
+        if self.model.distribute_strategy.num_replicas_in_sync == 1 or not isinstance(self.logs, dict):
+            return self.logs
+        # Keras averages the replicas' results, which is wrong for an uneven split. Its epoch logs are read this way.
+        results = self.model.get_metrics_result()
+        return results if results.keys() == self.logs.keys() else self.logs
+
+
+class TensorFlowRunner(_Uncaptured):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, self._unwatched_function())
+        self._strategy = model.distribute_strategy
+        self._replicas = self._strategy.num_replicas_in_sync
+        self._spy = Spy(model, self._replicas)
+        self.why = self._spy.why
+        self._step = model.train_step
+        self._eager = model.run_eagerly
+        self._traces = 0
+        self._shared: list[Seen] = []
+        # Given a list of one batch, it runs one step, whatever steps_per_execution is.
+        self._keras = _internals.train_function(model, train_step=self._watched_step)
+        self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
+
+    def _unwatched_function(self) -> Callable[[Any], Any]:
+        def train_function(iterator: Any) -> Any:
+            if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
+                return _opened(self._keras(iterator))[0]
+            count = self.model.steps_per_execution
+            if not self._advance(iterator, count, False)[0]:
+                raise StopIteration
+            return self.logs
+
+        return train_function
+
+    def _watched_step(self, data: Any) -> Any:
+        self._traces += not tf.executing_eagerly()
+        # Keras averages what differs between replicas. All of them return this one list, so it passes untouched.
+        shared, index = self._shared, len(self._shared)
+        shared.append({})
+        if len(shared) == self._replicas:
+            self._shared = []
+        outlet = _Outlet(_SLOTS.setdefault(self.model, {}) if self._replicas == 1 else None)
+        try:
+            logs, shared[index] = self._spy.watch(lambda: self._step(data), lambda logs: logs, outlet)
+        except BaseException:
+            self._shared = []
+            raise
+        return {"logs": logs, SEEN: shared}
+
+    def _traced_loop(self, iterator: Any, limit: Any) -> tuple[Any, Any]:
+        """Keras's loop over an execution, but with a length that may change without a new trace."""
+        self._traces += 1
+
+        def boxed(data: Any) -> Any:
+            return tf.experimental.Optional.from_value((_opened(self._keras([data])), data))
+
+        step = tf.function(boxed, autograph=False).get_concrete_function(iterator.element_spec)
+
+        def body(count: Any, _: Any, upcoming: Any) -> tuple[Any, Any, Any]:
+            last = step(upcoming.get_value())
+            return count + 1, last, tf.cond(count + 1 < limit, iterator.get_next_as_optional, lambda: upcoming)
+
+        nothing = tf.experimental.Optional.empty(step.structured_outputs.element_spec)
+        count, last, _ = tf.while_loop(
+            lambda count, _, upcoming: (count < limit) & upcoming.has_value(),
+            body,
+            (tf.constant(0), nothing, iterator.get_next_as_optional()),
+        )
+        return count, last
+
+    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+        [iterator] = args
+        left = total = self.model.steps_per_execution
+        while left:
+            # Only the last batch of a captured execution has to run alone, if it is known which one that is.
+            size = left if not capture else max(1, min(left, certain - (total - left)) - 1)
+            size = size if self.window.size == 1 else 1
+            count, batch = self._advance(iterator, size, capture and size == 1)
+            if count:
+                self.window.pass_over(count - 1)
+                self.window.add(batch, capture)
+            left -= count
+            if count < size:
+                break
+        if left == total:
+            raise StopIteration
+        return self.logs
+
+    def _advance(self, iterator: Any, limit: int, with_updates: bool) -> tuple[int, Batch]:
+        """Runs up to `limit` batches. Returns how many there were, and the last."""
+        traces, start = self._traces, time.perf_counter()
+        count, output, data, before = 0, (None, ()), None, {}
+        if self.model.steps_per_execution > 1 and not self._eager:
+            limit = tf.constant(limit)
+            if with_updates:
+                before = self._weights_before(lambda: self._loop.get_concrete_function(iterator, limit))
+            ran, last = self._loop(iterator, limit)
+            if count := int(ran):
+                output, data = last.get_value()
+        else:
+            while count < limit and (upcoming := iterator.get_next_as_optional()).has_value():
+                data = upcoming.get_value()
+                if with_updates:
+                    before = self._weights_before(lambda data=data: self._trace(data))  # type: ignore[misc]
+                output = _opened(self._keras([data]))
+                count += 1
+        if self._traces != traces:
+            note_compilation(time.perf_counter() - start)
+        if not count:
+            return 0, Batch()
+        self.logs, seen = output
+        if not seen:
+            self.why["all"] = "Keras did not build its train function from model.train_step."
+        parts = [data] if self._replicas == 1 else self._strategy.experimental_local_results(data)
+        if not with_updates:
+            return count, Batch(parts, seen)
+        after = self.params(True)
+        return count, Batch(
+            parts, seen, (lambda: _difference(after, before)) if after.keys() == before.keys() else None
+        )
+
+    def _trace(self, data: Any) -> None:
+        tf.function(lambda data: self._keras([data]), autograph=False).get_concrete_function(data)
+
+    def _weights_before(self, trace: Callable[[], object]) -> dict[str, Any]:
+        """The weights before a step, even if the model creates them during that step."""
+        if self._traces or self.logs:
+            return self.params(True)
+        if not self._eager:
+            trace()
+            self.prepare()
+            return self.params(True)
+        before = self.params(True)
+
+        def read_new_weights() -> None:
+            self._spy.before_apply = lambda: None
+            self.prepare()
+            if tf.executing_eagerly():
+                before.update(self.params(True) | before)
+
+        self._spy.before_apply = read_new_weights
+        return before
+
+
+def _opened(output: Any) -> tuple[Any, tuple[Seen, ...]]:
+    return (output["logs"], tuple(output[SEEN])) if isinstance(output, dict) and SEEN in output else (output, ())

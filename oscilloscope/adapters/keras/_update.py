@@ -1,0 +1,220 @@
+"""Turns batches, and the replicas' parts of them, into optimizer updates and their state entries."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from oscilloscope import arrays
+from oscilloscope._state import MissingState, Unavailable, lazy
+from oscilloscope.adapters.keras._spy import APPLIED, GRADS, TRACKED, Seen
+from oscilloscope.arrays._kinds import is_a
+
+KEYS = ("loss", "grads", "updates", "learning_rate", "batch")
+NOT_CAPTURED = "that update was not captured, because it began before this fit or was not known to be the last."
+_WRONG_FACTOR = (
+    "the model's train_step did not {} exactly once on this batch. If it accumulates gradients, give its factor "
+    "as KerasCallback(scope, accumulation_steps=...)."
+)
+
+
+class Batch(NamedTuple):
+    """One run of `train_step`. `data` and `seen` have an item for each replica, or none if they were not had."""
+
+    data: Sequence[Any] = ()
+    seen: Sequence[Seen] = ()
+    updates: Callable[[], Mapping[str, Any]] | None = None
+
+
+@dataclasses.dataclass
+class Update:
+    """The batches of one update.
+
+    Attributes:
+        size: How many it has had, which is more than `batches` holds if some were missed.
+        total: The sum of their gradients, if the optimizer accumulates.
+    """
+
+    size: int = 0
+    batches: list[Batch] = dataclasses.field(default_factory=list)
+    total: Mapping[str, Any] | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return 0 < self.size == len(self.batches) and all(batch.seen for batch in self.batches)
+
+    def entries(self, why: Mapping[str, str], is_summed: Callable[[], bool]) -> dict[str, Any]:
+        """The state entries. `why` gives the reason for a key that the backend cannot supply."""
+        batches = self.batches
+        if not self.is_captured:
+            reason = why.get("all", NOT_CAPTURED) if self.size else "no update has been made yet."
+            found: dict[str, Any] = dict.fromkeys(KEYS, Unavailable(reason))
+        else:
+            seen = batches[-1].seen[0]
+            has_loss = all("loss" in batch.seen[0] for batch in batches)
+            has_grads = self.total is not None or any(key.startswith(GRADS) for key in seen)
+            no_grads = Unavailable(why["grads"])
+            found = {
+                "loss": lazy(lambda: self._loss(is_summed)) if has_loss else Unavailable(why["loss"]),
+                "grads": lazy(self._grads) if has_grads else no_grads,
+                "learning_rate": lazy(self._learning_rate) if "learning_rate" in seen else no_grads,
+                "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
+            }
+        if 0 < self.size == len(batches) and all(batch.data for batch in batches):
+            found["batch"] = lazy(lambda: _joined([part for batch in batches for part in batch.data]))
+        return found
+
+    def _loss(self, is_summed: Callable[[], bool]) -> Any:
+        parts = [pair for batch in self.batches for pair in zip(batch.seen, batch.data, strict=True)]
+        for seen, _ in parts:
+            _check_once(seen, TRACKED, "loss", "update its loss metric")
+        if len(parts) == 1:
+            return parts[0][0]["loss"]
+        summed = is_summed()
+        weighted = [(seen["loss"], 1 if summed else size) for seen, data in parts if (size := _size(data))]
+        weights = np.array([weight for _, weight in weighted], np.float32)
+        return _dot([loss for loss, _ in weighted], weights / (len(parts) if summed else weights.sum()))
+
+    def _grads(self) -> Any:
+        seen = self.batches[-1].seen
+        _check_once(seen[0], APPLIED, "grads", "apply the optimizer")
+        if self.total is not None:
+            return _divided(self.total, np.asarray(self.size, np.float32))
+        return _gradients(seen[0]) if len(seen) == 1 and "scale" not in seen[0] else _reduced(list(seen), None)
+
+    def _learning_rate(self) -> Any:
+        seen = self.batches[-1].seen[0]
+        _check_once(seen, APPLIED, "learning_rate", "apply the optimizer")
+        return seen["learning_rate"]
+
+
+class Window:
+    """Groups a model's batches into updates.
+
+    Args:
+        size: The batches in an update.
+        averages: Whether the optimizer accumulates, and so sees the gradient of each batch.
+        applications: Reads how many batches the optimizer has taken; given if loss scaling may withhold some.
+
+    Attributes:
+        completed: The number of updates so far.
+        last: The latest of them.
+        open: The one under way.
+    """
+
+    def __init__(self, size: int = 1, averages: bool = False, applications: Callable[[], int] | None = None) -> None:
+        self.size = size
+        self.averages = averages
+        self.applications = applications
+        self.completed = 0
+        self.last = Update()
+        self.open = Update()
+        self.taken = 0
+        self._withheld = Update()
+
+    def add(self, batch: Batch, captured: bool) -> None:
+        if self.size == 1:
+            self.completed += 1
+            self.last = Update(1, [batch])
+            return
+        update = self.open
+        if self.applications is not None:
+            # The optimizer waits for a further batch in place of one that overflowed. Those batches make up
+            # attempted updates of their own, so that steps go on even if every batch overflows.
+            before, self.taken = self.taken, self.applications()
+            update = self.open if self.taken != before else self._withheld
+        update.size += 1
+        if captured and batch.seen and self.averages and _gradients(batch.seen[0]):
+            update.total = _reduced(list(batch.seen), update.total)
+        if captured:
+            # Only the last batch's arrays of the model's size are needed, so memory does not grow with the factor.
+            update.batches[-1:] = [_slimmed(earlier) for earlier in update.batches[-1:]]
+            update.batches.append(batch)
+        if update.size == self.size:
+            self.completed += 1
+            self.last = update
+            if update is self.open:
+                self.open = Update()
+            else:
+                self._withheld = Update()
+
+    def pass_over(self, count: int) -> None:
+        """Counts batches of which nothing was seen."""
+        done, left = divmod(self.open.size + count, self.size)
+        if count:
+            self.completed += done
+            self.open = Update(left)
+        if done:
+            self.last = Update(self.size)
+
+
+def _slimmed(batch: Batch) -> Batch:
+    return Batch(batch.data, [{key: seen[key] for key in seen if not key.startswith(GRADS)} for seen in batch.seen])
+
+
+def _check_once(seen: Seen, counter: str, key: str, action: str) -> None:
+    if counter in seen and arrays.to_numpy(seen[counter]) != 1:
+        raise MissingState(f"The entry {key!r} is not available: {_WRONG_FACTOR.format(action)}")
+
+
+def _gradients(seen: Seen) -> dict[str, Any]:
+    return {key.removeprefix(GRADS): value for key, value in seen.items() if key.startswith(GRADS)}
+
+
+def _is_sliced(x: Any) -> bool:
+    return is_a(x, "tensorflow", "IndexedSlices")
+
+
+def _divide(x: Any, by: Any) -> Any:
+    if _is_sliced(x):
+        return type(x)(_divide(x.values, by), x.indices, x.dense_shape)
+    return x / ops.cast(by, x.dtype)
+
+
+def _sum(terms: Sequence[Any]) -> Any:
+    first = terms[0]
+    if all(map(_is_sliced, terms)):
+        values, indices = ops.concatenate([x.values for x in terms]), ops.concatenate([x.indices for x in terms])
+        return type(first)(values, indices, first.dense_shape)
+    return sum(terms[1:], first)
+
+
+@arrays.jit
+def _reduced(replicas: list[Seen], total: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The unscaled sum over the replicas, as the optimizer forms it, added to `total`."""
+    terms = {path: [grad] for path, grad in (total or {}).items()}
+    for seen in replicas:
+        for path, grad in _gradients(seen).items():
+            terms.setdefault(path, []).append(_divide(grad, seen["scale"]) if "scale" in seen else grad)
+    return {path: _sum(group) for path, group in terms.items()}
+
+
+@arrays.jit
+def _divided(grads: Mapping[str, Any], by: Any) -> dict[str, Any]:
+    return {path: _divide(grad, by) for path, grad in grads.items()}
+
+
+@arrays.jit
+def _dot(losses: list[Any], weights: Any) -> Any:
+    return ops.sum(ops.stack(losses) * weights)
+
+
+def _size(data: Any) -> int:
+    return int(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None).shape[0])
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    parts = [part for part in parts if _size(part)] if len(parts) > 1 else parts
+    if len(parts) == 1:
+        return parts[0]
+
+    def join(*leaves: Any) -> Any:
+        if len({tuple(leaf.shape[1:]) for leaf in leaves if leaf is not None}) > 1:
+            shapes = [tuple(leaf.shape) for leaf in leaves]
+            raise MissingState(f"The entry 'batch' is not available: its parts have the unequal shapes {shapes}.")
+        return None if leaves[0] is None else ops.concatenate(list(leaves))
+
+    return keras.tree.map_structure(join, *parts)
