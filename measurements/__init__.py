@@ -1,5 +1,59 @@
-"""Ready-made measurements: each turns the training state into a value."""
+"""Ready-made measurements: each turns the training state into a value.
 
+The `measure_*` names are functions of state. `add_starter_set` takes a scope. All others are factories, whose result
+is what to register.
+"""
+
+from measurements._classifier import (
+    measure_batch_acc,
+    measure_batch_loss,
+    measure_l2_norm,
+    measure_shuffled_acc,
+    measure_test_acc,
+)
+from measurements._cosine import successive_cosine
+from measurements._curvature import hessian_trace, sharpness
+from measurements._distance import distance
+from measurements._distribution import histogram, summary
+from measurements._evaluation import evaluate
 from measurements._health import nonfinite, norm, param_count, update_ratio, value, zero_fraction
+from measurements._machine import device_memory, overhead, process_cpu, process_memory
+from measurements._noise import gradient_noise_scale, gradient_snr, inner_product_test, norm_test, orthogonality_test
+from measurements._rates import examples_per_second, steps_per_second
+from measurements._starter import add_starter_set
+from measurements._windows import moving_average, window
 
-__all__ = ["nonfinite", "norm", "param_count", "update_ratio", "value", "zero_fraction"]
+__all__ = [
+    "add_starter_set",
+    "device_memory",
+    "distance",
+    "evaluate",
+    "examples_per_second",
+    "gradient_noise_scale",
+    "gradient_snr",
+    "hessian_trace",
+    "histogram",
+    "inner_product_test",
+    "measure_batch_acc",
+    "measure_batch_loss",
+    "measure_l2_norm",
+    "measure_shuffled_acc",
+    "measure_test_acc",
+    "moving_average",
+    "nonfinite",
+    "norm",
+    "norm_test",
+    "orthogonality_test",
+    "overhead",
+    "param_count",
+    "process_cpu",
+    "process_memory",
+    "sharpness",
+    "steps_per_second",
+    "successive_cosine",
+    "summary",
+    "update_ratio",
+    "value",
+    "window",
+    "zero_fraction",
+]

@@ -41,3 +41,24 @@ def dot(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
 def l2(ops: Ops, xs: list[Any]) -> Any:
     values = entries(ops, xs)
     return ops.sqrt(dot(ops, values, values))
+
+
+def check_shapes(xs: list[Any], ys: list[Any], other: str) -> None:
+    """Refuses dense arrays of different shapes, which broadcasting would turn into a wrong number."""
+    for x, y in zip(xs, ys, strict=True):
+        if hasattr(x, "indices") or hasattr(y, "indices"):
+            continue
+        ours, theirs = tuple(x.shape), tuple(y.shape)
+        if len(ours) != len(theirs) or any(None not in (a, b) and a != b for a, b in zip(ours, theirs, strict=True)):
+            raise ValueError(f"An array has shape {ours}, but its counterpart in {other} has shape {theirs}.")
+
+
+def average_in(ops: Ops, mean: Any, lost: Any, x: Any, weight: Any) -> tuple[Any, Any]:
+    """Moves a running mean towards `x` by `weight`.
+
+    `lost` carries what rounding has dropped, as in Kahan's sum. A long mean would otherwise drift in float32.
+    """
+    # Once the mean is infinite, x - mean would turn it into NaN.
+    term = ops.where(ops.isfinite(mean), (x - mean) * weight + lost, x)
+    after = mean + term
+    return after, ops.where(ops.isfinite(after), term - (after - mean), 0.0)

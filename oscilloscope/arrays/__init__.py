@@ -5,18 +5,21 @@ from oscilloscope.arrays._compile_clock import compile_seconds
 from oscilloscope.arrays._jit import jit
 from oscilloscope.arrays._kinds import is_array, is_numeric
 from oscilloscope.arrays._ops import Ops
-from oscilloscope.arrays._transfer import snapshot, to_numpy
-from oscilloscope.arrays._trees import leaves, map_arrays
+from oscilloscope.arrays._transfer import is_ready, snapshot, to_numpy, wait
+from oscilloscope.arrays._trees import leaves, map_arrays, with_leaves
 
 __all__ = [
     "Ops",
     "compile_seconds",
     "is_array",
     "is_numeric",
+    "is_ready",
     "jit",
     "leaves",
     "map_arrays",
     "ops_for",
     "snapshot",
     "to_numpy",
+    "wait",
+    "with_leaves",
 ]

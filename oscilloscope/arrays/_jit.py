@@ -1,8 +1,10 @@
 """Compiles a function of trees with whichever framework its arrays belong to."""
 
 import functools
+import itertools
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ from oscilloscope.arrays._kinds import Framework, is_array, kind
 from oscilloscope.arrays._trees import Skeleton, split
 
 _MAX_SKELETONS = 16
+_serial_numbers = itertools.count()
 
 
 def framework_of(arrays: list[Any]) -> Framework:
@@ -68,6 +71,8 @@ class GraphFunction:
         def traced(*args: Any, **kwargs: Any) -> Any:
             return unconverted(function(*args, **kwargs))
 
+        # TensorFlow counts traces by code object, and would warn of retracing once a few of these had each traced once.
+        traced.__code__ = traced.__code__.replace(co_consts=(*traced.__code__.co_consts, next(_serial_numbers)))
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
 
@@ -83,19 +88,58 @@ class GraphFunction:
         return skeleton.fill(tensors)
 
 
+@functools.cache
+def _is_variable(cls: type) -> bool:
+    return issubclass(cls, sys.modules["tensorflow"].Variable)
+
+
 def _local(x: Any) -> Any:
     """What to hand a graph for `x`: one copy stands for a mirrored variable."""
     tf = sys.modules["tensorflow"]
-    if isinstance(x, tf.distribute.DistributedValues) and isinstance(x, tf.Variable):
+    if _is_variable(type(x)) and isinstance(x, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(x) if x.synchronization == tf.VariableSynchronization.ON_READ else x.values[0]
     return x
+
+
+class _Graphs:
+    """The graphs of one function. Variables are captured, not passed.
+
+    A variable passed to a graph becomes a stand-in, so a loss that reads the variable itself would have no gradient.
+    Capturing also makes a call cheaper. A graph is dropped with its variables, and so does not keep them alive.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._graphs: dict[Any, GraphFunction] = {}
+
+    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+        arrays = [_local(x) for x in arrays]
+        identities = tuple([id(x) if _is_variable(type(x)) else None for x in arrays])
+        key = (skeleton, identities)
+        graph = self._graphs.get(key)
+        if graph is None:
+            if len(self._graphs) >= _MAX_SKELETONS:
+                del self._graphs[next(iter(self._graphs))]
+            graph = self._graphs[key] = self._build(key, arrays)
+        return graph(*[x for x, identity in zip(arrays, identities, strict=True) if identity is None])
+
+    def _build(self, key: Any, arrays: list[Any]) -> GraphFunction:
+        function, graphs, skeleton = self._function, self._graphs, key[0]
+        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if _is_variable(type(x)) else None for x in arrays]
+
+        def traced(*tensors: Any) -> Any:
+            given = iter(tensors)
+            return function(*skeleton.fill([next(given) if variable is None else variable() for variable in held]))
+
+        return GraphFunction(traced, reduce_retracing=True, autograph=False)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a pure function of trees cost one dispatch, in JAX or TensorFlow as its arguments decide.
 
     Leaves that are not arrays are fixed at compilation, and a new value of one compiles again. With NumPy arrays
-    alone the function is simply called. Under TensorFlow, dimensions that vary between calls become unknown.
+    alone the function is simply called. Under TensorFlow, dimensions that vary between calls become unknown,
+    and the function sees variables as themselves, so another set of variables compiles again.
     """
 
     @functools.lru_cache(_MAX_SKELETONS)
@@ -103,9 +147,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
         _register_packed()
         return sys.modules["jax"].jit(lambda arrays: pack(function(*skeleton.fill(arrays))))
 
-    @functools.lru_cache(_MAX_SKELETONS)
-    def for_tensorflow(skeleton: Skeleton) -> GraphFunction:
-        return GraphFunction(lambda *arrays: function(*skeleton.fill(arrays)), reduce_retracing=True, autograph=False)
+    for_tensorflow = _Graphs(function)
 
     def call(*args: Any) -> Any:
         arrays, skeleton = split(args)
@@ -113,7 +155,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
         if framework == "jax":
             return for_jax(skeleton)(arrays).unpack()
         if framework == "tensorflow" and sys.modules["tensorflow"].executing_eagerly():
-            return for_tensorflow(skeleton)(*map(_local, arrays))
+            return for_tensorflow(skeleton, arrays)
         return function(*skeleton.fill(arrays))
 
     return call

@@ -121,6 +121,10 @@ class Ops:
         """Applies `function` to all rows of `xs` at once, and stacks each of its results."""
         return [self.stack(column) for column in zip(*map(function, xs), strict=True)]
 
+    def differentiable(self, x: Any) -> Any:
+        """`x` in a form that `grad` takes. A TensorFlow variable stays itself."""
+        return self.asarray(x)
+
     def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
         """The dense gradient of a scalar function of a list of arrays."""
         raise TypeError(

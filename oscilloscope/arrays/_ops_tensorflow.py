@@ -37,10 +37,11 @@ def _merge_rows(slices: Sequence[Any], values: Arrays) -> Arrays:
 
 def _check_gradients(xs: Arrays, gradients: Arrays, read: Sequence[Any]) -> None:
     """Refuses a function that reads variables where it was given copies of them, since its gradient would be wrong."""
-    own = {id(x.handle) for x in xs if isinstance(x, tf.Variable)}
-    copies = [x for x in xs if not isinstance(x, tf.Variable) or tf.is_symbolic_tensor(x.handle)]
+    own = {id(x) for x in xs}
+    # A variable that was an argument of a tf.function is a stand-in, with a symbolic handle.
+    copies = [x for x in xs if not isinstance(x, tf.Variable) or tf.is_symbolic_tensor(getattr(x, "handle", None))]
     for variable in read:
-        if id(variable.handle) not in own and any(variable.shape.is_compatible_with(x.shape) for x in copies):
+        if id(variable) not in own and any(variable.shape.is_compatible_with(x.shape) for x in copies):
             raise ValueError(
                 f"The loss function reads the variable {variable.name!r}, but the parameters hold tensors, not that "
                 "variable. Put the variables themselves in the parameters, or compute the loss from its argument."
@@ -144,6 +145,9 @@ class TensorFlowOps(Ops):
 
     def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
         return list(tf.vectorized_map(function, xs, warn=False))
+
+    def differentiable(self, x: Any) -> Any:
+        return x if isinstance(x, tf.Variable) else self.asarray(x)
 
     def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
         with tf.GradientTape() as tape:

@@ -64,9 +64,14 @@ def gathered(x: Any) -> Any:
     return _jax_copier(sharding.NamedSharding(x.sharding.mesh, sharding.PartitionSpec()))([x])[0]
 
 
-def to_numpy(x: Any) -> np.ndarray[Any, Any]:
-    """An array on the host, waiting for the device. Types that NumPy lacks, such as bfloat16, are widened."""
+def to_numpy(x: Any, *, gather: bool = False) -> np.ndarray[Any, Any]:
+    """An array on the host, waiting for the device. Types that NumPy lacks, such as bfloat16, are widened.
+
+    `gather` also fetches the parts that other processes hold; every process must then make the same call.
+    """
     x = unwrap(x)
+    if gather and kind(x) == "jax":
+        x = gathered(x)
     if kind(x) == "tensorflow":
         tf = sys.modules["tensorflow"]
         x = (tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else tf.convert_to_tensor(x)).numpy()
@@ -76,12 +81,21 @@ def to_numpy(x: Any) -> np.ndarray[Any, Any]:
     return array
 
 
+def _on_accelerator(x: Any) -> bool:
+    return kind(x) == "tensorflow" and "CPU" not in getattr(x, "device", "CPU")
+
+
+def is_ready(tree: Any) -> bool:
+    """Whether `wait` would return at once. TensorFlow cannot tell for an accelerator, where this is always False."""
+    return all(x.is_deleted() or x.is_ready() if kind(x) == "jax" else not _on_accelerator(x) for x in split(tree)[0])
+
+
 def wait(tree: Any) -> None:
     """Returns once the device has computed every array of the tree."""
     for x in split(tree)[0]:
         if kind(x) == "jax":
             if not x.is_deleted():
                 x.block_until_ready()
-        elif kind(x) == "tensorflow" and "CPU" not in getattr(x, "device", "CPU"):
+        elif _on_accelerator(x):
             sys.modules["tensorflow"].test.experimental.sync_devices()
             return

@@ -89,6 +89,22 @@ def leaves(tree: Any) -> dict[str, Any]:
     return found
 
 
+def _replace(node: Any, path: str, new: Mapping[str, Any]) -> Any:
+    opened = _open(node)
+    if opened is not None:
+        keys, children, (build, argument) = opened
+        paths = [f"{path}/{key}" if path else str(key) for key in keys]
+        return build(argument, [_replace(child, at, new) for child, at in zip(children, paths, strict=True)])
+    return map_arrays(lambda old: new.get(path, old), node)
+
+
+def with_leaves(tree: Any, new: Mapping[str, Any]) -> Any:
+    """A copy of a tree with other arrays at some of the paths that `leaves` gives."""
+    if unknown := new.keys() - leaves(tree).keys():
+        raise KeyError(f"The tree has no arrays at {sorted(unknown)}.")
+    return _replace(tree, "", new)
+
+
 class _Fixed:
     """A leaf that is no array, compared by value where it has one and else by identity."""
 

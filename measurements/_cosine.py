@@ -1,0 +1,70 @@
+"""The angle between one step's gradient and the next."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from absl import logging
+
+import oscilloscope as osc
+from measurements._define import check_key
+from measurements._formulas import added, check_shapes, l2
+from measurements._layers import Layers, Paths, counterparts
+from oscilloscope.arrays import Ops
+
+
+def _cosine(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
+    check_shapes(xs, ys, "the previous step")
+    pairs = [ops.stored(x, y) for x, y in zip(xs, ys, strict=True)]
+    products = ops.floats([ops.real(ops.sum(x * ops.conj(y))) for x, y in pairs])
+    return added(products) / l2(ops, [x for x, _ in pairs]) / l2(ops, [y for _, y in pairs])
+
+
+class _Memory(NamedTuple):
+    step: int
+    latest: dict[str, Any]
+    previous: dict[str, Any] | None
+    is_first: bool
+
+
+class _SuccessiveCosine(osc.Stateful):
+    compiled = True
+
+    def __init__(self, key: str, layers: Layers) -> None:
+        self._key = key
+        self._layers = layers
+        self._cosine = layers.fuse(_cosine)
+
+    def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
+        return may_be_due(step + 1)
+
+    def sample(self, state: osc.State) -> Any:
+        return self._layers.select(state[self._key], self._key)
+
+    def update(self, memory: _Memory | None, step: int, sample: Any) -> _Memory:
+        previous = memory.latest if memory is not None and memory.step == step - 1 else None
+        return _Memory(step, sample, previous, memory is None)
+
+    def read(self, memory: _Memory) -> tuple[Any, _Memory]:
+        if memory.previous is not None:
+            previous = counterparts(memory.latest, memory.previous, repr(self._key), "the previous step's")
+            return self._cosine(memory.latest, previous), memory
+        if not memory.is_first:
+            logging.log_first_n(
+                logging.WARNING,
+                "successive_cosine records nothing at step %d, because it did not see the step before. Record every "
+                "step, and use a trigger on steps or wrap it in a window.",
+                1,
+                memory.step,
+            )
+        return None, memory
+
+
+def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Paths = None) -> osc.Stateful:
+    """The cosine between a tree on this step and on the step before. The arguments are those of `norm`.
+
+    Formula: gₜ·gₜ₋₁ / (‖gₜ‖ ‖gₜ₋₁‖), which is NaN if either is zero. The first step has no value.
+    Reads: `key`, on each due step and the one before it.
+    Cost: holds two copies of the tree, and makes one pass over them.
+    """
+    check_key(key)
+    return _SuccessiveCosine(key, Layers(per_layer, paths))

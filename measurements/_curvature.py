@@ -1,0 +1,109 @@
+"""The Hessian of the loss, seen through its products with vectors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from measurements._define import Measurement, check_count
+from measurements._formulas import added, dot
+from measurements._layers import Layers, Paths
+from measurements._objective import Objective, of_objective
+
+
+def _lanczos(objective: Objective, start: list[Any], keep: list[Any] | None, iterations: int) -> Any:
+    """The largest Ritz value of the Hessian, or of its block for the layers whose factor in `keep` is true."""
+    ops = objective.ops
+    dtype = start[0].dtype
+    slots = ops.asarray(np.arange(iterations), "int32")
+
+    def restricted(vector: list[Any]) -> list[Any]:
+        return vector if keep is None else [ops.where(on, x, 0.0) for on, x in zip(keep, vector, strict=True)]
+
+    # Without reorthogonalization eigenvalues get found twice, which does the largest no harm and saves the basis.
+    def iterate(index: Any, carry: Any) -> Any:
+        vector, previous, beta, alphas, betas = carry
+        rest = [x - beta * p for x, p in zip(restricted(objective.hessian_times(vector)), previous, strict=True)]
+        alpha = dot(ops, rest, vector)
+        rest = [x - alpha * v for x, v in zip(rest, vector, strict=True)]
+        beta = ops.sqrt(dot(ops, rest, rest))
+        # When the space is used up, stay put: a zero vector would add a false eigenvalue of zero.
+        following = [ops.where(beta > 0, x / beta, v) for x, v in zip(rest, vector, strict=True)]
+        here = slots == index
+        return following, vector, beta, ops.where(here, alpha, alphas), ops.where(here, beta, betas)
+
+    start = restricted(start)
+    length = ops.sqrt(dot(ops, start, start))
+    blank = ops.asarray(np.zeros(iterations), dtype)
+    carry = ([x / length for x in start], objective.zero, ops.zeros_like(length), blank, blank)
+    *_, alphas, betas = ops.loop(iterations, iterate, carry)
+
+    below, diagonal, above = (ops.asarray(np.eye(iterations, k=k), dtype) for k in (-1, 0, 1))
+    matrix = diagonal * alphas + below * betas + above * betas[:, None]
+    finite = ops.isfinite(ops.sum(matrix))  # TensorFlow's solver raises on NaN.
+    return ops.where(finite, ops.max(ops.eigvalsh(ops.where(finite, matrix, 0.0))), math.nan)
+
+
+def _sharpness(objective: Objective, layers: Layers, iterations: int, seed: int) -> Any:
+    ops, count = objective.ops, len(objective.paths)
+    start = objective.noise(seed, 0)
+    if not layers.per_layer:
+        return _lanczos(objective, start, None, iterations)
+    slots = ops.asarray(np.arange(count), "int32")
+
+    def one_layer(layer: Any, found: Any) -> Any:
+        keep = [layer == index for index in range(count)]
+        return ops.where(slots == layer, _lanczos(objective, start, keep, iterations), found)
+
+    found = ops.loop(count, one_layer, ops.asarray(np.zeros(count), start[0].dtype))
+    return objective.report(layers, added, [found[index] for index in range(count)])
+
+
+def sharpness(
+    *, iterations: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
+) -> Measurement:
+    """The largest eigenvalue of the Hessian of the loss: the most positive, not the largest in magnitude.
+
+    Formula: λmax(H) by the Lanczos method, which approaches it from below.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: `iterations` Hessian-vector products, each about two gradients, and with `per_layer` that for each layer.
+        It holds a few copies of the parameters.
+
+    Args:
+        iterations: The number of Lanczos steps.
+        per_layer: Whether to give each array's value, from its diagonal block of H.
+        paths: As in `norm`. The other parameters are held fixed.
+        batch: The state entry to use as the batch.
+        seed: With the step, it decides the random vectors, which are the same in every framework.
+    """
+    check_count(iterations, "iterations")
+    check_count(seed, "seed", 0)
+    layers = Layers(per_layer, paths)
+    return of_objective(lambda objective: _sharpness(objective, layers, int(iterations), seed), layers, batch)
+
+
+def _trace(objective: Objective, layers: Layers, probes: int, seed: int) -> Any:
+    ops = objective.ops
+
+    def probe(index: Any, totals: list[Any]) -> list[Any]:
+        signs = [x / ops.abs(x) for x in objective.noise(seed, index)]
+        products = objective.hessian_times(signs)
+        return [total + ops.sum(z * x) for total, z, x in zip(totals, signs, products, strict=True)]
+
+    totals = ops.loop(probes, probe, [ops.asarray(0.0, x.dtype) for x in objective.zero])
+    return objective.report(layers, lambda parts: added(parts) / probes, totals)
+
+
+def hessian_trace(
+    *, probes: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
+) -> Measurement:
+    """Hutchinson's unbiased estimate of the trace of the Hessian. The other arguments are those of `sharpness`.
+
+    Formula: the mean of zᵀHz over `probes` vectors z of random signs. Its variance is 2·Σᵢ≠ⱼ Hᵢⱼ² / probes.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: `probes` Hessian-vector products, each about two gradients, with or without `per_layer`.
+    """
+    check_count(probes, "probes")
+    check_count(seed, "seed", 0)
+    layers = Layers(per_layer, paths)
+    return of_objective(lambda objective: _trace(objective, layers, int(probes), seed), layers, batch)

@@ -1,0 +1,89 @@
+"""How the entries of a tree are distributed."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import oscilloscope as osc
+from measurements._define import Measurement, check_count
+from measurements._formulas import added, as_type, entries, largest, size
+from measurements._layers import Paths, reduction
+from oscilloscope.arrays import Ops
+
+
+def _moments(ops: Ops, values: list[Any], masks: list[Any] | None, zeros: Any, count: Any) -> dict[str, Any]:
+    """Statistics of `count` numbers: the entries of `values` that `masks` keep, and `zeros` that are not stored."""
+
+    def kept(xs: list[Any], otherwise: float) -> list[Any]:
+        return xs if masks is None else [ops.where(mask, x, otherwise) for mask, x in zip(masks, xs, strict=True)]
+
+    def top(xs: list[Any]) -> Any:
+        stored = largest(ops, kept(xs, -math.inf))
+        return ops.where(zeros > 0, ops.maximum(stored, 0.0), stored)
+
+    mean = added(map(ops.sum, kept(values, 0.0))) / count
+    # Two passes: the mean square less the squared mean would lose every digit of a small spread about a large mean.
+    squares = added(ops.sum(x * x) for x in kept([x - mean for x in values], 0.0)) + zeros * mean * mean
+    return {"mean": mean, "std": ops.sqrt(squares / count), "min": 0.0 - top([-x for x in values]), "max": top(values)}
+
+
+def _summary(ops: Ops, xs: list[Any]) -> dict[str, Any]:
+    values = entries(ops, xs)
+    zeros, count = (as_type(ops, n, values[0]) for n in (size(ops, xs) - size(ops, values), size(ops, xs)))
+    return _moments(ops, values, None, zeros, count)
+
+
+def summary(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measurement:
+    """The "mean", "std", "min" and "max" of a tree's n entries. The arguments are those of `norm`.
+
+    Formula: μ = Σx/n and σ = √(Σ(x − μ)²/n). One NaN among the entries makes all four NaN.
+    Reads: `key`.
+    Cost: a few passes over the tree.
+    """
+    return reduction(key, per_layer, paths, _summary)
+
+
+def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:
+    values = entries(ops, xs)
+    dtype = values[0].dtype
+    masks = [ops.isfinite(x) for x in values]
+    unstored = size(ops, xs) - size(ops, values)
+    finite = ops.count(masks) + unstored
+    found = _moments(ops, values, masks, as_type(ops, unstored, values[0]), ops.asarray(finite, dtype))
+    low, high = (ops.where(finite > 0, found[end], 0.0) for end in ("min", "max"))
+
+    # Working in halves keeps a range as wide as the float type from overflowing. The floor on the width keeps the
+    # edges distinct when the values are all alike.
+    floor = ops.maximum(ops.abs(low) * 2.0 ** (-22 if "32" in dtype.name else -51), 1e-30)
+    half_width = ops.maximum((high / 2 - low / 2) / bins, floor)
+
+    def edge(index: Any) -> Any:
+        return 2 * (low / 2 + index * half_width)
+
+    def bin_of(x: Any) -> Any:
+        guess = ops.asarray(ops.asarray((x / 2 - low / 2) / half_width, "int32"), dtype)
+        # The division may round across an edge, and it is the edges that are recorded.
+        index = ops.where(x < edge(guess), guess - 1, ops.where(x >= edge(guess + 1), guess + 1, guess))
+        return ops.asarray(ops.where(index < bins, ops.maximum(index, 0.0), bins - 1.0), "int32")
+
+    indices = [ops.where(mask, bin_of(ops.where(mask, x, low)), bins) for mask, x in zip(masks, values, strict=True)]
+    counts = ops.bincount(indices, bins + 1)
+    positions = ops.asarray(np.arange(bins + 1), "int32")
+    counts = counts + ops.asarray(positions == bin_of(ops.zeros_like(low)), counts.dtype) * unstored
+    edges = edge(ops.asarray(positions, dtype))
+    edges = ops.where((positions == bins) & (half_width > floor), high, edges)
+    nonfinite = ops.count([~mask for mask in masks])
+    return osc.Histogram(counts[:bins], edges, nonfinite, found["mean"], found["std"])
+
+
+def histogram(key: str, per_layer: bool = False, *, bins: int = 64, paths: Paths = None) -> Measurement:
+    """An `osc.Histogram` of a tree's entries, binned on the device. `per_layer` and `paths` are as in `norm`.
+
+    Formula: `bins` equal bins from the least finite entry to the greatest, closed on the left as NumPy's are.
+        Entries that are not finite are counted apart.
+    Reads: `key`.
+    Cost: a few passes over the tree and one scatter. Only the counts leave the device.
+    """
+    check_count(bins, "bins")
+    return reduction(key, per_layer, paths, lambda ops, xs: _histogram(ops, xs, int(bins)))

@@ -1,0 +1,129 @@
+"""Averages over a data set."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import oscilloscope as osc
+from measurements._batches import example_count
+from measurements._define import Measurement, check_count, check_key, fused
+from measurements._formulas import as_type, average_in
+from oscilloscope import arrays
+from oscilloscope.arrays import Ops
+
+_INFINITE = -1  # tf.data's cardinality for a data set that repeats for ever.
+
+
+def rows(batch: Any) -> int:
+    return int(example_count(batch, "Tell `evaluate` how to count its examples with `size=`."))
+
+
+def batches_of(dataset: Any, params: Any, limit: int | None = None) -> Iterator[Any]:
+    """The batches of a data set, in a form that the framework of `params` accepts."""
+    if callable(dataset) and not isinstance(dataset, Iterable):
+        dataset = dataset()
+    is_one_batch = isinstance(dataset, tuple) and dataset and all(map(arrays.is_array, dataset))
+    if is_one_batch or isinstance(dataset, Mapping) or arrays.is_array(dataset):
+        raise TypeError(f"The data set is a {type(dataset).__name__} that looks like one batch. Put it in a list.")
+    if hasattr(dataset, "as_numpy_iterator"):
+        if limit is None and dataset.cardinality() == _INFINITE:
+            raise ValueError("The data set repeats for ever. Drop its repeat(), or take() a part of it.")
+        if arrays.ops_for(params) is not arrays.ops_for(dataset.cardinality()):
+            dataset = dataset.as_numpy_iterator()
+    return itertools.islice(dataset, limit)
+
+
+def _numbers(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return {key: _numbers(child) for key, child in result.items()}
+    if isinstance(result, int | float):
+        return np.float64(result)
+    if arrays.is_numeric(result):
+        return result
+    raise TypeError(f"The function gave a {type(result).__name__}; expected a number, an array or a mapping of these.")
+
+
+def _add_batch(ops: Ops, running: Any, result: Any, weight: Any) -> Any:
+    if isinstance(result, dict):
+        if running is not None and running.keys() != result.keys():
+            raise ValueError(
+                f"The function gave the keys {list(running)} for one batch and {list(result)} for another."
+            )
+        return {key: _add_batch(ops, running and running[key], x, weight) for key, x in result.items()}
+    [x] = ops.floats([result])
+    x = ops.sum(x) / as_type(ops, ops.size(x), x)
+    if running is None:
+        return x, ops.zeros_like(x)
+    mean, lost, x = ops.floats([*running, x])
+    return average_in(ops, mean, lost, x, ops.asarray(weight, x.dtype))
+
+
+_accumulate = fused(_add_batch)
+
+
+def _means(running: Any) -> Any:
+    return {key: _means(x) for key, x in running.items()} if isinstance(running, dict) else running[0]
+
+
+def average(
+    function: Callable[[Any, Any], Any], params: Any, batches: Iterable[Any], size: Callable[[Any], int]
+) -> Any:
+    """The mean of `function(params, batch)`, weighted by `size(batch)`. It is accumulated on the device."""
+    running, examples = None, 0
+    for batch in batches:
+        if count := int(size(batch)):
+            examples += count
+            running = _accumulate(running, _numbers(function(params, batch)), np.float64(count / examples))
+    if not examples:
+        raise ValueError(
+            "The data set gave no examples. An iterator or generator is used up after one pass: give a list, a "
+            "tf.data.Dataset, or a function that returns a new iterator."
+        )
+    return _means(running)
+
+
+def evaluate(
+    function: str | Callable[[Any, Any], Any],
+    dataset: Any,
+    *,
+    params: str = "params",
+    size: Callable[[Any], int] = rows,
+    max_batches: int | None = None,
+    jit: bool = False,
+) -> Measurement:
+    """A function of `(params, batch)` averaged over a data set, weighted by example.
+
+    Formula: Σ nᵦ·f(params, batch b) / Σ nᵦ, where batch b has nᵦ examples.
+    Reads: "params"; and `function` and `dataset`, if they are names of state entries.
+    Cost: one call of the function and one more dispatch for each batch. It does not wait for the results.
+
+    Args:
+        function: Gives a batch's mean, one value for each example, or a mapping of these. Or the entry that holds it.
+        dataset: A list of batches, a `tf.data.Dataset`, a function that returns an iterator, or the entry with one.
+        params: The state entry that is passed to the function.
+        size: Counts the examples of a batch; by default, the first axis of its arrays.
+        max_batches: Stops after this many batches.
+        jit: Whether to compile the function, which must then be pure array code.
+    """
+    check_key(params)
+    if not isinstance(function, str) and not callable(function):
+        raise TypeError(f"`function` must be callable, or the name of a state entry, not {function!r}.")
+    if isinstance(dataset, Iterator):
+        raise TypeError("`dataset` is an iterator, which one pass uses up. Give a list, or a function that makes one.")
+    if max_batches is not None:
+        check_count(max_batches, "max_batches")
+
+    def call(chosen: Callable[[Any, Any], Any], weights: Any, batch: Any) -> Any:
+        return chosen(weights, batch)
+
+    run = arrays.jit(call) if jit else call
+
+    # Not marked as compiled, since tracing it would bake the data set into the program.
+    def measure(state: osc.State) -> Any:
+        chosen, data = (state[x] if isinstance(x, str) else x for x in (function, dataset))
+        weights = state[params]
+        return average(lambda *args: run(chosen, *args), weights, batches_of(data, weights, max_batches), size)
+
+    return measure

@@ -1,0 +1,185 @@
+"""How the gradients gᵢ of a batch's B examples scatter about their mean g.
+
+gᵢ is the gradient of `loss_fun` on a batch that holds example i alone.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from measurements._batches import example_count, has_rows
+from measurements._define import Measurement, check_count
+from measurements._formulas import added, as_type, dot
+from measurements._layers import Layers, Paths
+from measurements._objective import Objective, of_objective
+from oscilloscope import arrays
+
+
+class _Scatter:
+    """Sums over the examples' gradients, of which at most `chunk_size` exist at a time.
+
+    Attributes:
+        count: B, as a float.
+        mean: g.
+    """
+
+    def __init__(self, objective: Objective, layers: Layers, chunk_size: int) -> None:
+        self.ops = ops = objective.ops
+        self.objective = objective
+        self.layers = layers
+        self._size = example_count(objective.batch, "Per-example gradients need one row for each example.")
+        self._chunk = max(1, min(chunk_size, self._size)) if isinstance(self._size, int) else chunk_size
+        self.count = as_type(ops, self._size, objective.zero[0])
+        # A pass of its own: subtracting g from sums of squares afterwards would lose a small scatter to rounding.
+        self.mean = [total / self.count for total in self._total(lambda gradient: gradient, objective.zero)]
+
+    def _total(self, term: Callable[[list[Any]], list[Any]], zero: list[Any]) -> list[Any]:
+        ops, batch = self.ops, self.objective.batch
+        size = ops.asarray(self._size, "int32")
+
+        def of_example(row: Any) -> list[Any]:
+            is_real = row < size  # The last chunk is filled up with repeats of row 0, which do not count.
+            rows = ops.where(is_real, row, 0)[None]
+            example = arrays.map_arrays(lambda x: ops.take(x, rows) if has_rows(x) else x, batch)
+            return [ops.where(is_real, x, 0.0) for x in term(self.objective.gradient(example))]
+
+        def add_chunk(index: Any, totals: list[Any]) -> list[Any]:
+            terms = ops.vmap(of_example, index * self._chunk + ops.asarray(np.arange(self._chunk), "int32"))
+            return [total + ops.sum(x, 0) for total, x in zip(totals, terms, strict=True)]
+
+        totals: list[Any] = ops.loop((self._size + self._chunk - 1) // self._chunk, add_chunk, zero)
+        return totals
+
+    def _deviation(self, gradient: list[Any]) -> list[Any]:
+        return [x - mean for x, mean in zip(gradient, self.mean, strict=True)]
+
+    def variances(self) -> list[Any]:
+        """Σᵢ(gᵢ − g)² / (B − 1), entry by entry."""
+        totals = self._total(lambda gradient: [x * x for x in self._deviation(gradient)], self.objective.zero)
+        return [total / (self.count - 1) for total in totals]
+
+    def test(self, part: Callable[[list[Any], list[Any]], list[Any]]) -> Any:
+        """√(Σᵢ‖part(gᵢ − g, g)‖² / (B(B − 1))) / ‖g‖."""
+        ops, report = self.ops, self.objective.report
+
+        def squared(deviation: list[Any], mean: list[Any]) -> Any:
+            kept = part(deviation, mean)
+            return dot(ops, kept, kept) / dot(ops, mean, mean)
+
+        def term(gradient: list[Any]) -> list[Any]:
+            return list(arrays.leaves(report(self.layers, squared, self._deviation(gradient), self.mean)).values())
+
+        blocks = len(self.mean) if self.layers.per_layer else 1
+        totals = self._total(term, [ops.zeros_like(self.count)] * blocks)
+        results = [ops.sqrt(total / self.count / (self.count - 1)) for total in totals]
+        return report(self.layers, added, results) if self.layers.per_layer else results[0]
+
+    def along(self, deviation: list[Any], mean: list[Any]) -> list[Any]:
+        share = dot(self.ops, deviation, mean) / dot(self.ops, mean, mean)
+        return [share * x for x in mean]
+
+    def across(self, deviation: list[Any], mean: list[Any]) -> list[Any]:
+        return [x - y for x, y in zip(deviation, self.along(deviation, mean), strict=True)]
+
+
+def _measurement(
+    formula: Callable[[_Scatter], Any], chunk_size: int, per_layer: bool, paths: Paths, batch: str
+) -> Measurement:
+    check_count(chunk_size, "chunk_size")
+    layers = Layers(per_layer, paths)
+    return of_objective(lambda objective: formula(_Scatter(objective, layers, int(chunk_size))), layers, batch)
+
+
+def norm_test(
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+) -> Measurement:
+    """The standard error of the batch gradient, relative to its length (Byrd et al., 2012).
+
+    Formula: √(Σᵢ‖gᵢ − g‖² / (B(B − 1))) / ‖g‖, for the gradients gᵢ of B examples and their mean g.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: every example's gradient twice, with `chunk_size` of them in memory at a time.
+
+    Args:
+        chunk_size: How many examples to differentiate at once.
+        per_layer: Whether to give a value for each array, from its part of the gradients.
+        paths: As in `norm`. The other parameters are held fixed.
+        batch: The state entry to use as the batch. A batch of one example gives NaN.
+    """
+    return _measurement(lambda s: s.test(lambda deviation, _: deviation), chunk_size, per_layer, paths, batch)
+
+
+def inner_product_test(
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+) -> Measurement:
+    """The part of `norm_test` that lies along the gradient (Bollapragada et al., 2018). It takes the same arguments.
+
+    Formula: √(Σᵢ(gᵢ·g / ‖g‖² − 1)² / (B(B − 1))).
+    Reads: "loss_fun", "params" and "batch".
+    Cost: that of `norm_test`.
+    """
+    return _measurement(lambda s: s.test(s.along), chunk_size, per_layer, paths, batch)
+
+
+def orthogonality_test(
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+) -> Measurement:
+    """The part of `norm_test` that lies across the gradient (Bollapragada et al., 2018). It takes the same arguments.
+
+    Formula: √(Σᵢ‖gᵢ − (gᵢ·g / ‖g‖²) g‖² / (B(B − 1))) / ‖g‖.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: that of `norm_test`.
+    """
+    return _measurement(lambda s: s.test(s.across), chunk_size, per_layer, paths, batch)
+
+
+def _noise_scale(scatter: _Scatter, debias: bool) -> Any:
+    ops = scatter.ops
+
+    def ratio(mean: list[Any], variances: list[Any]) -> Any:
+        noise, signal = added(map(ops.sum, variances)), dot(ops, mean, mean)
+        if debias:
+            signal = signal - noise / scatter.count
+        return ops.where(signal < 0, math.inf, noise / signal)
+
+    return scatter.objective.report(scatter.layers, ratio, scatter.mean, scatter.variances())
+
+
+def gradient_noise_scale(
+    *, debias: bool = True, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+) -> Measurement:
+    """The batch size at which the gradient's noise equals its signal (McCandlish et al., 2018).
+
+    Formula: S / (‖g‖² − S/B), where S = Σᵢ‖gᵢ − g‖² / (B − 1). It is inf where the batch is too small to show any
+        signal. Without `debias` it is S / ‖g‖², which stays finite but understates scales near B and above.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: that of `norm_test`, whose other arguments it takes.
+    """
+    return _measurement(lambda s: _noise_scale(s, debias), chunk_size, per_layer, paths, batch)
+
+
+def _snr(scatter: _Scatter) -> Any:
+    ops = scatter.ops
+
+    def mean_ratio(mean: list[Any], variances: list[Any]) -> Any:
+        pairs = list(zip(mean, variances, strict=True))
+        # A spread this small is rounding, as where weight decay alone acts. A NaN is kept, so that it shows.
+        varies = [~(variance <= 1e-10 * x * x) for x, variance in pairs]
+        total = added(ops.sum(ops.where(on, x * x / v, 0.0)) for on, (x, v) in zip(varies, pairs, strict=True))
+        return total / ops.asarray(ops.count(varies), total.dtype)
+
+    return scatter.objective.report(scatter.layers, mean_ratio, scatter.mean, scatter.variances())
+
+
+def gradient_snr(
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+) -> Measurement:
+    """The gradient's signal-to-noise ratio (Liu et al., 2020), averaged over the parameters.
+
+    Formula: the mean over entries j of gⱼ² / sⱼ², where sⱼ² = Σᵢ(gᵢⱼ − gⱼ)² / (B − 1). Entries on which all examples
+        agree, such as unused rows of an embedding, are left out.
+    Reads: "loss_fun", "params" and "batch".
+    Cost: that of `norm_test`, whose arguments it takes.
+    """
+    return _measurement(_snr, chunk_size, per_layer, paths, batch)

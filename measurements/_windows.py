@@ -1,0 +1,134 @@
+"""Summaries of a measurement over many steps, accumulated on the device."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import oscilloscope as osc
+from measurements._define import Measurement, check_choice, fused
+from measurements._formulas import average_in, check_shapes
+from measurements._health import value
+from oscilloscope import arrays
+from oscilloscope.arrays import Ops
+
+Source = str | Measurement | osc.Stateful
+_Flat = dict[tuple[Any, ...], Any]
+
+
+def _flatten(result: Any, keys: tuple[Any, ...] = ()) -> _Flat:
+    if isinstance(result, Mapping):
+        return {path: x for key, child in result.items() for path, x in _flatten(child, (*keys, key)).items()}
+    if arrays.is_numeric(result):
+        return {keys: result}
+    if isinstance(result, int | float | list | tuple):
+        return {keys: np.asarray(result, np.float64)}
+    raise TypeError(
+        f"A window combines numbers and arrays, but its measurement gave a {type(result).__name__}. "
+        "Rates need no window: they cover the steps since their last report already."
+    )
+
+
+def _nest(keys: list[tuple[Any, ...]], values: list[Any]) -> Any:
+    root: dict[Any, Any] = {}
+    for path, x in zip(keys, values, strict=True):
+        level = root
+        *parents, last = ("", *path)
+        for key in parents:
+            level = level.setdefault(key, {})
+        level[last] = x
+    return root.get("", {})
+
+
+# A fold takes a running result, what rounding has dropped from it, the new sample and that sample's weight.
+_Fold = Callable[[Ops, Any, Any, Any, Any], tuple[Any, Any]]
+_FOLDS: dict[str, _Fold] = {
+    "mean": average_in,
+    "min": lambda ops, least, lost, x, _: (0.0 - ops.maximum(-least, -x), lost),
+    "max": lambda ops, most, lost, x, _: (ops.maximum(most, x), lost),
+}
+
+
+@fused
+def _start(ops: Ops, xs: list[Any]) -> list[tuple[Any, Any]]:
+    return [(x, ops.zeros_like(x)) for sample in xs for x in ops.floats([sample])]
+
+
+@fused
+def _advance(ops: Ops, fold: _Fold, running: list[tuple[Any, Any]], xs: list[Any], weight: Any) -> list[Any]:
+    check_shapes(xs, [result for result, _ in running], "the window's earlier steps")
+    groups = [ops.floats([*pair, x]) for pair, x in zip(running, xs, strict=True)]
+    return [fold(ops, result, lost, x, ops.asarray(weight, x.dtype)) for result, lost, x in groups]
+
+
+class _Memory(NamedTuple):
+    inner: Any
+    keys: list[tuple[Any, ...]]
+    running: list[tuple[Any, Any]]
+    total_weight: float
+
+
+class _Window(osc.Stateful):
+    def __init__(self, source: Source, fold: _Fold, decay: float, restart: bool) -> None:
+        source = value(source) if isinstance(source, str) else source
+        if not isinstance(source, osc.Stateful) and not callable(source):
+            raise TypeError(f"Expected a measurement or the name of a state entry, not {source!r}.")
+        self._inner = source if isinstance(source, osc.Stateful) else None
+        self._sample = source.sample if isinstance(source, osc.Stateful) else source
+        self._fold = fold
+        self._decay = decay
+        self._restart = restart
+        self.compiled = getattr(source, "compiled", False) is True
+        self.timed = self._inner is not None and self._inner.timed
+
+    def initial(self) -> _Memory:
+        return _Memory(None if self._inner is None else self._inner.initial(), [], [], 0.0)
+
+    def sample(self, state: osc.State) -> Any:
+        return self._sample(state)
+
+    def update(self, memory: _Memory, step: int, sample: Any) -> _Memory:
+        inner = memory.inner
+        if self._inner is not None:
+            sample, inner = self._inner.read(self._inner.update(inner, step, sample))
+            if sample is None:
+                return memory._replace(inner=inner)
+        flat = _flatten(sample)
+        if not memory.total_weight:
+            return _Memory(inner, list(flat), _start(list(flat.values())), 1.0)
+        if changed := flat.keys() ^ set(memory.keys):
+            names = sorted("/".join(map(str, keys)) for keys in changed)
+            raise ValueError(f"A window needs the same keys on every step, but these came or went: {names}.")
+        total = memory.total_weight * self._decay + 1
+        running = _advance(self._fold, memory.running, [flat[keys] for keys in memory.keys], np.float64(1 / total))
+        return _Memory(inner, memory.keys, running, total)
+
+    def read(self, memory: _Memory) -> tuple[Any, _Memory]:
+        if not memory.total_weight:
+            return None, memory
+        result = _nest(memory.keys, [result for result, _ in memory.running])
+        return result, _Memory(memory.inner, [], [], 0.0) if self._restart else memory
+
+
+def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
+    """The "mean", "min" or "max" of a measurement over the steps since its last report.
+
+    Formula: `reduce` over those steps, for each key and each entry of the value. A NaN on any of them gives NaN.
+    Reads: what `measurement` reads, on every step. A string stands for that state entry.
+    Cost: the measurement on every step, and one more dispatch. Memory does not grow with the window.
+    """
+    check_choice(reduce, _FOLDS, "reduce")
+    return _Window(measurement, _FOLDS[reduce], 1.0, True)
+
+
+def moving_average(measurement: Source, decay: float = 0.99, *, restart: bool = False) -> osc.Stateful:
+    """The exponential moving average of a measurement. With `restart`, it begins afresh after each report.
+
+    Formula: Σ decayᵏ·xₜ₋ₖ / Σ decayᵏ, so early values are not biased towards zero.
+    Reads: what `measurement` reads, on every step. A string stands for that state entry.
+    Cost: the measurement on every step, and one more dispatch.
+    """
+    if not isinstance(decay, numbers.Real) or not 0 < float(decay) < 1:
+        raise ValueError(f"`decay` must be a number above 0 and below 1, not {decay!r}.")
+    return _Window(measurement, average_in, float(decay), restart)
