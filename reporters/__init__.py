@@ -1,6 +1,7 @@
 """Reporters store measured values, and read them back."""
 
 from reporters._config import active_reporter, build_reporters, load_dict, report_params, save_config, save_dict
+from reporters._console import ConsoleReporter
 from reporters._json import JSONReporter
 from reporters._memory import MemoryReporter
 from reporters._mlflow import MLFlowReporter, MLflowReporter, sync
@@ -9,6 +10,7 @@ from reporters._read import History, RunLog, read_run
 from reporters._run import Run, start_run
 
 __all__ = [
+    "ConsoleReporter",
     "History",
     "JSONReporter",
     "MLFlowReporter",
