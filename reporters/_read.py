@@ -194,6 +194,30 @@ class RunLog:
             return pandas.DataFrame(columns=["name", "step", "time", "value"])
         return pandas.concat(frames, ignore_index=True)
 
+    def plot(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        others: "Iterable[RunLog | PathLike]" = (),
+        smoothing: float = 0.0,
+        log_x: bool = False,
+        log_y: bool = False,
+    ) -> Any:
+        """A matplotlib figure with a panel for each measurement, and its events marked. A notebook shows it.
+
+        Args:
+            names: Names, prefixes or globs. What one glob matches shares a panel. By default, the first 24 panels.
+            others: More runs to lay over this one.
+            smoothing: From 0 to below 1, the decay of a moving average that is drawn over the faint raw curve.
+            log_x: Whether the steps are on a log axis.
+            log_y: Whether the values are.
+        """
+        from reporters._plot import plot_runs
+
+        more = [others] if isinstance(others, RunLog | str | Path) else others
+        runs = [self, *(run if isinstance(run, RunLog) else RunLog(run) for run in more)]
+        return plot_runs(runs, names, smoothing, log_x, log_y)
+
 
 def read_run(path: PathLike) -> RunLog:
     """Reads a run directory or a log file, live or ended."""
