@@ -1,0 +1,46 @@
+"""Tables for people, and JSON for programs."""
+
+import argparse
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+from reporters._console_text import literal, shortened
+from reporters._format import encode
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with values spelled as in the log")
+
+
+def as_json(data: Any, indent: int | None = None) -> str:
+    """Strict JSON in ASCII, so that it holds nothing that a terminal would obey."""
+    return json.dumps(encode(data), indent=indent, allow_nan=False)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligned columns, never wrapped, so that a row is one line for grep."""
+    cells = [[literal(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def param_text(value: Any) -> str:
+    """A param with all its digits. A string that could pass for something else is quoted."""
+    if isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false", "none", "nan", "inf"):
+        return shortened(value, 200)
+    return shortened(repr(value), 200)
+
+
+def step_text(step: int | None) -> str:
+    return "-" if step is None else str(step)
+
+
+def time_text(seconds: float | None) -> str:
+    return "-" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -1,0 +1,62 @@
+"""Finds the runs and the series that a command line names."""
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from absl import logging
+
+import reporters
+from reporters._files import local_path
+from reporters._format import LOG_NAME
+from reporters._plot_panels import select
+
+DEFAULT_FOLDER = "runs"
+RUN_HELP = "a run's directory or log file, or the name of a run under runs/"
+
+
+def add_names(parser: argparse.ArgumentParser, verb: str) -> None:
+    parser.add_argument(
+        "--names", nargs="+", action="extend", metavar="NAME", help=f"names, prefixes or globs to {verb}; default: all"
+    )
+
+
+def shown_path(path: Path) -> str:
+    """A run as it would be typed: its directory, and relative if that is below the working directory."""
+    place = path.parent if path.name == LOG_NAME else path
+    return str(place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place)
+
+
+def runs_under(folder: Path) -> Iterator[reporters.RunLog]:
+    """The runs at any depth. One that cannot be read is passed over with a warning."""
+    for parent, children, files in os.walk(folder):
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if LOG_NAME in files:
+            children[:] = [child for child in children if child != "artifacts"]
+            try:
+                yield reporters.read_run(parent)
+            except (OSError, ValueError) as error:
+                logging.warning("%s", error)
+
+
+def open_run(text: str) -> reporters.RunLog:
+    folder = Path(DEFAULT_FOLDER)
+    if not local_path(text, "run's path").exists():
+        if (folder / text / LOG_NAME).is_file():
+            return reporters.read_run(folder / text)
+        named = [run for run in runs_under(folder) if run.name == text]
+        if len(named) > 1:
+            paths = ", ".join(shown_path(run.path) for run in named[-3:])
+            raise ValueError(f"{len(named)} runs are named {text!r}. Give a directory, such as one of {paths}.")
+        if named:
+            return named[0]
+    return reporters.read_run(text)
+
+
+def chosen_names(runs: Sequence[reporters.RunLog], patterns: list[str] | None) -> list[str]:
+    """The names, in any of the runs, that `--names` selects."""
+    names = list(dict.fromkeys(name for run in runs for name in run.names))
+    if patterns is None:
+        return names
+    return list(dict.fromkeys(name for selected in select(patterns, names).values() for name in selected))

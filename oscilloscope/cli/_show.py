@@ -1,0 +1,140 @@
+"""`oscilloscope show`."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import oscilloscope as osc
+import reporters
+from oscilloscope.cli._output import add_json, as_json, param_text, print_table, step_text, time_text
+from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
+from oscilloscope.cli._summary import extremes, facts, goal_of
+from reporters._console import selects
+from reporters._console_text import brief, duration, event_line
+
+_POLL = 0.2
+_LINE_SECONDS = 2.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    add_names(parser, "show")
+    parser.add_argument("-f", "--follow", action="store_true", help="watch a live run until it ends")
+    add_json(parser)
+    for flag, end in (("--minimize", "least"), ("--maximize", "greatest")):
+        parser.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar="NAME", help=f"names whose {end} value is the best"
+        )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Show a run's params, its last and best values, and its events."""
+    log = open_run(arguments.run)
+    if arguments.follow and arguments.json:
+        _stream(log, arguments)
+        return
+    if arguments.follow and log.status == "running":
+        _watch(log, arguments.names or ["*"])
+        print()
+    summary = _summary(log, arguments)
+    if arguments.json:
+        print(as_json(summary, indent=2))
+    else:
+        print_summary(log, summary["values"])
+
+
+def _summary(log: reporters.RunLog, arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.follow and log.status == "running":  # A name may be yet to come.
+        names = [name for name in log.names if _is_wanted(name, arguments)]
+    else:
+        names = chosen_names([log], arguments.names)
+        chosen_names([log], arguments.minimize + arguments.maximize)
+    values = {
+        name: extremes(history, goal_of(name, arguments.minimize, arguments.maximize))
+        for name, history in log.histories(names).items()
+    }
+    fields = ("mlflow_run_id", "tracking_uri", "tags", "params", "events", "damaged_lines", "dropped")
+    return facts(log) | {field: getattr(log, field) for field in fields} | {"values": values}
+
+
+def _is_wanted(name: str, arguments: argparse.Namespace) -> bool:
+    return any(selects(pattern, name) for pattern in arguments.names or ["*"])
+
+
+def print_values(values: dict[str, dict[str, Any]]) -> None:
+    def cell(point: dict[str, Any] | None) -> str:
+        return "-" if point is None else brief(point["value"])
+
+    rows = [["NAME", "LAST", "AT STEP", "BEST", "AT STEP", "MIN", "MAX"]]
+    for name, found in values.items():
+        last, best = found["last"], found["best"]
+        steps = step_text(last["step"]), step_text(best and best["step"])
+        rows.append([name, cell(last), steps[0], cell(best), steps[1], cell(found["min"]), cell(found["max"])])
+    print_table(rows)
+
+
+def print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> None:
+    head = {
+        "run": log.name,
+        "path": shown_path(log.path),
+        "experiment": log.experiment,
+        "status": log.status,
+        "last step": step_text(log.last_step),
+        "started": time_text(log.started),
+        "duration": duration(max(0, (log.updated or 0) - (log.started or 0))),
+        "tags": ", ".join(f"{key}={value}" for key, value in log.tags.items()),
+        "MLflow run": log.mlflow_run_id,
+        "dropped": log.dropped and f"{log.dropped:,} records, while the disk was full",
+    }
+    print_table([[key, str(text)] for key, text in head.items() if text])
+    if log.params:
+        print()
+        print_table([["PARAM", "VALUE"], *([key, param_text(x)] for key, x in reporters.flatten(log.params).items())])
+    if values:
+        print()
+        print_values(values)
+    if log.events:
+        print("\nEVENTS", *(event_line(**event) for event in log.events), sep="\n")
+
+
+def _appended(log: reporters.RunLog) -> Iterator[dict[str, Any]]:
+    while log.status == "running":
+        time.sleep(_POLL)
+        yield from log.refresh()
+
+
+def _stream(log: reporters.RunLog, arguments: argparse.Namespace) -> None:
+    print(as_json(_summary(log, arguments)), flush=True)
+    for record in _appended(log):
+        if record["kind"] == "values":
+            record["values"] = {name: x for name, x in record["values"].items() if _is_wanted(name, arguments)}
+        if record.get("values", True):
+            print(as_json(record), flush=True)
+
+
+def _recent(log: reporters.RunLog) -> list[dict[str, Any]]:
+    """The last points of each name as records, so that sparklines do not begin empty."""
+    records = [
+        {"kind": "values", "step": int(step), "time": float(at), "values": {name: value}}
+        for name, history in log.histories().items()
+        for step, value, at in zip(*(column[-40:] for column in history), strict=True)
+    ]
+    return sorted(records, key=lambda record: record["step"]) + [{"kind": "event"} | event for event in log.events]
+
+
+def _watch(log: reporters.RunLog, patterns: list[str]) -> None:
+    with reporters.ConsoleReporter(names=patterns, file=sys.stdout, interval=_LINE_SECONDS) as console:
+        for records in (_recent(log), _appended(log)):
+            for record in records:
+                if console.dropped:
+                    raise BrokenPipeError
+                if record["kind"] == "values":
+                    values = osc.Values(record["values"])
+                    values.time = record["time"]
+                    console.report_all(record["step"], values)
+                elif record["kind"] == "event":
+                    console.report_event(record["step"], record["name"], record["details"])
+                elif record["kind"] == "rewind":
+                    console.rewind(record["step"])

@@ -1,0 +1,35 @@
+"""`oscilloscope sync`."""
+
+import argparse
+
+import reporters
+from oscilloscope.cli._runs import RUN_HELP, open_run, shown_path
+from reporters._console_text import literal
+from reporters._run import DEFAULT_TIMEOUT
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
+    parser.add_argument("--tracking-uri", metavar="URI", help="the store; default: the run's own, or else MLflow's")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long to go on without progress; default: %(default)g",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Deliver to MLflow what it lacks of runs. Safe to repeat or interrupt."""
+    failures = []
+    for path in [open_run(text).path for text in arguments.runs]:
+        try:
+            run_id = reporters.sync(path, arguments.tracking_uri, mlflow_timeout=arguments.timeout)
+        except ConnectionError as error:
+            failures.append(f"{shown_path(path)}: {error}")
+        else:
+            store = reporters.read_run(path).tracking_uri
+            print(literal(f"{shown_path(path)} is MLflow run {run_id} at {store}"), flush=True)
+    if failures:
+        raise ConnectionError(" ".join(failures))

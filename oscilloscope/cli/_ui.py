@@ -1,0 +1,136 @@
+"""`oscilloscope ui`."""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from oscilloscope.cli._runs import open_run
+from reporters._console_text import literal
+from reporters._credentials import public_uri, scrubbed
+from reporters._stores import require_mlflow, sqlite_file, store_for_sync
+
+_HOST = "127.0.0.1"
+_PORTS = range(5000, 5100)
+# Background jobs would take a dozen more processes, and the other two reach out to the internet.
+_LIGHT = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run whose store to open, and whose page to link to")
+    parser.add_argument("--tracking-uri", metavar="URI", help="the store; default: the one MLflow itself would use")
+    parser.add_argument("--port", type=int, help="default: the first free one from 5000; 0: any free one")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Start MLflow's dashboard on 127.0.0.1, until Ctrl-C."""
+    log = None if arguments.run is None else open_run(arguments.run)
+    if log is not None and log.mlflow_run_id is None:
+        raise ValueError(f"{arguments.run} is not in MLflow yet. Deliver it with oscilloscope sync.")
+    store = store_for_sync(arguments.tracking_uri, log and log.tracking_uri)
+    if store.startswith(("http:", "https:", "databricks")):
+        print(literal(f"That store is a server, and has its own dashboard: {public_uri(store)}"))
+        return
+    place = sqlite_file(store) or (Path(store) if os.path.isabs(store) else None)
+    if place is not None and not place.exists():
+        raise FileNotFoundError(f"There is no MLflow store at {place}. Name a run, or give --tracking-uri.")
+    require_mlflow("The dashboard")
+    port = _free_port(arguments.port)
+    print(literal(f"Starting MLflow's dashboard on {public_uri(store)} ..."), flush=True)
+    with contextlib.suppress(KeyboardInterrupt), _stopped_by_signals():
+        _serve(store, port, log and log.mlflow_run_id)
+
+
+def _free_port(wanted: int | None) -> int:
+    if wanted is not None and not 0 <= wanted < 2**16:
+        raise ValueError(f"--port must be from 0 to 65535, not {wanted}.")
+    for port in _PORTS if wanted is None else [wanted]:
+        try:
+            with socket.create_server((_HOST, port)) as probe:
+                return int(probe.getsockname()[1])
+        except OSError as error:
+            reason = os.strerror(error.errno or 0)
+    raise OSError(f"Port {port} cannot be used: {reason}. Choose another with --port.")
+
+
+@contextlib.contextmanager
+def _stopped_by_signals() -> Iterator[None]:
+    """Makes `kill` and a closed terminal act as Ctrl-C does, so that no server is left behind."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) == signal.SIG_DFL}
+    for number in previous:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _serve(store: str, port: int, run_id: str | None) -> None:
+    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
+    # The store goes through the environment, since anyone can read a command line.
+    environment = _LIGHT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": store}
+    with tempfile.TemporaryFile() as output:
+        server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        try:
+            while server.poll() is None and _get(port, "/health") is None:
+                time.sleep(0.25)
+            if server.poll() is None:
+                print(f"The dashboard is at http://{_HOST}:{port}/{_page_of(port, run_id)}")
+                print("Press Ctrl-C to stop it.", flush=True)
+            server.wait()
+        finally:
+            _stop(server)
+        output.seek(0)
+        said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+    raise ChildProcessError(f"MLflow's server ended with status {server.returncode}: {scrubbed(said, store)}")
+
+
+def _get(port: int, path: str) -> bytes | None:
+    import http.client
+
+    try:
+        with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=30)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read() if response.status == 200 else None
+    except (OSError, http.client.HTTPException):
+        return None
+
+
+def _page_of(port: int, run_id: str | None) -> str:
+    """The charts of a run, if the store has it."""
+    import orjson
+
+    answer = run_id and run_id.isalnum() and _get(port, f"/api/2.0/mlflow/runs/get?run_id={run_id}")
+    if not answer:
+        return ""
+    return f"#/experiments/{orjson.loads(answer)['run']['info']['experiment_id']}/runs/{run_id}/model-metrics"
+
+
+def _stop(server: "subprocess.Popen[bytes]") -> None:
+    """Ends the server and its workers."""
+    import psutil
+
+    processes = []
+    if server.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes = [parent := psutil.Process(server.pid), *parent.children(recursive=True)]
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                end(process)
+        _, processes = psutil.wait_procs(processes, timeout=5)
+    server.wait()
