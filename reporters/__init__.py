@@ -8,6 +8,7 @@ from reporters._mlflow import MLFlowReporter, MLflowReporter, sync
 from reporters._params import flatten
 from reporters._read import History, RunLog, read_run
 from reporters._run import Run, start_run
+from reporters._tensorboard import TensorBoardReporter
 
 __all__ = [
     "ConsoleReporter",
@@ -18,6 +19,7 @@ __all__ = [
     "MemoryReporter",
     "Run",
     "RunLog",
+    "TensorBoardReporter",
     "active_reporter",
     "build_reporters",
     "flatten",

@@ -1,0 +1,159 @@
+"""Writes TensorBoard's event files, without TensorFlow."""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from absl import logging
+
+import oscilloscope as osc
+from reporters._files import PathLike, local_path
+from reporters._format import encode
+from reporters._params import merged, storable
+from reporters._resume import ResumeFrom, as_resume_from
+from reporters._run import enclosing_run
+from reporters._tensorboard_files import EventFiles, Points
+
+_PLAIN_TEXT = re.compile(r"[^\W\d_]([^\W_]|[ ,.?!'%-])*")
+_KINDS = {"simple_value": "scalar", "histo": "histogram", "tensor": "text"}
+
+
+def _text(text: str) -> dict[str, Any]:
+    """TensorBoard reads text as Markdown, so any that has markup in it goes in a code block."""
+    if not _PLAIN_TEXT.fullmatch(text):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        text = f"{fence}\n{text}\n{fence}"
+    tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [text.encode()]}
+    return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+
+
+def _json(data: Mapping[str, Any]) -> str:
+    return orjson.dumps(encode(dict(data)), option=orjson.OPT_INDENT_2).decode()
+
+
+def _histogram(histogram: osc.Histogram) -> dict[str, Any]:
+    summary = histogram.summary()
+    fields: dict[str, Any] = {key: summary.get(key, 0.0) for key in ("min", "max")} | {"num": summary["count"]}
+    if "mean" in summary and "std" in summary:
+        mean, std, count = summary["mean"], summary["std"], summary["count"]
+        fields |= {"sum": mean * count, "sum_squares": (mean * mean + std * std) * count}
+    counts, edges = (np.asarray(array, dtype=float).tolist() for array in (histogram.counts, histogram.edges))
+    return {"histo": fields | {"bucket": counts, "bucket_limit": edges[1:]}}
+
+
+class _Events(osc.Reporter):
+    """Gathers points until it is idle, so that the late steps of an alarm change the past once."""
+
+    def __init__(self, files: EventFiles | None, step: int | None) -> None:
+        self._files = files
+        self._step = step
+        self._pending: Points = {}
+        self._params: dict[str, Any] = {}
+        self._arrays: set[str] = set()
+
+    @property
+    def last_step(self) -> int | None:
+        return self._step
+
+    def _add(self, tag: str, step: int, at: float, fields: dict[str, Any]) -> None:
+        if self._files is not None:
+            kind = next(iter(fields))
+            while self._files.kinds.setdefault(tag, kind) != kind:  # TensorBoard shows one kind of value for a tag.
+                tag = f"{tag} ({_KINDS[kind]})"
+            event = self._files.event(wall_time=at, step=step, summary={"value": [{"tag": tag, **fields}]})
+            self._pending[tag, step] = event.SerializeToString()
+
+    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+        values = osc.Values.of(values)
+        for name, value in values.flat().items():
+            if isinstance(value, int | float):
+                self._add(name, step, values.time, {"simple_value": float(value)})
+            elif isinstance(value, str):
+                self._add(name, step, values.time, _text(value))
+            elif isinstance(value, osc.Histogram):
+                self._add(name, step, values.time, _histogram(value))
+            elif name not in self._arrays and self._files is not None:
+                self._arrays.add(name)
+                logging.warning("TensorBoard is not given %r, which is an array. Record a histogram of it.", name)
+
+    def report_params(self, params: Mapping[str, Any]) -> None:
+        self._params = merged(self._params, storable(params))
+        self._add("params", self._step or 0, time.time(), _text(_json(self._params)))
+
+    def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
+        self._add(f"events/{name}", step, time.time(), _text(_json(details or {})))
+
+    def rewind(self, step: int) -> None:
+        self.idle()
+        self._step = step
+        if self._files is not None:
+            self._files.rewind(step)
+
+    def idle(self) -> None:
+        pending, self._pending = self._pending, {}
+        if pending and self._files is not None:
+            self._files.write(pending)
+
+    def flush(self) -> None:
+        self.idle()
+
+
+def _resumed(folder: Path, held: int | None, resume_from: ResumeFrom) -> int | None:
+    """The step to continue from, given the highest that the folder holds."""
+    if resume_from is None and (run := enclosing_run()) is not None:
+        if run.last_step is None and held is not None:
+            raise FileExistsError(
+                f"{folder} holds steps up to {held}, and the enclosing run is a new one. Choose another logdir, or "
+                "pass resume_from=0 to supersede them."
+            )
+        return run.last_step
+    return resume_from if isinstance(resume_from, int) else held
+
+
+class TensorBoardReporter(osc.BackgroundReporter):
+    """Writes scalars, histograms and text for TensorBoard, in the background. Only the chief process writes.
+
+    Params and events become text. It needs the `tensorboard` extra, and does not import TensorFlow.
+
+    Args:
+        logdir: The folder of one run's event files. It is made if need be.
+        resume_from: Where the events that are already there continue: "last", or a step, which supersedes later
+            ones. By default it is the last step of the enclosing run, or "last" outside a run.
+    """
+
+    def __init__(self, logdir: PathLike, *, resume_from: ResumeFrom = None) -> None:
+        self._logdir, resume_from = local_path(logdir, "logdir"), as_resume_from(resume_from)
+        if self._logdir.exists() and not self._logdir.is_dir():
+            raise NotADirectoryError(f"The logdir {self._logdir} is a file.")
+        if osc.current_process().is_chief:
+            files = EventFiles(self._logdir)
+            step = _resumed(self._logdir, max(files.last_steps.values(), default=None), resume_from)
+            self._logdir.mkdir(parents=True, exist_ok=True)
+            if step is not None:
+                files.rewind(step)
+            events = _Events(files, step)
+        else:
+            events = _Events(None, _resumed(self._logdir, None, resume_from))
+        self._floor = events.last_step or 0
+        super().__init__(events)
+
+    @property
+    def logdir(self) -> Path:
+        return self._logdir
+
+    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+        if (step := osc.as_step(step)) < self._floor:
+            raise osc.ReportRefused(
+                f"Cannot record step {step}: the events in {self._logdir} go on from step {self._floor}. To supersede "
+                f"them, call rewind({step}) or pass resume_from={step}."
+            )
+        super().report_all(step, values)
+
+    def rewind(self, step: int) -> None:
+        """Supersedes the steps after `step`, so that TensorBoard shows one curve."""
+        super().rewind(step)
+        self._floor = osc.as_step(step)

@@ -1,0 +1,227 @@
+"""TensorBoardReporter, read back by each of TensorBoard's own readers."""
+
+import contextlib
+import html
+import json
+import math
+import re
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import oscilloscope as osc
+import reporters
+from reporters import TensorBoardReporter
+
+pytestmark = pytest.mark.slow
+
+
+def accumulated():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator("tb", size_guidance={"scalars": 0, "histograms": 0, "tensors": 0}).Reload()
+
+
+def by_accumulator():
+    events = accumulated()
+    return {tag: [(x.step, x.value) for x in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def as_tensors():
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    return EventAccumulator("tb", size_guidance={"tensors": 0}).Reload()
+
+
+def by_plugin_accumulator():
+    from tensorboard.util.tensor_util import make_ndarray
+
+    events = as_tensors()
+    return {
+        tag: [(x.step, make_ndarray(x.tensor_proto).item()) for x in events.Tensors(tag)]
+        for tag in events.PluginTagToContent("scalars")
+    }
+
+
+def by_data_server():
+    """What the `tensorboard` command uses by default. It serves on localhost, and loads in the background."""
+    from tensorboard import context
+    from tensorboard.data import server_ingester
+    from tensorboard.util import grpc_util
+
+    binary = server_ingester.get_server_binary()
+    ingester = server_ingester.SubprocessServerDataIngester(
+        binary, "tb", reload_interval=0, channel_creds_type=grpc_util.ChannelCredsType.LOCAL
+    )
+    ingester.start()
+    try:
+        for _ in range(300):
+            found = ingester.data_provider.read_scalars(
+                context.RequestContext(), experiment_id="", plugin_name="scalars", downsample=10_000
+            )
+            if found:
+                return {tag: [(x.step, x.value) for x in points] for tag, points in found["."].items()}
+            time.sleep(0.1)
+        raise TimeoutError("The data server loaded nothing.")
+    finally:
+        ingester._stdin_handle.close()
+
+
+@pytest.fixture(autouse=True)
+def _readers_without_tensorflow(monkeypatch):
+    """TensorBoard's readers load TensorFlow, which is slow, unless they find this module."""
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", sys)
+    monkeypatch.setattr("tensorboard.compat.notf", sys, raising=False)
+
+
+@pytest.fixture(params=[by_accumulator, by_plugin_accumulator, by_data_server])
+def scalars(request):
+    return request.param
+
+
+def text_of(tag):
+    return [(x.step, x.tensor_proto.string_val[0].decode()) for x in as_tensors().Tensors(tag)]
+
+
+def test_scalars_keep_their_names_steps_and_times():
+    before = time.time()
+    with TensorBoardReporter("tb") as board:
+        board.report_all(np.int32(3), {"loss": np.float32(0.5), "norm": {"a": 2, "b": True}, "big": 1e300})
+        board.report(4, "loss", math.nan)
+    found = by_accumulator()
+    (first, second) = found.pop("loss")
+    assert first == (3, 0.5) and second[0] == 4 and math.isnan(second[1])
+    assert found == {"norm/a": [(3, 2.0)], "norm/b": [(3, 1.0)], "big": [(3, math.inf)]}
+    assert before <= accumulated().Scalars("loss")[0].wall_time <= time.time()
+
+
+def test_a_histogram_has_its_bins_where_they_were():
+    from tensorboard.util.tensor_util import make_ndarray
+
+    with TensorBoardReporter("tb") as board:
+        board.report(1, "w", osc.Histogram(np.array([0, 3, 1, 0]), np.array([-2.0, -1, 0, 2, 5]), 0, 0.5, 2.0))
+        board.report(2, "w", osc.Histogram(np.array([0]), np.array([0.0, 1.0]), 7))
+    shown = as_tensors().Tensors("w")
+    assert make_ndarray(shown[0].tensor_proto).tolist() == [[-1, 0, 3], [0, 2, 1]]
+    assert make_ndarray(shown[1].tensor_proto).size == 0
+    stored = accumulated().Histograms("w")[0].histogram_value
+    assert (stored.num, stored.sum, stored.sum_squares) == (4, 2, 17)
+
+
+@pytest.mark.parametrize("text", ["hello, world", "**a** _b_ [c](d)", "<b>x</b> &amp;", "# a\n```\n- b", "1. one"])
+def test_text_is_shown_as_it_was_written(text):
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    with TensorBoardReporter("tb") as board:
+        board.report(1, "note", text)
+    [(_, stored)] = text_of("note")
+    assert html.unescape(re.sub("<[^>]*>", "", markdown_to_safe_html(stored))).strip() == text
+
+
+def test_params_and_events_are_text_and_an_array_is_said_once(caplog):
+    with TensorBoardReporter("tb") as board:
+        board.report_params({"optim": {"lr": 0.1}})
+        board.flush()
+        board.report_params({"db": "postgresql://me:secret@host/db"})
+        board.report_event(7, "alarm/loss/spike", {"layers": ["a"]})
+        for step in (8, 9):
+            board.report_all(step, {"matrix": np.eye(2), "mixed": 1.0 if step == 8 else "one"})
+    [(_, params)], [(step, details)] = text_of("params"), text_of("events/alarm/loss/spike")
+    assert json.loads(params.strip("`")) == {"optim": {"lr": 0.1}, "db": "postgresql://***@host/db"}
+    assert (step, json.loads(details.strip("`"))) == (7, {"layers": ["a"]})
+    assert caplog.text.count("'matrix', which is an array") == 1
+    assert by_accumulator() == {"mixed": [(8, 1.0)]} and text_of("mixed (text)") == [(9, "one")]
+
+
+def test_a_resumed_run_is_one_curve(scalars):
+    for resume_from, steps, value in ((0, range(1, 151), 1.0), (100, range(101, 121), 2.0)):
+        run = reporters.start_run("run", mlflow=False, resume_from=resume_from)
+        with run.plus(TensorBoardReporter("tb")) as both:
+            assert both.last_step == resume_from
+            for step in steps:
+                both.report_all(step, {"loss": value} | ({"rare": value} if step % 70 == 0 else {}))
+    assert scalars() == {"loss": [(step, 1.0 + (step > 100)) for step in range(1, 121)], "rare": [(70, 1.0)]}
+
+
+def test_the_late_steps_of_an_alarm_displace_nothing(scalars):
+    with TensorBoardReporter("tb") as board:
+        scope = osc.MetricCallback(reporter=board)
+        scope.add_measurement("loss", osc.every(10) | osc.at_end(), lambda s: 99.0 if s["step"] == 45 else s["step"])
+        scope.add_alarm("loss", lambda loss: loss == 99, before=20, after=2)
+        for step in range(1, 61):
+            scope.record(step, {})
+            board.flush()
+        scope.finish(60, {})
+    assert scalars() == {"loss": [(step, 99 if step == 45 else step) for step in [10, 20, *range(25, 48), 50, 60]]}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_order_of_reports_rewinds_and_restarts_matches_a_dictionary(scalars, seed, monkeypatch):
+    monkeypatch.setattr("reporters._tensorboard_files._MARK_BYTES", 200)
+    rng, expected, step, floor = np.random.default_rng(seed), {("a", 0): 0, ("b", 0): 0}, 0, 0
+    board = TensorBoardReporter("tb")
+    board.report_all(0, {"a": 0, "b": 0})
+    for action in rng.random(300):
+        if action < 0.05:
+            step = floor = max(0, step - int(rng.integers(8)))
+            expected = {key: value for key, value in expected.items() if key[1] <= step}
+            if action < 0.025:
+                board.close()
+                board = TensorBoardReporter("tb", resume_from=step)
+            else:
+                board.rewind(step)
+        elif action < 0.4:
+            board.flush()
+        else:
+            step += 1
+            key = ("ab"[rng.integers(2)], max(floor, step - int(rng.integers(15))) if action < 0.55 else step)
+            expected[key] = int(rng.integers(3))
+            board.report(key[1], key[0], expected[key])
+    board.close()
+    assert scalars() == {tag: sorted((at, x) for (name, at), x in expected.items() if name == tag) for tag in "ab"}
+
+
+def test_a_torn_file_resumes_from_its_last_whole_record(tmp_path):
+    with TensorBoardReporter("tb") as board:
+        for step in (1, 2, 3):
+            board.report(step, "loss", 1.0)
+    [file] = (tmp_path / "tb").iterdir()
+    file.write_bytes(file.read_bytes()[:-5])
+    with TensorBoardReporter("tb") as board:
+        assert board.last_step == 2
+        board.report(3, "loss", 2.0)
+    assert by_accumulator() == {"loss": [(1, 1.0), (2, 1.0), (3, 2.0)]}
+
+
+def test_history_is_not_replaced_by_accident(tmp_path):
+    with TensorBoardReporter("tb") as board:
+        board.report(50, "loss", 1.0)
+    with TensorBoardReporter("tb") as board, pytest.raises(osc.ReportRefused, match="resume_from=1"):
+        board.report(1, "loss", 2.0)
+    with reporters.start_run("run", mlflow=False), pytest.raises(FileExistsError, match="up to 50"):
+        TensorBoardReporter("tb")
+    with pytest.raises(NotADirectoryError):
+        TensorBoardReporter(tmp_path / "run" / "log.jsonl")
+    assert by_accumulator() == {"loss": [(50, 1.0)]}
+
+
+def test_only_the_chief_writes(monkeypatch, tmp_path):
+    config = {"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 1}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    with contextlib.closing(TensorBoardReporter("tb")) as board:
+        board.report(1, "loss", 1.0)
+        board.report_params({"a": 1})
+        board.rewind(0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_needs_neither_tensorflow_nor_a_close():
+    script = (
+        "import sys, reporters; board = reporters.TensorBoardReporter('tb'); board.report(1, 'note', 'text');"
+        "board.flush(); assert 'tensorflow' not in sys.modules; board.report(2, 'loss', 0.25)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert by_accumulator() == {"loss": [(2, 0.25)]}
