@@ -23,9 +23,9 @@ class _OnTerminate:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # Handlers of this kind chain when a user's own is set between two of them; only a default one ends.
+        for reporter in _newest_first():
+            reporter.flush()
         if callable(self.previous):
-            for reporter in _newest_first():
-                reporter.flush()
             self.previous(number, frame)
         elif signal.getsignal(number) is self:
             signal.signal(number, signal.SIG_DFL)

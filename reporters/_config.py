@@ -4,13 +4,13 @@ import contextlib
 import contextvars
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from types import TracebackType
 from typing import Any, TypeVar
 
 import orjson
 from absl import logging
 
 import oscilloscope as osc
+from reporters._console import ConsoleReporter
 from reporters._files import inside, local_path, replacing
 from reporters._format import LOG_NAME, encode
 from reporters._json import JSONReporter, flush_logs
@@ -80,11 +80,6 @@ class _Borrowed(osc.ForwardingReporter):
     def close(self) -> None:
         self.flush()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.flush()
-
 
 def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | None = None) -> osc.Reporter:
     """One reporter for stepped memory, the console, the active reporter, the enclosing run and a JSON log.
@@ -101,7 +96,7 @@ def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | No
     if folder is not None and (run is None or run.directory.resolve() != folder.resolve()):
         resume_from = _setting(_setting(save_config, "save") or save_config, "resume_from")
         chosen.append(JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from))
-    return MemoryReporter(store).stepped().plus(*chosen)
+    return MemoryReporter(store).stepped().plus(ConsoleReporter(), *chosen)
 
 
 def save_config(config: Any) -> Path:

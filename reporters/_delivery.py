@@ -27,6 +27,10 @@ _MAX_TEXT = 6000
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
 
 
+class Refusal(Exception):
+    """MLflow answered, and asking again cannot help."""
+
+
 def _json(data: Any, option: int = 0) -> str:
     return orjson.dumps(encode(data), option=option).decode()
 
@@ -102,7 +106,7 @@ class Delivery:
     def _fetch(self) -> Any:
         run = self._client.get_run(self.receipt.run_id)
         if run.info.lifecycle_stage != "active":
-            raise LookupError(f"the run {self.receipt.run_id} was deleted")
+            raise Refusal(f"the run {self.receipt.run_id} was deleted")
         return run
 
     def _experiment_id(self) -> str:
@@ -120,7 +124,7 @@ class Delivery:
                 if (experiment := self._client.get_experiment_by_name(name)) is None:  # Else a rival was first.
                     raise
         if experiment.lifecycle_stage != "active":
-            raise LookupError(f"the experiment {name!r} was deleted")
+            raise Refusal(f"the experiment {name!r} was deleted")
         return str(experiment.experiment_id)
 
     def _find_or_create(self) -> Any:
@@ -155,8 +159,8 @@ class Delivery:
         log = self._scan.about.get("parent_log")
         if log is None or self._parent_id() is not None or not Path(log).exists():
             return False
-        parent = read_run(log)
-        return parent.status == "running" and parent.tracking_uri == self.receipt.store
+        parent = Scan(Path(log), quiet=True).advance()
+        return parent.status() == "running" and parent.about.get("tracking_uri") == self.receipt.store
 
     def _parent_id(self) -> str | None:
         about = self._scan.about
@@ -260,7 +264,7 @@ class Delivery:
             config, plot = Path(scratch, "config.json"), Path(scratch, "overview.png")
             if scan.params:
                 config.write_text(_json(scan.params, orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE), "utf-8")
-            if scan.first_steps and importlib.util.find_spec("matplotlib") is not None:
+            if scan.first_steps and self.receipt.mark and importlib.util.find_spec("matplotlib") is not None:
                 self._plot(plot)
             for file in (config, plot):
                 if file.exists() and file.name not in scan.artifacts:

@@ -21,7 +21,7 @@ import psutil
 import oscilloscope as osc
 from reporters import _sqlite
 from reporters._credentials import public_uri, scrubbed
-from reporters._delivery import Delivery
+from reporters._delivery import Delivery, Refusal
 from reporters._points import BATCH
 from reporters._receipt import receipts_path
 from reporters._scan import Scan
@@ -48,7 +48,7 @@ def _is_refusal(error: Exception) -> bool:
     """Whether waiting cannot help."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     code = getattr(error, "error_code", None)
-    return code in _REFUSALS or status in (400, 401, 403, 413) or isinstance(error, LookupError | ImportError)
+    return code in _REFUSALS or status in (400, 401, 403, 413) or isinstance(error, Refusal | ImportError)
 
 
 class Feeder:
@@ -59,10 +59,10 @@ class Feeder:
         self._store = public_uri(job["uri"])
         self._wake = threading.Event()
         self._finishing: bool = job["finish"]
-        self._orphaned = False
+        self._orphaned = self._hung_up = False
         self._progressed = time.monotonic()
         self._local_until = 0.0
-        self._uploading = False
+        self._uploading = self._opened_before = False
         self._saying = threading.Lock()
         self._user_timeout = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT")
 
@@ -92,15 +92,17 @@ class Feeder:
         for line in sys.stdin.buffer:
             self._finishing |= "finish" in orjson.loads(line)
             self._wake.set()
+        self._hung_up = True
 
     def _watch(self) -> None:
         """Vouches for slow work, and sees to it that a feeder whose parent was killed does not live on."""
-        parent, process, read = os.getppid(), psutil.Process(), 0
+        parent, process, read = self._job["parent"] if os.name == "posix" else os.getppid(), psutil.Process(), 0
         while True:
             before, read = read, getattr(getattr(process, "io_counters", tuple)(), "read_chars", 0)
             if time.monotonic() < self._local_until or (self._uploading and read - before > 2**14):
                 self._say(progress=True)
-            if not self._orphaned and (os.getppid() != parent or not psutil.pid_exists(self._job["parent"])):
+            # A child that the parent forked keeps the pipe open.
+            if not self._orphaned and (self._hung_up or os.getppid() != parent):
                 self._orphaned = self._finishing = True
                 self._progressed = time.monotonic()
                 self._wake.set()
@@ -119,6 +121,8 @@ class Feeder:
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0.2)
                 return
+            if self._job["sync"] and self._scan.advance().status() == "running":
+                raise Refusal("the run is still training, and delivers itself")
             before, changed = changed, receipts.exists() and receipts.stat().st_mtime_ns
             problem = {"trouble": "another process is delivering this run"} if self._finishing else {}
             self._say(progress=before != changed, **problem)
@@ -139,7 +143,9 @@ class Feeder:
     def _connect(self, mlflow: Any) -> Any:
         if (file := sqlite_file(self._job["uri"])) is None:
             return mlflow.MlflowClient(self._job["uri"])
-        with self._local():
+        # Only once, or a store that always fails would pass for one that is always making progress.
+        with contextlib.nullcontext() if self._opened_before else self._local():
+            self._opened_before = True
             _sqlite.prepare(file)
             return mlflow.MlflowClient(self._job["uri"])
 
@@ -161,7 +167,9 @@ class Feeder:
                 self._say(waiting=delivery.points.waiting())
                 if not attached or delivery.was_rewound:
                     self._limit_requests(failures)
+                    known = delivery.receipt.run_id
                     delivery.attach()
+                    self._say(progress=delivery.receipt.run_id != known)
                     attached = True
                 self._say(run_id=delivery.receipt.run_id, seen=scan.offset)
                 more = self._deliver_some(delivery, finishing)
@@ -219,5 +227,8 @@ def main() -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # MLflow prints links.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
-    Feeder(orjson.loads(sys.stdin.buffer.readline()), answers).run()
+    os.environ.pop("MLFLOW_ENABLE_ASYNC_LOGGING", None)
+    job = orjson.loads(sys.stdin.buffer.readline())
+    os.environ["MLFLOW_TRACKING_URI"] = job["uri"]  # Some artifact stores look here, whatever their client was told.
+    Feeder(job, answers).run()
     os._exit(0)  # The listening thread holds standard input, which an orderly exit would wait for.

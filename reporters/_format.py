@@ -24,6 +24,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "dropped": {"count": int},
     "end": {"status": str},
 }
+_START_TEXTS = ("id", "name", "experiment", "experiment_id", "tracking_uri", "parent_run_id", "parent_log")
+_OPTIONAL_IN_START = {"step": int, "tags": dict, "mlflow_run_id": str} | dict.fromkeys(_START_TEXTS, str)
 
 
 class NewerFormat(ValueError):
@@ -85,18 +87,24 @@ def parse(line: bytes) -> Record | None:
                 f"is in format {record['format']}, and this release reads up to {VERSION}. Upgrade oscilloscope-metrics"
             )
         kind = record["kind"]
-        if type(kind) is not str or type(record["time"]) not in (float, int):
+        if type(record["time"]) not in (float, int):
             return None
-        for field, cls in _FIELDS.get(kind, {}).items():
+        for field, cls in _FIELDS[kind].items():
             if type(record[field]) is not cls:
                 return None
+        if kind == "start":
+            for field, cls in _OPTIONAL_IN_START.items():
+                if record.get(field) is not None and type(record[field]) is not cls:
+                    return None
+        if not 0 <= (record.get("step") or 0) < 2**63:
+            return None
         if kind != "values":
             return dict(decode(record))
         values = record["values"]
         for name, value in values.items():
             if type(value) is dict:
                 values[name] = decode(value)
-        return record if 0 <= record["step"] < 2**63 else None
+        return record
     except NewerFormat:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):

@@ -1,5 +1,6 @@
 """Reporting to MLflow from outside a run of our own, and delivering a run afterwards."""
 
+import re
 import sys
 from collections.abc import Mapping
 from types import TracebackType
@@ -9,10 +10,12 @@ import oscilloscope as osc
 from reporters._credentials import public_uri
 from reporters._files import PathLike
 from reporters._format import LOG_NAME
-from reporters._read import read_run
+from reporters._read import find_log
+from reporters._receipt import latest_receipt
 from reporters._replica import Replica
 from reporters._run import DEFAULT_TIMEOUT, Run, Target, enclosing_run, new_directory, open_run
-from reporters._stores import as_uri, require_mlflow, store_for_sync
+from reporters._scan import Scan
+from reporters._stores import as_uri, is_mlflows_own, require_mlflow, store_for_sync
 from reporters._writer import Silent
 
 
@@ -22,9 +25,9 @@ def _is_meant(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bo
     return same_store and (run_id is None or (run._replica is not None and run._replica.run_id == run_id))
 
 
-def _active_run_id() -> str | None:
+def _active_run_id(tracking_uri: PathLike | None) -> str | None:
     mlflow = sys.modules.get("mlflow")
-    active = None if mlflow is None else mlflow.active_run()
+    active = mlflow.active_run() if mlflow is not None and is_mlflows_own(tracking_uri) else None
     return None if active is None else str(active.info.run_id)
 
 
@@ -47,9 +50,7 @@ class MLflowReporter(osc.ForwardingReporter):
         *,
         mlflow_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if run_id is not None and (
-            not isinstance(run_id, str) or not run_id.replace("-", "").replace("_", "").isalnum()
-        ):
+        if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w-]+", run_id)):
             raise ValueError("run_id must be the id of an MLflow run. A store is given as tracking_uri.")
         target, run = Target(tracking_uri, mlflow_timeout), enclosing_run()
         self._owns_run = run is None or not _is_meant(run, run_id, tracking_uri)
@@ -57,7 +58,7 @@ class MLflowReporter(osc.ForwardingReporter):
             require_mlflow("MLflowReporter")
             directory = new_directory("mlflow")
             if osc.current_process().is_chief:
-                run = open_run(directory, None, {"mlflow_run_id": run_id or _active_run_id()}, target)
+                run = open_run(directory, None, {"mlflow_run_id": run_id or _active_run_id(tracking_uri)}, target)
             else:
                 run = Run(directory / LOG_NAME, Silent(None))
         self._run = run
@@ -101,9 +102,11 @@ def sync(directory: PathLike, tracking_uri: PathLike | None = None, *, mlflow_ti
     Raises:
         ConnectionError: Some of the run could not be delivered. The message says how much, and why.
     """
-    target, log = Target(tracking_uri, mlflow_timeout), read_run(directory)
+    target, log = Target(tracking_uri, mlflow_timeout), find_log(directory)
+    own, receipt = Scan(log).advance().about.get("tracking_uri"), latest_receipt(log)
     require_mlflow("sync")
-    replica = Replica(log.path, store_for_sync(tracking_uri, log.tracking_uri), target.timeout, urgent=True)
+    uri = store_for_sync(tracking_uri, own or (receipt.store if receipt else None))
+    replica = Replica(log, uri, target.timeout, catching_up=True)
     if left := replica.finish():
         raise ConnectionError(left)
     return str(replica.run_id)

@@ -35,6 +35,8 @@ class Points:
         mark: The digest of the last line whose points were all confirmed.
     """
 
+    mark: str | None
+
     def __init__(self, scan: Scan, mark: str | None, warn: Callable[[str], None]) -> None:
         self._scan = scan
         self._warn = warn
@@ -50,7 +52,7 @@ class Points:
         self._waiting = self._counted = 0
 
     def _restart(self) -> None:
-        self.mark: str | None = None
+        self.mark = None
         self._offset = 0
         self._keys = Keys()
         self._last: dict[str, tuple[int, str]] = {}

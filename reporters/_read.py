@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import oscilloscope as osc
 from reporters._files import PathLike, local_path
 from reporters._format import LOG_NAME
-from reporters._receipt import read_receipts
+from reporters._receipt import latest_receipt
 from reporters._scan import Scan
 
 
@@ -130,14 +130,14 @@ class RunLog:
     @property
     def mlflow_run_id(self) -> str | None:
         """The MLflow run most recently fed from this log."""
-        receipts = read_receipts(self.path)
-        return receipts[-1].run_id if receipts else None
+        receipt = latest_receipt(self.path)
+        return receipt.run_id if receipt else None
 
     @property
     def tracking_uri(self) -> str | None:
         """The MLflow store most recently fed, or else the one that the run was meant for. It has no credentials."""
-        receipts = read_receipts(self.path)
-        return receipts[-1].store if receipts else self._scan.about.get("tracking_uri")
+        receipt = latest_receipt(self.path)
+        return receipt.store if receipt else self._scan.about.get("tracking_uri")
 
     def refresh(self) -> list[dict[str, Any]]:
         """Takes in what a live run has appended since, and returns those records with their values decoded."""

@@ -52,6 +52,11 @@ def read_receipts(log: Path) -> list[Receipt]:
         return []
 
 
+def latest_receipt(log: Path) -> Receipt | None:
+    """Of the store most recently fed. One that never answered, as after a slip in its URI, does not count."""
+    return next((receipt for receipt in read_receipts(log)[::-1] if receipt.run_id or receipt.previous), None)
+
+
 def receipt_for(log: Path, store: str) -> Receipt:
     return next((receipt for receipt in read_receipts(log) if receipt.store == store), Receipt(store))
 

@@ -6,6 +6,7 @@ retry settings are process-wide, and only a process can be ended in the middle o
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -33,12 +34,15 @@ class Replica:
         run_id: The MLflow run, once it is known.
     """
 
-    def __init__(self, log: Path, uri: str, timeout: float, *, urgent: bool = False) -> None:
+    _process: "subprocess.Popen[bytes]"
+    _unread: bytes
+
+    def __init__(self, log: Path, uri: str, timeout: float, *, catching_up: bool = False) -> None:
         self.store = public_uri(uri)
         self.run_id: str | None = None
         self._log = log
         self._timeout = timeout
-        self._job = {"log": str(log), "uri": uri, "timeout": timeout, "parent": os.getpid()}
+        self._job = {"log": str(log), "uri": uri, "timeout": timeout, "parent": os.getpid(), "sync": catching_up}
         self._cwd = os.getcwd()
         self._environment = dict(os.environ)
         self._seen = 0
@@ -46,7 +50,7 @@ class Replica:
         self._problem: str | None = None
         self._said: set[str] = set()
         self._done = self._over = False
-        self._finishing = self._urgent = urgent
+        self._finishing = self._urgent = catching_up
         self._starts = 0
         self._start()
 
@@ -93,7 +97,7 @@ class Replica:
             while not self._over and not self._stalled(began):
                 time.sleep(_POLL)
                 self.idle()
-                if time.monotonic() - shown > _PROGRESS_EVERY and not self._over:
+                if time.monotonic() - shown > max(_PROGRESS_EVERY, (shown - began) / 10) and not self._over:
                     shown = time.monotonic()
                     self._show_progress()
                     self._replace_if_starved()
@@ -111,8 +115,6 @@ class Replica:
             logging.warning("%s Nothing is lost; to deliver it, run: %s", left, self._sync_command())
 
     def _sync_command(self) -> str:
-        import shlex
-
         return f"oscilloscope sync {shlex.quote(str(self._log.parent))}"
 
     def _start(self) -> None:
@@ -126,7 +128,7 @@ class Replica:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # MLflow's own messages repeat the URI, credentials and all.
             bufsize=0,
-            cwd=self._cwd,
+            cwd=self._cwd if os.path.isdir(self._cwd) else None,
             env=self._environment | {"OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"},
             process_group=0 if os.name == "posix" else None,  # Ctrl-C is for the training process.
         )

@@ -21,7 +21,7 @@ from reporters._params import flatten, storable
 from reporters._replica import Replica
 from reporters._resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
 from reporters._scan import Scan
-from reporters._stores import as_uri, require_mlflow, store_for_run
+from reporters._stores import as_uri, is_mlflows_own, require_mlflow, store_for_run
 from reporters._writer import Silent, Writer
 
 ARTIFACTS = "artifacts"
@@ -33,10 +33,11 @@ _started: list[tuple[threading.Thread, "Run"]] = []
 
 @dataclasses.dataclass
 class Target:
-    """Where a run's replica goes, and how many seconds without progress `close` waits for it."""
+    """Where a run's replica goes, how many seconds without progress `close` waits for it, and whether it is fed."""
 
     tracking_uri: PathLike | None
     timeout: float
+    fed: bool = True
 
     def __post_init__(self) -> None:
         if self.tracking_uri is not None:
@@ -120,7 +121,7 @@ def new_directory(name: str | None) -> Path:
     return Path("runs", "-".join(filter(None, parts))).absolute()
 
 
-def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any], target: Target | None) -> Run:
+def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any], target: Target) -> Run:
     """Opens the run that this process writes."""
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"The run directory {directory} is a file.")
@@ -133,22 +134,23 @@ def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any],
         fields["tags"] = before.about.get("tags", {}) | about.get("tags", {})
         if not fields.get("experiment") and not before.about.get("experiment"):
             fields["experiment"] = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-            fields["experiment_id"] = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it.
-        if target:
+            if is_mlflows_own(target.tracking_uri):
+                fields["experiment_id"] = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it.
+        if target.fed or target.tracking_uri is not None:
             uri = store_for_run(target.tracking_uri, before.about.get("tracking_uri"))
             fields["tracking_uri"] = public_uri(uri)
         return {key: value for key, value in fields.items() if value}
 
     writer = open_log(log, resume_from, describe)
     try:
-        writer.companion = Replica(log, uri, target.timeout) if target else None
+        writer.companion = Replica(log, uri, target.timeout) if target.fed else None
     except BaseException:
         writer.abandon()
         raise
     return Run(log, writer, writer.companion)
 
 
-def _as_label(text: Any, what: str) -> str | None:
+def _as_label(text: str | None, what: str) -> str | None:
     if text is not None:
         if not isinstance(text, str):
             raise TypeError(f"{what} must be a string, not {text!r}.")
@@ -195,7 +197,7 @@ def start_run(
         per_worker: Whether every process of a job keeps a run of its own, in `directory/worker-<rank>`.
         mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
     """
-    resume_from, target = as_resume_from(resume_from), Target(tracking_uri, mlflow_timeout)
+    resume_from, target = as_resume_from(resume_from), Target(tracking_uri, mlflow_timeout, mlflow)
     if directory is None and resume_from not in (None, 0):
         raise ValueError("resume_from needs the directory of the run to resume.")
     about: dict[str, Any] = {
@@ -215,11 +217,11 @@ def start_run(
         about["tags"] |= {"oscilloscope.rank": str(process.rank), "oscilloscope.world_size": str(process.world_size)}
         with in_turn(root):
             last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
-            run = open_run(root / worker, resume_from if last is None else last, about, target if mlflow else None)
+            run = open_run(root / worker, resume_from if last is None else last, about, target)
         run.per_worker = True
     elif process.is_chief:
         with in_turn(root):
-            run = open_run(root, resume_from, about, target if mlflow else None)
+            run = open_run(root, resume_from, about, target)
     else:
         run = Run(root / LOG_NAME, Silent(step_of_bystander(root / LOG_NAME, resume_from)))
     if settings:

@@ -22,8 +22,8 @@ def lines(path: Path, start: int, stop: float = math.inf) -> Iterator[tuple[int,
     with open(path, "rb") as file:
         file.seek(start)
         while start < stop and (line := file.readline()):
-            start += len(line)
             whole = line.endswith(b"\n")
+            start += len(line if whole else line.rstrip(b"\0"))
             yield start, line.removeprefix(codecs.BOM_UTF8).strip(_PADDING), whole
             if not whole:
                 return  # A writer is in the middle of it, and what follows is no new line.

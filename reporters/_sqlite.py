@@ -15,10 +15,14 @@ _QUIET_SECONDS = 15
 
 def _is_complete(file: Path) -> bool:
     """MLflow adds its default experiment once the schema is whole."""
+    if not file.exists():
+        return False
     try:
-        with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=30)) as database:
+        with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=5)) as database:
             return database.execute("SELECT 1 FROM experiments LIMIT 1").fetchone() is not None
-    except sqlite3.Error:
+    except sqlite3.Error as error:
+        if "no such table" not in str(error):
+            raise  # MLflow would retry a locked or foreign file for minutes.
         return False
 
 

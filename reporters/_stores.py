@@ -44,6 +44,11 @@ def store_for_run(given: PathLike | None, earlier: str | None = None) -> str:
     return as_uri(given or os.environ.get("MLFLOW_TRACKING_URI") or earlier or _default())
 
 
+def is_mlflows_own(given: PathLike | None) -> bool:
+    """Whether this is the store of MLflow's fluent calls, to which its active run and experiment belong."""
+    return given is None or public_uri(as_uri(given)) == public_uri(store_for_run(None))
+
+
 def store_for_sync(given: PathLike | None, earlier: str | None) -> str:
     """A run goes on to the store that it had. The URI that MLflow is set to may bring the credentials for it."""
     uri = store_for_run(given, earlier)

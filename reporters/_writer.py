@@ -112,7 +112,7 @@ class Writer(osc.Reporter):
         self._file.sync()
 
     def close(self) -> None:
-        self.idle()
+        self._add_notes()
         self._add("end", status=self._status)
         try:
             self._file.close()
