@@ -84,7 +84,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         elif fit in function.fits:
             function.withdraw()
             raise RuntimeError(
-                f"fit did not call model.train_function, so KerasCallback cannot count steps in Keras {keras.__version__}."
+                f"In Keras {keras.__version__}, fit does not call model.train_function, so steps cannot be counted."
             )
         elif function.runner is not fit.runner:
             fit.switch(function.runner)

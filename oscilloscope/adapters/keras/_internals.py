@@ -115,7 +115,7 @@ def unstacked_batches(execution: Any) -> list[Any] | None:
 def has_seeded_trace(function: Callable[..., Any]) -> bool:
     """Whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
-    traces = getattr(getattr(step, "__wrapped__", None), "_list_all_concrete_functions", list)()
+    traces: list[Any] = getattr(getattr(step, "__wrapped__", None), "_list_all_concrete_functions", list)()
     for trace in traces:
         graph = trace.graph.as_graph_def()
         for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)):

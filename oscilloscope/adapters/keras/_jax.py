@@ -39,12 +39,12 @@ class _Outlet:
         return {key: self._refs[key][...] for key in self._written}
 
 
-@jax.jit
+@arrays.jit
 def _split_off_last(stacked: Any) -> tuple[Any, Any]:
     return jax.tree.map(lambda x: x[:-1], stacked), jax.tree.map(lambda x: x[-1], stacked)
 
 
-@jax.jit
+@arrays.jit
 def _unstack(stacked: Any) -> list[Any]:
     return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(jax.tree.leaves(stacked)[0]))]
 

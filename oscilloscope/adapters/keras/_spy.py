@@ -40,8 +40,8 @@ class Outlet(Protocol):
 class _Notes:
     outlet: Outlet
     seen: Seen = dataclasses.field(default_factory=dict)
-    # By the id of a running mean: the values that it was given, and its results.
-    tracked: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    # The values that each running mean was given, and the results that metrics gave.
+    tracked: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     results: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     # Losses whose meaning under a strategy is known: a replica's share of the total, or its own mean.
     shares: list[Any] = dataclasses.field(default_factory=list)
@@ -64,7 +64,6 @@ class Spy:
         self._local = threading.local()
         self._users = 0
         self._shadows = contextlib.ExitStack()
-        self._means: list[Any] = []
         self.before_apply: Callable[[], None] = lambda: None
 
     def watch(self, step: Callable[[], Any], logs_of: Callable[[Any], Any], outlet: Outlet) -> tuple[Any, Seen]:
@@ -83,7 +82,7 @@ class Spy:
             seen = {key: value for key, value in seen.items() if not key.startswith(GRADS)}
         if (loss := self._loss(notes, logs_of(result))) is not None and TRACKED not in carried:
             seen["loss"] = loss
-        elif notes.tracked.keys() & {id(mean) for mean in self._means if mean.name == "loss"}:
+        elif any(mean.name == "loss" for mean in notes.tracked):
             seen.pop("loss", None)
         return result, seen
 
@@ -102,56 +101,64 @@ class Spy:
 
     def _install(self) -> None:
         model = self._model
-        self._means = [metric for metric in model.metrics if type(metric) is keras.metrics.Mean]
-        for mean in dict.fromkeys(self._means):
-            self._shadow(mean, "update_state", self._update_state)
-            self._shadow(mean, "result", self._result)
-        if self._replicas > 1:
-            self._shadow(model, "compute_loss", self._compute_loss)
+        # On the class, since a step may use a running mean that the model does not list.
+        self._shadow(keras.metrics.Mean, "update_state", self._update_state)
+        self._shadow(keras.metrics.Mean, "result", self._result)
+        for metric in dict.fromkeys(model.metrics):
+            if type(metric).result is not keras.metrics.Mean.result:
+                self._shadow(metric, "result", self._result)
+        self._shadow(model, "compute_loss", self._compute_loss)
         if isinstance(getattr(model, "optimizer", None), keras.Optimizer):
             self._shadow(model.optimizer, "apply", self._apply)
             self._shadow(model.optimizer, "stateless_apply", self._stateless_apply)
 
     def _shadow(self, target: Any, name: str, handler: Callable[..., Any]) -> None:
+        """`handler` gets the notes, the call to make, the object, and the arguments."""
         if (original := getattr(target, name, None)) is None:
             return
+        bound = () if isinstance(target, type) else (target,)
 
         def method(*args: Any, **kwargs: Any) -> Any:
             notes = getattr(self._local, "notes", None)
             if notes is None or notes.applying:
                 return original(*args, **kwargs)
-            return handler(notes, target, lambda: original(*args, **kwargs), *args, **kwargs)
+            return handler(notes, lambda: original(*args, **kwargs), *bound, *args, **kwargs)
 
-        self._shadows.enter_context(_internals.shadowed(target, **{name: _unconverted(method)}))
+        if bound:
+            self._shadows.enter_context(_internals.shadowed(target, **{name: _unconverted(method)}))
+        else:
+            self._shadows.callback(setattr, target, name, original)
+            setattr(target, name, _unconverted(method))
 
-    def _update_state(self, notes: _Notes, mean: Any, call: Any, values: Any, sample_weight: Any = None) -> Any:
+    def _update_state(self, notes: _Notes, call: Any, mean: Any, values: Any, sample_weight: Any = None) -> Any:
         plain = sample_weight is None or not len(getattr(sample_weight, "shape", ()))
         if not notes.outlet.is_nested():
-            notes.tracked.setdefault(id(mean), []).append(values if plain else None)
+            notes.tracked.setdefault(mean, []).append(values if plain else None)
             if _internals.called_by("train_step", within=4):
                 notes.means.append(values)
         elif not (mean.name == "loss" and plain and notes.outlet.write({"loss": _scalar(values)}, TRACKED)):
-            notes.tracked.setdefault(id(mean), []).append(None)
+            notes.tracked.setdefault(mean, []).append(None)
         return call()
 
-    def _result(self, notes: _Notes, mean: Any, call: Any) -> Any:
+    def _result(self, notes: _Notes, call: Any, mean: Any) -> Any:
         notes.results.append((mean, call()))
         return notes.results[-1][1]
 
-    def _compute_loss(self, notes: _Notes, model: Any, call: Any, *_: Any, **__: Any) -> Any:
+    def _compute_loss(self, notes: _Notes, call: Any, model: Any, *_: Any, **__: Any) -> Any:
         notes.shares.append(call())
         return notes.shares[-1]
 
     def _loss(self, notes: _Notes, logs: Any) -> Any:
         shown = logs.get("loss") if isinstance(logs, Mapping) else None
         means = [mean for mean, result in notes.results if result is shown]
-        means = means or [mean for mean in self._means if mean.name == "loss" and id(mean) in notes.tracked]
-        if len(set(map(id, means))) == 1:
-            values = notes.tracked.get(id(means[0]), [])
+        if means or (means := [mean for mean in notes.tracked if mean.name == "loss"]):
+            values = notes.tracked.get(means[0], []) if len(set(means)) == 1 else []
         else:
-            # A step that is compiled on its own hides its running means once it is traced.
-            is_own = not notes.results and not means and not hasattr(self._model.train_step, "get_concrete_function")
-            values = [shown] if is_own else []
+            # It may be made of running means. A step that is compiled on its own hides them once it is traced.
+            in_doubt = hasattr(self._model.train_step, "get_concrete_function") or any(
+                type(mean) is keras.metrics.Mean and mean in notes.tracked for mean, _ in notes.results
+            )
+            values = [shown] if not in_doubt or any(shown is share for share in notes.shares) else []
         if len(values) != 1 or values[0] is None:
             return None
         [value] = values
@@ -165,13 +172,13 @@ class Spy:
         )
         return None
 
-    def _apply(self, notes: _Notes, optimizer: Any, call: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    def _apply(self, notes: _Notes, call: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
         self.before_apply()
         self._note_gradients(notes, optimizer, grads, trainable_variables)
         return self._unwatched(notes, call)
 
     def _stateless_apply(
-        self, notes: _Notes, optimizer: Any, call: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+        self, notes: _Notes, call: Any, optimizer: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
         with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=False))):
             self._note_gradients(notes, optimizer, grads, None)

@@ -171,7 +171,8 @@ class TensorFlowRunner(_Uncaptured):
     def _advance(self, iterator: Any, limit: int, with_updates: bool) -> tuple[int, Batch]:
         """Runs up to `limit` batches. Returns how many there were, and the last."""
         traces, start = self._traces, time.perf_counter()
-        count, output, data, before = 0, (None, ()), None, {}
+        output: Any = None
+        count, data, before = 0, None, {}
         if self.model.steps_per_execution > 1 and not self._eager:
             limit = tf.constant(limit)
             if with_updates:
