@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import orjson
+
 from oscilloscope.cli._runs import open_run
 from reporters._console_text import literal
 from reporters._credentials import public_uri, scrubbed
@@ -19,6 +21,8 @@ from reporters._stores import require_mlflow, sqlite_file, store_for_sync
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5100)
+# Without this, the dashboard opens in its mode for language-model applications.
+_FOR_TRAINING = "?workflowType=machine_learning"
 # Background jobs would take a dozen more processes, and the other two reach out to the internet.
 _LIGHT = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -111,13 +115,12 @@ def _get(port: int, path: str) -> bytes | None:
 
 
 def _page_of(port: int, run_id: str | None) -> str:
-    """The charts of a run, if the store has it."""
-    import orjson
-
+    """The charts of a run, if the store has it, or else the list of experiments."""
     answer = run_id and run_id.isalnum() and _get(port, f"/api/2.0/mlflow/runs/get?run_id={run_id}")
     if not answer:
-        return ""
-    return f"#/experiments/{orjson.loads(answer)['run']['info']['experiment_id']}/runs/{run_id}/model-metrics"
+        return f"#/experiments{_FOR_TRAINING}"
+    experiment = orjson.loads(answer)["run"]["info"]["experiment_id"]
+    return f"#/experiments/{experiment}/runs/{run_id}/model-metrics{_FOR_TRAINING}"
 
 
 def _stop(server: "subprocess.Popen[bytes]") -> None:
