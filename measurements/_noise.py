@@ -29,7 +29,8 @@ class _Scatter:
         self.ops = ops = objective.ops
         self.objective = objective
         self.layers = layers
-        self._size = example_count(objective.batch, "Per-example gradients need one row for each example.")
+        found = arrays.leaves(objective.batch, strict=True)
+        self._size = example_count(found, "Per-example gradients need one row for each example.")
         self._chunk = max(1, min(chunk_size, self._size)) if isinstance(self._size, int) else chunk_size
         self.count = as_type(ops, self._size, objective.zero[0])
         # A pass of its own: subtracting g from sums of squares afterwards would lose a small scatter to rounding.

@@ -12,7 +12,7 @@ from measurements._health import norm, update_ratio, value
 from measurements._rates import examples_per_second, steps_per_second
 
 
-def _if_supplied(name: str, measurement: Measurement, *keys: str) -> Measurement:
+def _if_supplied(name: str, measurement: Measurement, keys: list[str]) -> Measurement:
     """Records nothing, and says so once, when the loop does not supply the entries."""
 
     @functools.cache
@@ -49,14 +49,14 @@ def add_starter_set(
         per_layer: Whether the norms and the ratio are given for each array.
         batch_size: If given, "examples_per_second" is added too.
     """
-    optional = {
-        "loss": (value("loss"), "loss"),
-        "learning_rate": (value("learning_rate"), "learning_rate"),
-        "grad_norm": (norm("grads", per_layer), "grads"),
-        "param_norm": (norm("params", per_layer), "params"),
-        "update_ratio": (update_ratio(per_layer=per_layer), "updates", "params"),
-    }
-    panel: dict[str, Any] = {name: _if_supplied(name, *rest) for name, rest in optional.items()}
+    optional = [
+        ("loss", value("loss"), ["loss"]),
+        ("learning_rate", value("learning_rate"), ["learning_rate"]),
+        ("grad_norm", norm("grads", per_layer), ["grads"]),
+        ("param_norm", norm("params", per_layer), ["params"]),
+        ("update_ratio", update_ratio(per_layer=per_layer), ["updates", "params"]),
+    ]
+    panel: dict[str, Any] = {name: _if_supplied(name, function, keys) for name, function, keys in optional}
     panel["steps_per_second"] = steps_per_second()
     if batch_size is not None:
         panel["examples_per_second"] = examples_per_second(batch_size)

@@ -89,7 +89,7 @@ class GraphFunction:
 
 
 @functools.cache
-def _is_variable(cls: type) -> bool:
+def _is_variable(cls: Any) -> bool:
     return issubclass(cls, sys.modules["tensorflow"].Variable)
 
 

@@ -55,7 +55,10 @@ def _holds_numbers(dtype: Any) -> bool:
 
 def is_numeric(x: Any) -> bool:
     """Whether `x` is an array of numbers or booleans, and not one of strings or random keys."""
-    return kind(x) is not None and _holds_numbers(unwrap(x).dtype)
+    found = kind(x)
+    if found == "variable":
+        return is_numeric(unwrap(x))
+    return found is not None and _holds_numbers(x.dtype)
 
 
 def unwrap(x: Any) -> Any:

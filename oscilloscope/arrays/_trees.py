@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from oscilloscope.arrays._kinds import is_array, kind, unwrap
+from oscilloscope.arrays._kinds import is_a, is_array, kind, unwrap
 
 # How to rebuild a container: a function, and the hashable argument that it takes before the children.
 _Recipe = tuple[Callable[[Any, list[Any]], Any], Any]
@@ -71,21 +71,33 @@ def _open(node: Any) -> _Opened | None:
     return None
 
 
-def _walk(node: Any, path: str, found: dict[str, Any]) -> None:
-    opened = _open(node)
-    if opened is not None:
-        for key, child in zip(opened[0], opened[1], strict=True):
-            _walk(child, f"{path}/{key}" if path else str(key), found)
-    elif is_array(node):
+def _walk(node: Any, path: str, found: dict[str, Any], strict: bool) -> None:
+    # This runs for every leaf of every measurement, so the usual cases come first.
+    if type(node) is dict:
+        pairs: Any = node.items()
+    elif (own := kind(node)) and (own != "numpy" or node.dtype != object):
         if path in found:
             raise ValueError(f"Two leaves of the tree have the path {path!r}. Rename one of them.")
-        found[path] = unwrap(node)
+        found[path] = unwrap(node) if own == "variable" else node
+        return
+    elif strict and (is_a(node, "tensorflow", "RaggedTensor") or is_a(node, "jax.experimental.sparse", "JAXSparse")):
+        raise TypeError(f"The {type(node).__name__} at {path!r} is not supported here. Make it dense first.")
+    elif opened := _open(node):
+        pairs = zip(opened[0], opened[1], strict=True)
+    else:
+        return
+    for key, child in pairs:
+        _walk(child, f"{path}/{key}" if path else str(key), found, strict)
 
 
-def leaves(tree: Any) -> dict[str, Any]:
-    """The arrays of a tree by "/"-joined path. None and other leaves are left out; a lone array has path ""."""
+def leaves(tree: Any, *, strict: bool = False) -> dict[str, Any]:
+    """The arrays of a tree by "/"-joined path. None and other leaves are left out; a lone array has path "".
+
+    With `strict`, a ragged tensor or a sparse JAX array is an error. Otherwise the first is left out, and the second
+    gives its data and its indices.
+    """
     found: dict[str, Any] = {}
-    _walk(tree, "", found)
+    _walk(tree, "", found, strict)
     return found
 
 
@@ -146,8 +158,12 @@ def _fill(node: Any, arrays: Iterator[Any]) -> Any:
 
 
 def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any]) -> Any:
+    own = kind(node)
+    if (own == "jax" or own == "tensorflow") and take(node):
+        taken.append(node)
+        return None
     opened = _open(node)
-    if opened is None and kind(node) == "variable":
+    if opened is None and own == "variable":
         opened = _open_registered(node)  # Flax's modules need their boxes back.
     if opened is not None:
         return opened[2], tuple([_strip(child, take, taken) for child in opened[1]])
@@ -163,8 +179,16 @@ def split(tree: Any, take: Callable[[Any], bool] = is_array) -> tuple[list[Any],
     return taken, Skeleton(_strip(tree, take, taken))
 
 
+def _in_order_of(tree: Any, other: Any) -> list[Any]:
+    """The arrays of `other`, matched by path: JAX sorts the keys of a dict, and others do not."""
+    ours, theirs = leaves(tree), leaves(other)
+    if unmatched := ours.keys() ^ theirs.keys():
+        raise ValueError(f"The trees have different paths: only one has arrays at {sorted(unmatched)}.")
+    return [theirs[path] for path in ours]
+
+
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to each array of `tree` and its counterparts in `others`; other leaves stay."""
     first, skeleton = split(tree)
-    rest = [split(other)[0] for other in others]
+    rest = [_in_order_of(tree, other) for other in others]
     return skeleton.fill([function(*group) for group in zip(first, *rest, strict=True)])

@@ -108,6 +108,25 @@ def test_under_each_adapter(train):
     assert memory.store["steps"][0]["value"] > 0
 
 
+def test_each_member_of_a_population_gets_its_own_value():
+    import jax
+
+    from oscilloscope.adapters.jax import instrument
+
+    memory = reporters.MemoryReporter().stepped()
+    scope = osc.MetricCallback(STATIC, reporter=memory)
+    cases = {name: case for name, case in problem.cases().items() if name in ("sharpness", "norm_test", "histogram")}
+    for name, case in cases.items():
+        scope.add_measurement(name, osc.at(problem.STEPS), case.measurement)
+    state = {key: problem.STATES[-1][key] for key in ("params", "batch")}
+    both = jax.tree.map(lambda x: jax.numpy.stack([2 * x, x]), state)
+    step = instrument(lambda carry: (carry, carry), scope, population=["other", "ours"], start_step=problem.STEPS - 1)
+    step(both)
+    for name, case in cases.items():
+        problem.check(memory.store, f"{name}/ours", case.expected)
+    assert memory.store["sharpness/other"][0]["value"] > 2 * cases["sharpness"].expected
+
+
 @pytest.mark.parametrize("name", measurements.__all__)
 def test_the_docstring_gives_formula_keys_and_cost(name):
     assert all(f"{part}: " in getattr(measurements, name).__doc__ for part in ("Formula", "Reads", "Cost"))

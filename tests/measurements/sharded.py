@@ -1,0 +1,43 @@
+"""Checks the built-ins on arrays split over two devices, and prints each kind of mesh that passed."""
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import measurements as m
+from tests.measurements import least_squares as problem
+from tests.measurements.helpers import once
+
+
+def reduce_all(x):
+    state = {"g": x}
+    histogram = m.histogram("g", bins=5)(state)
+    return m.norm("g")(state), m.nonfinite("g")(state), m.summary("g")(state)["std"], histogram.counts
+
+
+def main():
+    x = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
+    cases = problem.cases()
+    for axis_type in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((2,), ("devices",), (axis_type,))
+        columns, rows = (NamedSharding(mesh, PartitionSpec(*spec)) for spec in ([None, "devices"], ["devices"]))
+        split = jax.device_put(x, columns)
+        program = jax.jit(reduce_all).lower(split).compile()
+        assert "all-reduce" in program.as_text()
+        assert "all-gather" not in program.as_text()
+        expected = [np.linalg.norm(x), 0, x.std(), *np.histogram(x, 5)[0]]
+        np.testing.assert_allclose(np.hstack(program(split)), expected, rtol=1e-5)
+
+        state = {"params": split, "batch": np.float32(3), "loss_fun": lambda w, c: c * (w**2).sum() / 2}
+        np.testing.assert_allclose(once(m.sharpness(iterations=3), state), 3, rtol=1e-5)
+
+        state = problem.STATES[-1] | {"loss_fun": problem.loss_fun, "batch": jax.device_put(problem.BATCHES[-1], rows)}
+        state["params"] = jax.device_put(state["params"], NamedSharding(mesh, PartitionSpec()))
+        with jax.set_mesh(mesh):
+            for name in ("sharpness", "norm_test"):
+                np.testing.assert_allclose(once(cases[name].measurement, state), cases[name].expected, rtol=1e-4)
+        print(axis_type.name)
+
+
+if __name__ == "__main__":
+    main()
