@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from oscilloscope._abandon import abandon_job_if_fatal
 from oscilloscope._alarm import Alarm
 from oscilloscope._checks import as_step
 from oscilloscope._combinators import ForwardingReporter
@@ -120,6 +121,7 @@ class Engine:
             watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
             self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due})
         if error is not None:
+            abandon_job_if_fatal()
             raise error
         return nest(due, {}) if due else None
 

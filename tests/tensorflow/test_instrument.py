@@ -60,11 +60,7 @@ def test_a_tf_function_keeps_its_options_and_python_control_flow():
         @tf.function(input_signature=SIGNATURE, jit_compile=True)
         def compiled_step(self, x, y):
             state = self.step(x, y)
-            if state["loss"] > 0:
-                sign = 1
-            else:
-                sign = -1
-            return state | {"sign": sign}
+            return state | {"sign": 1 if state["loss"] > 0 else -1}
 
     model, recorded = Model(W), Recorded().add_usual(osc.every(6))
     recorded.add("live", osc.at(1), lambda s: s["params"]["w"] is model.w and int(s["sign"]))
@@ -117,7 +113,9 @@ def test_the_random_stream_is_that_of_the_plain_step(options):
     def train(compile_step):
         tf.random.set_seed(3)
         line = Line(W)
-        run(compile_step(lambda x, y: line.step(x + tf.random.normal(tf.shape(x)), y)), XS, YS)
+        # XLA ignores the global seed, so there only a generator's stream repeats, with or without the library.
+        source = tf.random.Generator.from_seed(3) if "jit_compile" in options else tf.random
+        run(compile_step(lambda x, y: line.step(x + source.normal(tf.shape(x)), y)), XS, YS)
         return line.w.numpy().tolist()
 
     scope = Recorded().add_usual(osc.every(3)).scope
@@ -200,7 +198,7 @@ def test_misuse():
     scope = osc.MetricCallback()
     scope.add_measurement("m", osc.every(1), lambda s: s["x"])
     with pytest.raises(TypeError, match="use Probe"):
-        tf.function(instrument(dict, scope))()
+        tf.function(instrument(Line(W).step, scope))(XS[0], YS[0])
     with pytest.raises(TypeError, match="as a mapping"):
         instrument(lambda: tf.constant(1), scope)()
     with pytest.raises(TypeError, match="'m' is a tracer or symbolic tensor"):

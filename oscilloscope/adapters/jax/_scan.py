@@ -76,7 +76,7 @@ def _by_update(batches: Any, count: int) -> Any:
             "batches must be arrays stacked along a first axis of one length above 0, as for jax.lax.scan; their "
             f"first axes are {sorted(lengths)}. To loop over an iterator, use instrument."
         )
-    [(length,)] = lengths
+    length = len(jax.tree.leaves(batches)[0])
     if length % count:
         raise ValueError(f"{length} batches do not make whole updates of accumulation_steps={count}.")
     if count > 1:

@@ -41,7 +41,8 @@ class Replicas:
             )
         self._strategy = strategy
         self._named = dict(reduce) if isinstance(reduce, Mapping) else {}
-        self._reductions = {"batch": "concat"} | (self._named or dict.fromkeys(AVERAGED, reduce or "mean"))
+        chosen = reduce if isinstance(reduce, Mapping) else dict.fromkeys(AVERAGED, reduce)
+        self._reductions = {"batch": "concat", **chosen}
         for how in self._reductions.values():
             if how not in _REDUCTIONS:
                 raise ValueError(f"There is no reduction {how!r}. {suggestion(how, _REDUCTIONS)}")
