@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-quick lint bench
+
+demo: .venv/demo.installed
+	$(BIN)/oscilloscope demo
+
+test: .venv/dev.installed
+	$(BIN)/pytest -n 2 --dist loadscope
+
+test-quick: .venv/dev.installed
+	$(BIN)/pytest -n 2 -m "not slow"
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check . .ci
+	$(BIN)/ruff format --check . .ci
+	$(BIN)/mypy
+	$(BIN)/python .ci/check_imports.py
+
+bench: .venv/dev.installed .venv/peers.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+# Installs the extra of that name, at the versions that the tests last passed with.
+.venv/%.installed: setup.cfg constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
+	touch $@
