@@ -1,0 +1,74 @@
+"""What the core costs a hand-written loop: deciding, measuring many tensors, and being imported."""
+
+import subprocess
+import sys
+from typing import Any
+
+import measurements
+import oscilloscope as osc
+from benchmarks import harness, workloads
+
+
+def nothing_due() -> None:
+    intervals, steps, state = [10**6 + n for n in range(20)], range(1, 100_000), {"loss": 0.0}
+    lambdas = [lambda step, n=n: step % n == 0 for n in intervals]
+    scope = osc.MetricCallback()
+    for n in intervals:
+        scope.add_measurement(f"loss{n}", osc.every(n), measurements.value("loss"))
+
+    def by_hand() -> None:
+        for step in steps:
+            for is_due in lambdas:
+                if is_due(step):
+                    raise AssertionError
+
+    def by_scope() -> None:
+        for step in steps:
+            if scope.record(step, state):
+                raise AssertionError
+
+    harness.compare("`record`, 20 triggers and none due, against 20 lambdas", by_hand, by_scope, at_most=1)
+
+
+def per_layer_norms(framework: str, convert: Any, norm: Any) -> None:
+    grads = {name: convert(value) for name, value in workloads.weights("deep").items()}
+    scope = osc.MetricCallback()
+    scope.add_measurement("norm", osc.every(1), measurements.norm("grads", per_layer=True))
+
+    def repeated(norms: Any) -> Any:
+        def trial() -> None:
+            for _ in range(20):
+                last = norms()
+            assert sum(map(float, last.values())) > 0
+
+        return trial
+
+    harness.compare(
+        f"Speed-up of 104 per-layer norms over eager ones, {framework}",
+        repeated(lambda: scope.measure(1, {"grads": grads})["norm"]),
+        repeated(lambda: {name: norm(x) for name, x in grads.items()}),
+        at_least=5,
+    )
+
+
+def importing() -> None:
+    def trial(modules: str) -> Any:
+        code = f"import time; start = time.perf_counter(); import {modules}; print(time.perf_counter() - start)"
+        return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
+
+    ours = trial("oscilloscope, measurements, reporters")
+    harness.compare("Importing the three packages, against NumPy", trial("numpy"), ours, at_most=1.5)
+
+
+def main() -> None:
+    nothing_due()
+    importing()
+    import jax.numpy as jnp
+    import tensorflow as tf
+
+    per_layer_norms("JAX", jnp.asarray, jnp.linalg.norm)
+    per_layer_norms("TensorFlow", tf.constant, tf.norm)
+
+
+if __name__ == "__main__":
+    main()
