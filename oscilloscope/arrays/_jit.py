@@ -88,15 +88,14 @@ class GraphFunction:
         return skeleton.fill(tensors)
 
 
-@functools.cache
-def _is_variable(cls: Any) -> bool:
-    return issubclass(cls, sys.modules["tensorflow"].Variable)
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, sys.modules["tensorflow"].Variable)
 
 
 def _local(x: Any) -> Any:
     """What to hand a graph for `x`: one copy stands for a mirrored variable."""
     tf = sys.modules["tensorflow"]
-    if _is_variable(type(x)) and isinstance(x, tf.distribute.DistributedValues):
+    if _is_variable(x) and isinstance(x, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(x) if x.synchronization == tf.VariableSynchronization.ON_READ else x.values[0]
     return x
 
@@ -114,7 +113,7 @@ class _Graphs:
 
     def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
         arrays = [_local(x) for x in arrays]
-        identities = tuple([id(x) if _is_variable(type(x)) else None for x in arrays])
+        identities = tuple([id(x) if _is_variable(x) else None for x in arrays])
         key = (skeleton, identities)
         graph = self._graphs.get(key)
         if graph is None:
@@ -125,7 +124,7 @@ class _Graphs:
 
     def _build(self, key: Any, arrays: list[Any]) -> GraphFunction:
         function, graphs, skeleton = self._function, self._graphs, key[0]
-        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if _is_variable(type(x)) else None for x in arrays]
+        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if _is_variable(x) else None for x in arrays]
 
         def traced(*tensors: Any) -> Any:
             given = iter(tensors)
