@@ -41,7 +41,8 @@ def _listen_to_jax() -> None:
 def compile_seconds() -> float:
     """A running total of compilation time; only differences mean anything.
 
-    It covers all that JAX compiles, and the TensorFlow functions that this library traces.
+    It covers the TensorFlow functions that this library traces, and all that JAX compiles from the first reading
+    after JAX was imported.
     """
     if "jax" in sys.modules:
         _listen_to_jax()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays._compile_clock import compile_seconds, note_compilation
 from oscilloscope.arrays._kinds import Framework, is_array, kind
 from oscilloscope.arrays._trees import Skeleton, split
 
@@ -144,6 +144,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.lru_cache(_MAX_SKELETONS)
     def for_jax(skeleton: Skeleton) -> Any:
         _register_packed()
+        compile_seconds()  # Starts counting, in case JAX was imported after the last reading.
         return sys.modules["jax"].jit(lambda arrays: pack(function(*skeleton.fill(arrays))))
 
     for_tensorflow = _Graphs(function)
