@@ -8,7 +8,7 @@ from typing import Any
 
 from reporters._console_text import brief, duration, literal, sparkline
 
-_RECENT = 40
+RECENT = 40
 _MAX_ON_A_LINE = 12
 _MAX_ROWS = 16
 # The rate is taken over this many marks, so over the last half minute or more.
@@ -49,7 +49,7 @@ class Board:
             else:  # An alarm stores earlier steps late, and a final measurement repeats a step.
                 place = bisect.bisect_left(points, step, key=lambda point: point[0])
                 points[place : place + (points[place][0] == step)] = [(step, value)]
-            del points[: -_RECENT if isinstance(points[-1][1], int | float) else -1]
+            del points[: -RECENT if isinstance(points[-1][1], int | float) else -1]
             if points[-1][0] == step:
                 self._unsaid.add(name)
 
@@ -122,7 +122,7 @@ class Board:
         numeric = {name for name in names if isinstance(self._points[name][-1][1], int | float)}
         value_width = max([11, *(len(value) for _, value, name in rows if name in numeric)])
         age_width = len(f"(step {self.step:,})")
-        spark_width = max(0, min(_RECENT, width - name_width - value_width - age_width - 6))
+        spark_width = max(0, min(RECENT, width - name_width - value_width - age_width - 6))
         with console.capture() as captured:
             console.print(head, width=width, no_wrap=True, overflow="crop")
             for label, value, name in rows:

@@ -90,7 +90,9 @@ class Screen:
     def say(self, stream: TextIO, lines: list[str]) -> None:
         """Prints lines that stay."""
         with self._turn():
-            self.write(_bare(stream), "\n" * self._mid_line + "".join(f"{line}\n" for line in lines))
+            # The return goes back over the "^C" that a terminal echoes.
+            start = "\n" if self._mid_line else "\r" if self._drawn else ""
+            self.write(_bare(stream), start + "".join(f"{line}\n" for line in lines))
             stream.flush()
 
     def show(self, stream: TextIO, owner: object, panel: list[str], height: int) -> None:

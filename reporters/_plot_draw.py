@@ -48,8 +48,9 @@ def _legend(owner: Any, entries: dict[str, Any], **options: Any) -> None:
         text.set(text=_printable(label), **_AS_TEXT)
 
 
-def _colors(count: int) -> list[Any]:
-    return _COLORS[:count] if count <= len(_COLORS) else list(colormaps["viridis"](np.linspace(0, 0.92, count)))
+def _colors(count: int, taken: int = 0) -> list[Any]:
+    free = _COLORS[taken:]
+    return free[:count] if count <= len(free) else list(colormaps["viridis"](np.linspace(0, 0.92, count)))
 
 
 class Drawing:
@@ -110,7 +111,8 @@ class Drawing:
 
     def _curves(self, axes: Any, panel: Panel) -> None:
         names = list(dict.fromkeys(curve.name for curve in panel.curves))
-        colors = dict(zip(names, _colors(len(names)), strict=True))
+        of_runs = len(self._labels) if len(self._labels) > 1 else 0
+        colors = dict(zip(names, _colors(len(names), of_runs), strict=True))
         if self._log_y:
             _use_log_scale(axes, np.concatenate([drawable(curve.values) for curve in panel.curves]))
         for curve in panel.curves:
@@ -155,14 +157,13 @@ class Drawing:
         steps = curve.steps[starts].astype(np.float64)
         bounds = np.concatenate([steps[:1], (steps[1:] + steps[:-1]) / 2, curve.steps[-1:]])
         if len(steps) == 1:
-            bounds *= [0.95, 1.05]
-            bounds[1] += 0.5
+            bounds = np.array([0.95 * steps[0], 1.05 * steps[0] + 0.5])
         # On a log scale, so that a few outliers show beside the bulk.
         norm = LogNorm(1e-4, max(shares.max(), 1e-3), clip=True)
         colors = colormaps["Blues"](0.2 + 0.8 * norm(np.maximum(shares, 1e-4)).data)
         colors[shares <= 0] = 0
-        axes.pcolormesh(bounds, edges, colors, rasterized=True)
-        axes.use_sticky_edges = False
+        # Left sticky, it would put the last step of every panel on the frame, where a spike is hard to see.
+        axes.pcolormesh(bounds, edges, colors, rasterized=True).sticky_edges.x.clear()
         broken = [bool(x.nonfinite) or np.isnan(drawable(x.edges)).any() for x in curve.values]
         self._mark_nonfinite(axes, curve, np.array(broken))
 

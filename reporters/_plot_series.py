@@ -59,7 +59,7 @@ def _shares(histogram: osc.Histogram, edges: Floats) -> Floats:
         return np.zeros(len(edges) - 1)
     below = np.interp(edges, own, np.concatenate([[0], counts.cumsum()]) / counts.sum())
     below[0], below[-1] = 0, 1
-    return np.diff(below)
+    return np.asarray(np.diff(below))
 
 
 def density(

@@ -105,7 +105,7 @@ class _Events(osc.Reporter):
 def _resumed(folder: Path, held: int | None, resume_from: ResumeFrom) -> int | None:
     """The step to continue from, given the highest that the folder holds."""
     if resume_from is None and (run := enclosing_run()) is not None:
-        if run.last_step is None and held is not None:
+        if run.last_step is None and held is not None and osc.current_process().is_chief:
             raise FileExistsError(
                 f"{folder} holds steps up to {held}, and the enclosing run is a new one. Choose another logdir, or "
                 "pass resume_from=0 to supersede them."
@@ -129,17 +129,15 @@ class TensorBoardReporter(osc.BackgroundReporter):
         self._logdir, resume_from = local_path(logdir, "logdir"), as_resume_from(resume_from)
         if self._logdir.exists() and not self._logdir.is_dir():
             raise NotADirectoryError(f"The logdir {self._logdir} is a file.")
-        if osc.current_process().is_chief:
-            files = EventFiles(self._logdir)
-            step = _resumed(self._logdir, max(files.last_steps.values(), default=None), resume_from)
+        # Every process reads the files, since all must continue from one step.
+        files, writes = EventFiles(self._logdir), osc.current_process().is_chief
+        step = _resumed(self._logdir, max(files.last_steps.values(), default=None), resume_from)
+        if writes:
             self._logdir.mkdir(parents=True, exist_ok=True)
             if step is not None:
                 files.rewind(step)
-            events = _Events(files, step)
-        else:
-            events = _Events(None, _resumed(self._logdir, None, resume_from))
-        self._floor = events.last_step or 0
-        super().__init__(events)
+        self._floor = step or 0
+        super().__init__(_Events(files if writes else None, step))
 
     @property
     def logdir(self) -> Path:

@@ -12,6 +12,8 @@ from oscilloscope.cli._runs import shown_path
 from oscilloscope.cli._show import print_values
 from oscilloscope.cli._summary import extremes, goal_of
 from reporters._console_text import literal
+from reporters._files import local_path
+from reporters._format import LOG_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     framework, steps, rate = arguments.framework, arguments.steps, arguments.learning_rate
     if steps < 1 or not rate > 0:
         raise ValueError("--steps and --learning-rate must be positive.")
+    if arguments.directory is not None and (local_path(arguments.directory, "run directory") / LOG_NAME).exists():
+        raise FileExistsError(f"{arguments.directory} already holds a run. Choose another --directory.")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if importlib.util.find_spec("tensorflow") is None:
@@ -68,7 +72,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(log: reporters.RunLog) -> None:
-    print()
     print_values({name: extremes(history, goal_of(name)) for name, history in log.histories().items()})
     directory = literal(shlex.quote(shown_path(log.path)))
     print(f"\nTest accuracy: {log.series('test_accuracy')[1][-1]:.4f}")

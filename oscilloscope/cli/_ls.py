@@ -1,6 +1,7 @@
 """`oscilloscope ls`."""
 
 import argparse
+from pathlib import Path
 
 import reporters
 from oscilloscope.cli._output import add_json, as_json, print_table, step_text, time_text
@@ -17,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """List runs, oldest first, with their status and last step."""
-    folders, found = arguments.folders or [DEFAULT_FOLDER], {}
+    folders = arguments.folders or [DEFAULT_FOLDER]
+    found: dict[Path, reporters.RunLog] = {}
     for text in folders:
         place = local_path(text, "folder")
         if arguments.folders and not place.exists():

@@ -33,12 +33,12 @@ class _Parser(argparse_flags.ArgumentParser):
 
 
 class _OneLine(python_logging.Formatter):
-    def formatMessage(self, record: python_logging.LogRecord) -> str:
-        return f"oscilloscope: {literal(record.message)}"
+    def format(self, record: python_logging.LogRecord) -> str:
+        return f"oscilloscope: {literal(record.getMessage())}"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="oscilloscope", description="Look at training runs.")
+    parser = _Parser(prog="oscilloscope", description="Look at training runs.")  # type: ignore[no-untyped-call]
     commands = parser.add_subparsers(metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.run.__doc__, description=module.run.__doc__)

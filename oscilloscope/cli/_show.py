@@ -12,6 +12,7 @@ from oscilloscope.cli._output import add_json, as_json, param_text, print_table,
 from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
 from oscilloscope.cli._summary import extremes, facts, goal_of
 from reporters._console import selects
+from reporters._console_board import RECENT
 from reporters._console_text import brief, duration, event_line
 
 _POLL = 0.2
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(as_json(summary, indent=2))
     else:
-        print_summary(log, summary["values"])
+        _print_summary(log, summary["values"])
 
 
 def _summary(log: reporters.RunLog, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -67,15 +68,21 @@ def print_values(values: dict[str, dict[str, Any]]) -> None:
     def cell(point: dict[str, Any] | None) -> str:
         return "-" if point is None else brief(point["value"])
 
-    rows = [["NAME", "LAST", "AT STEP", "BEST", "AT STEP", "MIN", "MAX"]]
+    header = ["NAME", "LAST", "STEP", "BEST", "STEP", "MIN", "MAX"]
+    numbers, others = [], []
     for name, found in values.items():
         last, best = found["last"], found["best"]
         steps = step_text(last["step"]), step_text(best and best["step"])
-        rows.append([name, cell(last), steps[0], cell(best), steps[1], cell(found["min"]), cell(found["max"])])
-    print_table(rows)
+        if isinstance(last["value"], int | float):
+            numbers.append([name, cell(last), steps[0], cell(best), steps[1], cell(found["min"]), cell(found["max"])])
+        else:
+            others.append([name, cell(last), steps[0]])
+    for rows in filter(None, (numbers, others)):  # Apart, since text and histograms would widen the numbers' columns.
+        print()
+        print_table([header[: len(rows[0])], *rows])
 
 
-def print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> None:
+def _print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> None:
     head = {
         "run": log.name,
         "path": shown_path(log.path),
@@ -92,9 +99,7 @@ def print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> N
     if log.params:
         print()
         print_table([["PARAM", "VALUE"], *([key, param_text(x)] for key, x in reporters.flatten(log.params).items())])
-    if values:
-        print()
-        print_values(values)
+    print_values(values)
     if log.events:
         print("\nEVENTS", *(event_line(**event) for event in log.events), sep="\n")
 
@@ -115,11 +120,11 @@ def _stream(log: reporters.RunLog, arguments: argparse.Namespace) -> None:
 
 
 def _recent(log: reporters.RunLog) -> list[dict[str, Any]]:
-    """The last points of each name as records, so that sparklines do not begin empty."""
-    records = [
-        {"kind": "values", "step": int(step), "time": float(at), "values": {name: value}}
-        for name, history in log.histories().items()
-        for step, value, at in zip(*(column[-40:] for column in history), strict=True)
+    """As records, the first point of each name, for the time elapsed, and the last ones, for the sparklines."""
+    records: list[dict[str, Any]] = [
+        {"kind": "values", "step": int(steps[i]), "time": float(times[i]), "values": {name: values[i]}}
+        for name, (steps, values, times) in log.histories().items()
+        for i in (0, *range(len(steps))[1:][-RECENT:])
     ]
     return sorted(records, key=lambda record: record["step"]) + [{"kind": "event"} | event for event in log.events]
 

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     log = None if arguments.run is None else open_run(arguments.run)
     if log is not None and log.mlflow_run_id is None:
         raise ValueError(f"{arguments.run} is not in MLflow yet. Deliver it with oscilloscope sync.")
-    store = store_for_sync(arguments.tracking_uri, log and log.tracking_uri)
+    store = store_for_sync(arguments.tracking_uri, log.tracking_uri if log else None)
     if store.startswith(("http:", "https:", "databricks")):
         print(literal(f"That store is a server, and has its own dashboard: {public_uri(store)}"))
         return
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     port = _free_port(arguments.port)
     print(literal(f"Starting MLflow's dashboard on {public_uri(store)} ..."), flush=True)
     with contextlib.suppress(KeyboardInterrupt), _stopped_by_signals():
-        _serve(store, port, log and log.mlflow_run_id)
+        _serve(store, port, log.mlflow_run_id if log else None)
 
 
 def _free_port(wanted: int | None) -> int:

@@ -217,6 +217,7 @@ def test_a_log_that_has_been_through_an_editor_reads_the_same(cli):
         ("ui", 1, "no MLflow store"),
         ("ui a", 1, "oscilloscope sync"),
         ("sync a --timeout=-1", 1, "timeout"),
+        ("demo --directory runs/a", 1, "Choose another --directory"),
         ("demo --steps 0", 1, "--steps"),
         ("demo --framework torch", 2, "invalid choice"),
         ("plot a", 2, "--out"),

@@ -72,7 +72,7 @@ def on_terminal(monkeypatch):
 
 
 def last_panel(output):
-    return re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", output.rpartition("\x1b[J")[2]).splitlines()
+    return re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", output.rpartition("\x1b[J")[2].lstrip("\r")).splitlines()
 
 
 def test_a_line_has_progress_pace_and_time_left():

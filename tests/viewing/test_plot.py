@@ -93,7 +93,9 @@ def test_log_axes_drop_no_point():
 def test_histograms_are_shaded_where_their_values_were_and_an_outlier_stays():
     usual, outlier = (osc.Histogram(np.array(c), np.array([0.0, 1, 47, 48])) for c in ([9, 0, 0], [999, 0, 1]))
     run = logged("run", {"w": {step: outlier if step == 501 else usual for step in range(1000)}})
-    [mesh] = panels(run.plot())["w"].collections
+    axes = panels(run.plot())["w"]
+    [mesh] = axes.collections
+    assert axes.get_xlim()[1] > 999
     shaded, corners = mesh.get_array()[..., 3] > 0, mesh.get_coordinates()
     assert shaded.shape[1] <= 200 and corners[[0, -1], 0, 1].tolist() == [0, 48]
     assert shaded[0].all() and not shaded[1:-1].any()

@@ -1,6 +1,5 @@
 """TensorBoardReporter, read back by each of TensorBoard's own readers."""
 
-import contextlib
 import html
 import json
 import math
@@ -208,14 +207,18 @@ def test_history_is_not_replaced_by_accident(tmp_path):
     assert by_accumulator() == {"loss": [(50, 1.0)]}
 
 
-def test_only_the_chief_writes(monkeypatch, tmp_path):
+def test_only_the_chief_writes_but_all_continue_from_one_step(monkeypatch, tmp_path):
+    with TensorBoardReporter("old") as board:
+        board.report(50, "loss", 1.0)
     config = {"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 1}}
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
-    with contextlib.closing(TensorBoardReporter("tb")) as board:
+    with TensorBoardReporter("tb") as board:
         board.report(1, "loss", 1.0)
         board.report_params({"a": 1})
         board.rewind(0)
-    assert not list(tmp_path.iterdir())
+    with TensorBoardReporter("old") as board:
+        assert board.last_step == 50
+    assert [path.name for path in tmp_path.iterdir()] == ["old"] and len(list(tmp_path.glob("old/*"))) == 1
 
 
 def test_it_needs_neither_tensorflow_nor_a_close():
