@@ -75,7 +75,8 @@ class Layers:
         """Calls `formula` with a list of arrays from each mapping: once for all paths, or once for each."""
         trees = (found, *others)
         if self.per_layer and list(found) != [""]:
-            return {path: formula(*([tree[path]] for tree in trees)) for path in found}
+            values = {path: formula(*([tree[path]] for tree in trees)) for path in found}
+            return arrays.ops_for(found).by_name(values)
         # Sorted, so that sums round alike whether or not JAX has reordered a dict.
         return formula(*([tree[path] for path in sorted(found)] for tree in trees))
 

@@ -17,7 +17,15 @@ Source = str | Measurement | osc.Stateful
 _Flat = dict[tuple[Any, ...], Any]
 
 
+class _Names(NamedTuple):
+    """The last key of a vector that holds `Scalars`, which stays whole so that it stays on the device."""
+
+    names: tuple[str, ...]
+
+
 def _flatten(result: Any, keys: tuple[Any, ...] = ()) -> _Flat:
+    if isinstance(result, arrays.Scalars):
+        return {(*keys, _Names(result.names)): result.vector}
     if isinstance(result, Mapping):
         return {path: x for key, child in result.items() for path, x in _flatten(child, (*keys, key)).items()}
     if arrays.is_numeric(result):
@@ -35,6 +43,8 @@ def _nest(keys: list[tuple[Any, ...]], values: list[Any]) -> Any:
     for path, x in zip(keys, values, strict=True):
         level = root
         *parents, last = ("", *path)
+        if isinstance(last, _Names):
+            x, last = arrays.Scalars(last.names, x), parents.pop()
         for key in parents:
             level = level.setdefault(key, {})
         level[last] = x

@@ -9,7 +9,7 @@ from oscilloscope import arrays
 from oscilloscope._failures import Failures
 from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import State
-from oscilloscope._storable import Point, points_of
+from oscilloscope._storable import Point, names_of, points_of
 from oscilloscope._values import copied
 from oscilloscope.arrays._transfer import wait
 
@@ -134,7 +134,7 @@ class Evaluator:
 
     def _checked(self, entry: Entry, value: Any) -> list[Point]:
         points = points_of(entry.name, value)
-        for name, keys, _ in points:
+        for name, keys in names_of(points):
             owner = self._owners.setdefault(name, keys)
             if owner[0] != entry.name:
                 raise ValueError(f"Measurements {owner[0]!r} and {entry.name!r} both flatten to {name!r}. Rename one.")

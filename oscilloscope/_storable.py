@@ -1,8 +1,9 @@
 """Decides what can be stored as a value, at the call that offers it."""
 
+import functools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,18 +12,22 @@ import numpy as np
 from oscilloscope._checks import as_name, as_text
 from oscilloscope._histogram import Histogram
 from oscilloscope.arrays._kinds import is_a, is_traced, kind, unwrap
+from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import gathered
 
 MAX_DEPTH = 32
 MAX_SIZE = 2**20
 
-# The "/"-joined name, the keys that it joins, and the value.
+# The "/"-joined name, the keys that it joins, and the value. Until it is fetched, one may stand for many `Scalars`.
 Point = tuple[str, tuple[str, ...], Any]
 
 
 def points_of(name: str, value: Any) -> list[Point]:
     """Flattens a named value, refusing whatever a store could not hold."""
-    if not isinstance(value, Mapping):
+    if type(value) is Scalars:
+        scalar_names(name, value.names)
+        return [(name, (name,), Scalars(value.names, _array(name, value.vector)))]
+    if kind(value) is not None or not isinstance(value, Mapping):
         return [(name, (name,), _leaf(name, value))]
     points: list[Point] = []
     _flatten(name, (name,), value, points)
@@ -44,9 +49,23 @@ def _flatten(name: str, keys: tuple[str, ...], value: Mapping[Any, Any], points:
             raise ValueError(f"The value of {keys[0]!r} has more than {MAX_SIZE:,} entries.")
 
 
+@functools.lru_cache(1024)
+def scalar_names(name: str, names: tuple[str, ...]) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((as_name(f"{name}/{key}"), (name, as_name(key, f"key in {name!r}"))) for key in names)
+
+
+def names_of(points: list[Point]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The name and the keys under which each value will be stored."""
+    for name, keys, value in points:
+        if type(value) is Scalars:
+            yield from scalar_names(name, value.names)
+        else:
+            yield name, keys
+
+
 def check_distinct(points: list[Point]) -> None:
     seen: dict[str, tuple[str, ...]] = {}
-    for name, keys, _ in points:
+    for name, keys in names_of(points):
         if name in seen:
             raise ValueError(f"{list(seen[name])} and {list(keys)} both flatten to {name!r}. Rename one.")
         seen[name] = keys

@@ -12,8 +12,9 @@ from absl import logging
 
 from oscilloscope._checks import as_name
 from oscilloscope._histogram import Histogram
-from oscilloscope._storable import Point, check_distinct, points_of
+from oscilloscope._storable import Point, check_distinct, points_of, scalar_names
 from oscilloscope.arrays._kinds import kind
+from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
 
@@ -65,7 +66,7 @@ def copied(points: list[Point]) -> list[Point]:
         if type(copy) is np.ndarray:
             copy.flags.writeable = False  # The caller gets the same array as the queue.
     return [
-        (name, keys, snapshot(value) if type(value) is Histogram else value)
+        (name, keys, snapshot(value) if type(value) in (Histogram, Scalars) else value)
         for (name, keys, _), value in zip(points, copies, strict=True)
     ]
 
@@ -75,6 +76,8 @@ def _is_ready(value: Any) -> bool:
         return bool(value.is_ready())
     if type(value) is Histogram:
         return _is_ready(value.counts)
+    if type(value) is Scalars:
+        return _is_ready(value.vector)
     return not isinstance(value, Future) or value.done()
 
 
@@ -94,7 +97,10 @@ def on_host(points: list[Point]) -> list[Point]:
     fetched = []
     for name, keys, value in points:
         try:
-            if not isinstance(value, Future):
+            if type(value) is Scalars:
+                numbers = zip(scalar_names(name, value.names), to_numpy(value.vector).tolist(), strict=True)
+                fetched += [(full, own, number) for (full, own), number in numbers]
+            elif not isinstance(value, Future):
                 fetched.append((name, keys, _fetch(value)))
             elif (result := value.result()) is not None:
                 inner = on_host(points_of(name, result))
@@ -148,7 +154,7 @@ class Snapshot(Mapping[str, Any]):
         """Roughly how many bytes it holds."""
         total = 0
         for _, _, value in self._points:
-            value = value.edges if type(value) is Histogram else value
+            value = value.edges if type(value) is Histogram else value.vector if type(value) is Scalars else value
             total += 256 + (len(value) if type(value) is str else 0)
             if shape := tuple(getattr(value, "shape", ())):
                 total += 8 * math.prod(shape)

@@ -5,11 +5,13 @@ from oscilloscope.arrays._compile_clock import compile_seconds
 from oscilloscope.arrays._jit import jit
 from oscilloscope.arrays._kinds import is_array, is_numeric
 from oscilloscope.arrays._ops import Ops
+from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import is_ready, snapshot, to_numpy, wait
 from oscilloscope.arrays._trees import leaves, map_arrays, with_leaves
 
 __all__ = [
     "Ops",
+    "Scalars",
     "compile_seconds",
     "is_array",
     "is_numeric",

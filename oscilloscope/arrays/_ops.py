@@ -1,7 +1,7 @@
 """The array operations over which a formula is written once, and their NumPy form."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,10 @@ class Ops:
 
     def stack(self, xs: Sequence[Any]) -> Any:
         return self._xp.stack(xs)
+
+    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
+        """The same mapping, in the form that is cheapest to return from compiled code and to record."""
+        return values
 
     def zeros_like(self, x: Any) -> Any:
         return self._xp.zeros_like(x)

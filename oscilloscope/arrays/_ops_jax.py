@@ -1,12 +1,20 @@
 """The array operations in JAX. Imported only once JAX arrays have been seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from oscilloscope.arrays._ops import Arrays, Ops
+from oscilloscope.arrays._scalars import Scalars
+
+# To JAX's own tree functions it is as good as a dict.
+jax.tree_util.register_pytree_with_keys(
+    Scalars,
+    lambda scalars: ([(jax.tree_util.DictKey(name), x) for name, x in scalars.items()], scalars.names),
+    lambda names, entries: dict(zip(names, entries, strict=True)),
+)
 
 
 def _replicated(x: Any) -> Any:
@@ -27,6 +35,13 @@ class JaxOps(Ops):
     def bincount(self, indices: Sequence[Any], length: int) -> Any:
         zeros = jnp.zeros(length, "int32")
         return sum(zeros.at[x].add(1, out_sharding=_replicated(x)).astype(self._counter(indices)) for x in indices)
+
+    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
+        types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}
+        if len(values) < 2 or len(types) > 1 or (only := types.pop()) is None or only[0]:
+            return values
+        names = tuple(sorted(values))  # One order, whether or not the tree has been through jit, which sorts.
+        return Scalars(names, jnp.stack([values[name] for name in names]))
 
     def take(self, x: Any, rows: Any) -> Any:
         x = self.asarray(x)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope.arrays._kinds import is_a, is_array, kind, unwrap
+from oscilloscope.arrays._scalars import Scalars
 
 # How to rebuild a container: a function, and the hashable argument that it takes before the children.
 _Recipe = tuple[Callable[[Any, list[Any]], Any], Any]
@@ -35,6 +36,10 @@ def _dataclass(cls: Any, children: list[Any]) -> Any:
     for field, child in zip(dataclasses.fields(cls), children, strict=True):
         object.__setattr__(made, field.name, child)
     return made
+
+
+def _scalars(names: Any, children: list[Any]) -> Any:
+    return Scalars(names, *children)
 
 
 def _open_registered(node: Any) -> _Opened | None:
@@ -157,16 +162,16 @@ def _fill(node: Any, arrays: Iterator[Any]) -> Any:
     return build(argument, [_fill(child, arrays) for child in children])
 
 
-def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any]) -> Any:
+def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bool) -> Any:
     own = kind(node)
     if (own == "jax" or own == "tensorflow") and take(node):
         taken.append(node)
         return None
-    opened = _open(node)
+    opened = ((0,), (node.vector,), (_scalars, node.names)) if compact and type(node) is Scalars else _open(node)
     if opened is None and own == "variable":
         opened = _open_registered(node)  # Flax's modules need their boxes back.
     if opened is not None:
-        return opened[2], tuple([_strip(child, take, taken) for child in opened[1]])
+        return opened[2], tuple([_strip(child, take, taken, compact) for child in opened[1]])
     if take(node):
         taken.append(unwrap(node))
         return None
@@ -176,7 +181,7 @@ def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any]) -> Any:
 def split(tree: Any, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
     """Separates a tree into its arrays (or the leaves that `take` accepts) and the rest."""
     taken: list[Any] = []
-    return taken, Skeleton(_strip(tree, take, taken))
+    return taken, Skeleton(_strip(tree, take, taken, compact=True))
 
 
 def _in_order_of(tree: Any, other: Any) -> list[Any]:
@@ -189,6 +194,7 @@ def _in_order_of(tree: Any, other: Any) -> list[Any]:
 
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to each array of `tree` and its counterparts in `others`; other leaves stay."""
-    first, skeleton = split(tree)
+    first: list[Any] = []
+    skeleton = Skeleton(_strip(tree, is_array, first, compact=False))
     rest = [_in_order_of(tree, other) for other in others]
     return skeleton.fill([function(*group) for group in zip(first, *rest, strict=True)])

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import measurements
 import oscilloscope as osc
 from tests.support import Recorded
 
@@ -30,3 +31,23 @@ def test_tracers_keys_and_deleted_arrays_are_refused():
     gone.delete()
     with pytest.raises(ValueError, match="'m' was deleted"):
         scope.record(1, {"x": gone})
+
+
+def test_a_value_per_layer_acts_as_a_dict_on_every_route():
+    per_layer, expected = measurements.norm("grads", per_layer=True), {"a": 5.0, "b/c": 2.0}
+    state = {"grads": {"a": jnp.array([3.0, 4.0]), "b": {"c": jnp.ones(4)}}}
+    recorded = Recorded()
+    recorded.add("norm", osc.every(1), per_layer)
+    recorded.add("nested", osc.every(1), lambda s: {"in": per_layer(s)})
+    recorded.add("mean", osc.every(1), measurements.window(per_layer))
+    values = recorded.scope.record(1, state)
+    assert values == {"norm": expected, "nested": {"in": expected}, "mean": expected}
+    assert jax.tree.map(float, values["norm"]) == expected
+    assert jax.jit(lambda s: jax.tree.map(lambda x: 2 * x, per_layer(s)))(state) == {"a": 10, "b/c": 4}
+    assert osc.arrays.map_arrays(lambda x, y: x - y, values["norm"], dict(values["norm"])) == {"a": 0, "b/c": 0}
+    assert osc.Values.of(values).flat()["norm/b/c"] == recorded.series("norm/b/c")[1] == 2
+    with pytest.raises(ValueError, match="both flatten to 'norm/a'"):
+        osc.Values.of(values | {"norm/a": 1})
+    recorded.add("norm/a", osc.every(1), lambda s: 1)
+    with pytest.raises(ValueError, match="both flatten to 'norm/a'"):
+        recorded.scope.record(2, state)

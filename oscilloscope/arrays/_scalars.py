@@ -1,0 +1,39 @@
+"""Many named JAX scalars in one array."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from oscilloscope.arrays._kinds import is_traced
+
+
+class Scalars(Mapping[str, Any]):
+    """A read-only mapping from `names` to the entries of one `vector`, as per-layer measurements give in JAX.
+
+    Making, copying and fetching a JAX array costs some microseconds whatever its size, which for a value per layer
+    is more than computing them all. Outside compiled code, reading an entry waits for the device.
+    """
+
+    __slots__ = ("_entries", "names", "vector")
+
+    def __init__(self, names: tuple[str, ...], vector: Any) -> None:
+        self.names = names
+        self.vector = vector
+        self._entries: dict[str, Any] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        if self._entries is None:
+            if is_traced(self.vector):
+                return self.vector[{known: index for index, known in enumerate(self.names)}[name]]
+            self._entries = dict(zip(self.names, np.asarray(self.vector), strict=True))
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
