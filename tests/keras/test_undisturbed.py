@@ -89,6 +89,23 @@ def test_a_tf_random_stream_that_began_without_the_callback_is_not_restarted():
         scope.measure(measurement_list=["grads"])
 
 
+def test_kerass_own_dropout_is_captured_after_a_fit_without_the_callback():
+    def two_fits(scope):
+        model = stochastic()
+        fit(model, None)
+        fit(model, scope)
+        return model
+
+    assert_same_weights(two_fits(scope := watch(osc.every(3))), two_fits(None))
+    assert scope.reporter.steps["grads"] == [9, 12]
+
+
+def test_tracing_the_step_counts_as_compilation():
+    before = osc.arrays.compile_seconds()
+    fit(network(), watch(keys=[]))
+    assert osc.arrays.compile_seconds() > before
+
+
 class Logs(keras.callbacks.Callback):
     def __init__(self):
         super().__init__()

@@ -36,6 +36,15 @@ def test_only_due_steps_are_measured_and_gradients_are_unclipped():
     assert calls == [4, 8, 12]
 
 
+@pytest.mark.parametrize("per_execution", [1, 2])
+def test_updates_are_there_when_only_some_measurements_read_them(per_execution):
+    scope = watch(osc.every(2), ["loss", "grads"])
+    scope.add_measurement("updates", osc.at(8) | osc.at_end(), measurements.value("updates"))
+    fit(network(steps_per_execution=per_execution), scope, batch_size=2)
+    assert_recorded(scope, train(batches(2)), range(2, 13, 2), ["loss", "grads"])
+    assert_recorded(scope, train(batches(2)), [8, 12], ["updates"])
+
+
 def test_data_of_unknown_length_with_a_schedule():
     schedule = keras.optimizers.schedules.ExponentialDecay(RATE, 1, 0.5)
     scope = watch(osc.every(2) | osc.epoch_end())

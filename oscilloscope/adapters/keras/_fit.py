@@ -7,12 +7,12 @@ from typing import Any
 from absl import logging
 
 from oscilloscope._callback import MetricCallback
-from oscilloscope._schedule import Plan
-from oscilloscope._state import MissingState, lazy
+from oscilloscope._schedule import Entry, Plan
+from oscilloscope._state import Lazy, MissingState, lazy
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import shielded
 from oscilloscope.adapters.keras._functions import functions_of, has_summed_loss
-from oscilloscope.adapters.keras._runner import Runner
+from oscilloscope.adapters.keras._runner import Capture, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
 
@@ -35,7 +35,8 @@ class Fit:
         self.step = self.engine.begin(step, self._functions)
         self._functions.clear()
         self.logs: Mapping[str, Any] | None = {}
-        self._capture: bool | None = None
+        self._capture: Capture | None = None
+        self._ignore_updates: set[Entry] = set()
         self._foreseen: tuple[int, int, Plan | None] | None = None
         self._now: float | None = None
         self._events = (-1, False)
@@ -47,29 +48,30 @@ class Fit:
         self._capture = None
         self._functions.clear()
 
-    def wants_capture(self) -> bool:
+    def wants_capture(self) -> Capture:
         if self._capture is None:
             self._capture = self._decide()
         return self._capture
 
-    def _decide(self) -> bool:
+    def _decide(self) -> Capture:
         schedule, window = self.engine.schedule, self.runner.window
         count = self.runner.model.steps_per_execution
         self._foreseen = self._now = None
         if not schedule.entries:
-            return False
+            return Capture.NOTHING
         if window.size > 1 and (count > 1 or window.applications is not None):
-            return True  # It cannot be told here which batches the update that is measured will consist of.
+            return Capture.ALL  # Which batches will make up the measured update cannot be told yet.
         self._now = schedule.clock()
         step = self.step + (min(count, self.left) if self.left > 0 else count)
         plan = schedule.plan(step, since=self.step, now=self._now)
         self._foreseen = (step, schedule.version, plan)
-        if plan is not None or self.engine.should_stop:
-            return True
-        # The last update of an epoch may be measured after the fact.
-        if self.batches and self.left - (count * window.size - window.open.size) < window.size:
-            return True
-        return self._ends_unforeseen and self._has_events()
+        # An update that may be the last of the epoch or of the fit can be measured after the fact.
+        ends_epoch = self.batches and self.left - (count * window.size - window.open.size) < window.size
+        if ends_epoch or self.engine.should_stop or (self._ends_unforeseen and self._has_events()):
+            return Capture.ALL
+        if plan is None:
+            return Capture.NOTHING
+        return Capture.ALL_BUT_UPDATES if self._ignore_updates.issuperset(plan.entries) else Capture.ALL
 
     def _has_events(self) -> bool:
         schedule = self.engine.schedule
@@ -89,13 +91,27 @@ class Fit:
         else:
             plan = schedule.plan(self.step, since=previous, now=self._now)
         if plan is not None:
-            self.runner.lend()
-            on_host = not all(entry.spec["compiled"] for entry in plan.entries)
-            with self.measuring():
-                engine.run(plan, self._state(on_host))
+            self._measure(plan)
         # A final measurement may need the last update, so training ends on one that was captured.
-        if engine.should_stop and (captured or not self._has_events()):
+        if engine.should_stop and (captured is Capture.ALL or not self._has_events()):
             self.runner.model.stop_training = True
+
+    def _measure(self, plan: Plan) -> None:
+        self.runner.lend()
+        # Pure array code reads the same entries every time, so one run shows that it needs no updates.
+        pure = [entry for entry in plan.entries if entry.spec["compiled"]]
+        state = self._state(len(pure) < len(plan.entries))
+        if type(updates := state["updates"]) is Lazy:
+
+            def read_updates() -> Any:
+                pure.clear()
+                return updates.compute()
+
+            state["updates"] = lazy(read_updates)
+        with self.measuring():
+            self.engine.run(plan, state)
+            if type(updates) is Lazy:
+                self._ignore_updates.update(pure)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -155,9 +171,9 @@ class Execution:
         self.withdraw()
         if runner.model.history is not self.history:
             return runner.function(*args)  # An exception ended that fit between the hook and this call.
-        capture = False
+        capture = Capture.NOTHING
         for fit in self.fits:
-            capture |= fit.wants_capture()
+            capture = max(capture, fit.wants_capture())
         before = runner.window.completed
         result = runner.run(args, capture, max(0, self.fits[0].left))
         if updates := runner.window.completed - before:

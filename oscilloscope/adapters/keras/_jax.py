@@ -10,7 +10,7 @@ from absl import logging
 
 from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
-from oscilloscope.adapters.keras._runner import SEEN, Runner
+from oscilloscope.adapters.keras._runner import SEEN, Capture, Runner
 from oscilloscope.adapters.keras._spy import APPLIED, GRADS, TRACKED, Seen, Spy
 from oscilloscope.adapters.keras._update import Batch
 
@@ -84,11 +84,11 @@ class JaxRunner(Runner):
         updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
         return {"logs": logs, SEEN: (seen, updates)}, state
 
-    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+    def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
         state, iterator = args
         execution = next(iterator)
         if self._per_execution == 1:
-            self._single(state, execution, capture)
+            self._single(state, execution, bool(capture))
             return self.logs, self._state
         batches = _internals.unstacked_batches(execution)
         count = len(jax.tree.leaves(execution)[0]) if batches is None else len(batches)

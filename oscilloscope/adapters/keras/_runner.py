@@ -1,5 +1,6 @@
 """Runs a compiled model's training steps, with or without capturing them."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,14 @@ from oscilloscope.adapters.keras import _internals, _weights
 from oscilloscope.adapters.keras._update import Window
 
 SEEN = "oscilloscope"
+
+
+class Capture(enum.IntEnum):
+    """How much of an execution is needed. On TensorFlow, `updates` costs two copies of the weights."""
+
+    NOTHING = 0
+    ALL_BUT_UPDATES = 1
+    ALL = 2
 
 
 class Runner:
@@ -33,7 +42,7 @@ class Runner:
         """Called before each `fit`, while the variables hold their values."""
         self._trainable = None
 
-    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+    def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
         """Stands in for one call of the train function, and adds its batches to the window.
 
         `certain` is how many batches the data is known to have left, or 0.

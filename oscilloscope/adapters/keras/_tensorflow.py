@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
-from oscilloscope.adapters.keras._runner import SEEN, Runner
+from oscilloscope.adapters.keras._runner import SEEN, Capture, Runner
 from oscilloscope.adapters.keras._spy import APPLIED, TRACKED, Seen, Spy
 from oscilloscope.adapters.keras._update import Batch
 from oscilloscope.arrays._compile_clock import note_compilation
@@ -150,17 +150,18 @@ class TensorFlowRunner(_Uncaptured):
         )
         return count, last
 
-    def run(self, args: Sequence[Any], capture: bool, certain: int) -> Any:
+    def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
         [iterator] = args
         left = total = self.model.steps_per_execution
+        with_updates = capture is Capture.ALL
         while left:
-            # Only the last batch of a captured execution has to run alone, if it is known which one that is.
-            size = left if not capture else max(1, min(left, certain - (total - left)) - 1)
+            # For its updates, the last batch has to run alone, if it is known which one that is.
+            size = max(1, min(left, certain - (total - left)) - 1) if with_updates else left
             size = size if self.window.size == 1 else 1
-            count, batch = self._advance(iterator, size, capture and size == 1)
+            count, batch = self._advance(iterator, size, with_updates and size == 1)
             if count:
                 self.window.pass_over(count - 1)
-                self.window.add(batch, capture)
+                self.window.add(batch, bool(capture))
             left -= count
             if count < size:
                 break
