@@ -47,7 +47,7 @@ class Appender:
         if offset:
             os.lseek(self._descriptor, offset - 1, os.SEEK_SET)
             if os.read(self._descriptor, 1) != b"\n":
-                os.write(self._descriptor, b"\n")
+                self._held += b"\n"
 
     def add(self, line: bytes, *, essential: bool = False) -> None:
         """An essential line changes what others mean, and so is never dropped to save memory."""

@@ -187,7 +187,7 @@ class Feeder:
                 self._pause(min(0.2 * 2 ** min(failures, 8), longest) * random.uniform(0.5, 1))
                 continue
             failures = refusals = 0
-            self._say(progress=True, trouble=None)
+            self._say(progress=more, trouble=None)
             if not self._finishing:
                 rest = min(_REST_PER_SECOND_OF_WORK * (time.monotonic() - began), _MAX_PAUSE)
                 self._pause(rest if more else max(rest, _INTERVAL))

@@ -61,7 +61,7 @@ class MLflowReporter(osc.ForwardingReporter):
                 run = open_run(directory, None, {"mlflow_run_id": run_id or _active_run_id(tracking_uri)}, target)
             else:
                 run = Run(directory / LOG_NAME, Silent(None))
-        self._run = run
+        self._run, self._ended = run, False
         super().__init__(run)
 
     @property
@@ -70,13 +70,14 @@ class MLflowReporter(osc.ForwardingReporter):
         return self._run
 
     def report_all(self, step: int, values: Mapping[str, Any]) -> None:
-        if self._closed:
+        if self._ended:
             raise osc.ReportRefused("Cannot report: the MLflowReporter is closed.")
         super().report_all(step, values)
 
     def close(self) -> None:
         """Closes its own log and delivers the rest. An enclosing run is only flushed."""
         osc.Reporter.close(self)
+        self._ended = True
         if self._owns_run:
             self._run.close()
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 import oscilloscope as osc
 from reporters._files import PathLike, local_path
@@ -16,20 +15,23 @@ from reporters._format import LOG_NAME
 from reporters._receipt import latest_receipt
 from reporters._scan import Scan
 
+_Steps = np.ndarray[Any, np.dtype[np.int64]]
+_Array = np.ndarray[Any, Any]
+
 
 class History(NamedTuple):
     """The points of one name, by ascending step. `times` are seconds since the Unix epoch."""
 
-    steps: NDArray[np.int64]
-    values: NDArray[Any]
-    times: NDArray[np.float64]
+    steps: _Steps
+    values: _Array
+    times: np.ndarray[Any, np.dtype[np.float64]]
 
 
-def _objects(values: Iterable[Any]) -> NDArray[Any]:
+def _objects(values: Iterable[Any]) -> _Array:
     return np.fromiter(values, dtype=object)
 
 
-def _as_array(values: list[Any]) -> NDArray[Any]:
+def _as_array(values: list[Any]) -> _Array:
     kinds = set(map(type, values))
     if kinds <= {float, int, bool} or (kinds == {np.ndarray} and len({value.shape for value in values}) == 1):
         return np.array(values)
@@ -147,7 +149,7 @@ class RunLog:
         self._status = self._scan.advance(records.append).status()
         return records
 
-    def series(self, name: str) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    def series(self, name: str) -> tuple[_Steps, _Array]:
         """The steps of one name, ascending, and its values. Of two values at one step, the later stands.
 
         Numbers, and arrays of one shape, come as one numeric array; anything else as an array of objects.

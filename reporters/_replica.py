@@ -7,16 +7,18 @@ retry settings are process-wide, and only a process can be ended in the middle o
 import contextlib
 import os
 import shlex
-import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from absl import logging
 
 from reporters._credentials import public_uri
+
+if TYPE_CHECKING:
+    import subprocess
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from reporters._feeder import main; main()"
 _NICENESS = 10
@@ -118,6 +120,8 @@ class Replica:
         return f"oscilloscope sync {shlex.quote(str(self._log.parent))}"
 
     def _start(self) -> None:
+        import subprocess  # It would be half of this package's import time.
+
         self._starts += 1
         self._unread = b""
         self._booted = False

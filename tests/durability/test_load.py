@@ -9,6 +9,8 @@ import pytest
 
 import oscilloscope as osc
 import reporters
+from reporters._points import Points
+from reporters._scan import Scan
 from tests.durability.processes import run_script
 from tests.reporters.logs import curve, raw, record
 
@@ -42,6 +44,22 @@ def test_threads_can_report_and_flush_together():
     lines = raw("a.jsonl", "values")
     for name in "abcdef":
         assert [line["step"] for line in lines if name in line["values"]] == list(range(1000))
+
+
+def test_a_backlog_for_mlflow_stays_on_disk():
+    with reporters.JSONReporter("a.jsonl") as log:
+        for step in range(500):
+            log.report_all(step, {f"v{index}": float(step) for index in range(100)})
+    tracemalloc.start()
+    try:
+        points = Points(Scan(log.path).advance(), None, pytest.fail)
+        assert points.peek() == points.peek()  # As when sending fails.
+        assert points.waiting() == 50_000
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+    points.confirm(1000)
+    assert (points.waiting(), points.peek()[0][3]) == (49_000, 10)
 
 
 def _nested(depth):

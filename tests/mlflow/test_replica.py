@@ -164,3 +164,9 @@ def test_keys_are_valid_stable_and_distinct(names):
 
 def test_a_respelled_key_stays_in_its_dashboard_section():
     assert Keys().of("grad_norm/blocks[0]").rpartition("/")[0] == "grad_norm"
+
+
+@pytest.mark.skipif(os.getpriority(os.PRIO_PROCESS, 0) > 9, reason="no lower priority is left")
+def test_the_feeder_yields_to_training():
+    with reporters.start_run(tracking_uri="unknown://store") as run:
+        assert os.getpriority(os.PRIO_PROCESS, run._replica._process.pid) == os.getpriority(os.PRIO_PROCESS, 0) + 10

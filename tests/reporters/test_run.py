@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import measurements
 import oscilloscope as osc
 import reporters
 from tests.reporters.logs import curve, raw, record
@@ -140,6 +141,21 @@ def test_timers_restart_on_a_rewind():
         fresh = list(due(range(1, 9)))
         run.rewind(2)
         assert list(due(range(3, 11))) == [step + 2 for step in fresh] != []
+
+
+def test_a_rate_does_not_span_a_rewind():
+    now = [0.0]
+    with start() as run:
+        scope = osc.MetricCallback(reporter=run)
+        scope.add_measurement("loss", osc.every(2), measurements.steps_per_second(clock=lambda: now[0]))
+        for steps, seconds in [(range(1, 11), 1.0), (range(5, 13), 0.25)]:
+            for step in steps:
+                now[0] += seconds
+                scope.record(step, {})
+            if seconds == 1:
+                now[0] += 1000
+                run.rewind(4)
+    assert {rate for step, rate in curve("run").items() if step > 4} == {4.0}
 
 
 def test_artifacts_are_copied_and_cannot_lead_outside():
