@@ -36,7 +36,10 @@ def numeric_leaves(tree: Any) -> dict[str, Any]:
     """The arrays of numbers in a tree, by path. A lone Python number, such as a loss, counts as one."""
     if isinstance(tree, int | float):
         return {"": np.float64(tree)}
-    return {path: x for path, x in arrays.leaves(tree, strict=True).items() if arrays.is_numeric(x)}
+    found = arrays.leaves(tree, strict=True)
+    if all(map(arrays.is_numeric, {x.dtype: x for x in found.values()}.values())):
+        return found
+    return {path: x for path, x in found.items() if arrays.is_numeric(x)}
 
 
 def counterparts(paths: Iterable[str], found: Mapping[str, Any], ours: str, theirs: str) -> dict[str, Any]:

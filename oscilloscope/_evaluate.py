@@ -11,6 +11,7 @@ from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import State
 from oscilloscope._storable import Point, names_of, points_of
 from oscilloscope._values import copied
+from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import wait
 
 # An adapter's way to evaluate an entry, in place of calling it on the state. What it returns is not copied, so
@@ -40,6 +41,7 @@ class Evaluator:
         self._costs: dict[str, float] = {}
         self._costs_view = MappingProxyType(self._costs)
         self._owners: dict[str, tuple[str, ...]] = {}
+        self._last_names: dict[str, list[Any]] = {}
 
     def state(self, step: Any, dynamic_state: Mapping[str, Any], reader: str = "") -> State:
         state = State(step, dynamic_state, self.static_state, self.defaults, costs=self._costs_view)
@@ -61,6 +63,7 @@ class Evaluator:
     def forget(self, name: str) -> None:
         self._owners = {flat: keys for flat, keys in self._owners.items() if keys[0] != name}
         self._costs.pop(name, None)
+        self._last_names.pop(name, None)
 
     def run(self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed) -> Outcome:
         """Evaluates every entry, even after one fails, so that an error costs no other value."""
@@ -73,7 +76,7 @@ class Evaluator:
         to_copy = []
         first_error = None
         for entry in plan.entries:
-            start = time.perf_counter()
+            began = time.perf_counter()
             try:
                 if entry.trigger._timed:
                     value = self._timed_value(entry, plan, state, computed, dynamic_state)
@@ -88,11 +91,12 @@ class Evaluator:
                     self.fail(entry, step, error)
                 except Exception:
                     first_error = first_error or error
-            self._costs[entry.name] = self._costs.get(entry.name, 0.0) + time.perf_counter() - start
+            self._costs[entry.name] = self._costs.get(entry.name, 0.0) + time.perf_counter() - began
         if to_copy:
-            copies = iter(copied([point for entry in to_copy for point in points[entry]]))
+            copies, start = copied([point for entry in to_copy for point in points[entry]]), 0
             for entry in to_copy:
-                points[entry] = [next(copies) for _ in points[entry]]
+                end = start + len(points[entry])
+                points[entry], start = copies[start:end], end
         return Outcome(points, first_error)
 
     def _timed_value(self, entry: Entry, plan: Plan, state: Any, computed: Computed, inputs: Any) -> Any:
@@ -134,10 +138,15 @@ class Evaluator:
 
     def _checked(self, entry: Entry, value: Any) -> list[Point]:
         points = points_of(entry.name, value)
+        # Names are checked when they change, which is hardly ever.
+        names = [value.names if type(value) is Scalars else name for name, _, value in points]
+        if self._last_names.get(entry.name) == names:
+            return points
         for name, keys in names_of(points):
             owner = self._owners.setdefault(name, keys)
             if owner[0] != entry.name:
                 raise ValueError(f"Measurements {owner[0]!r} and {entry.name!r} both flatten to {name!r}. Rename one.")
+        self._last_names[entry.name] = names
         return points
 
 

@@ -134,26 +134,25 @@ class Schedule:
 
     def _consider(self, entry: Entry, first: int, plan: Plan) -> None:
         moment = plan.moment
-        on_step = moment.event == "step"
-        passed = [moment._replace(step=step) for step in range(first, moment.step)] if first < moment.step else ()
+        missed = None
         try:
-            due = entry.trigger._fires(moment) or any(map(entry.trigger._fires, passed))
+            due = entry.trigger._fires(moment)
+            for step in range(first, moment.step):
+                past = moment._replace(step=step)
+                due = due or entry.trigger._fires(past)
+                if missed is None and (entry.wants(step) or (entry.watch is not None and entry.watch._fires(past))):
+                    missed = step
             watched = entry.watch is not None and (due or entry.watch._fires(moment))
-            sampled = on_step and entry.stateful is not None and (entry.needs_first_sample or entry.wants(moment.step))
-            missed = [
-                past.step
-                for past in passed
-                if entry.wants(past.step) or (entry.watch is not None and entry.watch._fires(past))
-            ]
+            runs = due or watched or (moment.event == "step" and (entry.needs_first_sample or entry.wants(moment.step)))
         except Exception as error:
             self._on_failure(entry, moment.step, error)
             return
-        if missed:
+        if missed is not None:
             raise ValueError(
-                f"Measurement {entry.name!r}, or an alarm on it, must sample step {missed[0]}, but this loop shows "
-                f"only one step in {len(passed) + 1}. Run one step at a time (steps_per_execution=1)."
+                f"Measurement {entry.name!r}, or an alarm on it, must sample step {missed}, but this loop shows "
+                f"only one step in {moment.step - first + 1}. Run one step at a time (steps_per_execution=1)."
             )
-        if due or watched or sampled:
+        if runs:
             plan.entries.append(entry)
             if due:
                 plan.due.add(entry)

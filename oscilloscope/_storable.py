@@ -11,7 +11,7 @@ import numpy as np
 
 from oscilloscope._checks import as_name, as_text
 from oscilloscope._histogram import Histogram
-from oscilloscope.arrays._kinds import is_a, is_traced, kind, unwrap
+from oscilloscope.arrays._kinds import is_a, is_concrete_jax, is_traced, kind, unwrap
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import gathered
 
@@ -24,6 +24,8 @@ Point = tuple[str, tuple[str, ...], Any]
 
 def points_of(name: str, value: Any) -> list[Point]:
     """Flattens a named value, refusing whatever a store could not hold."""
+    if type(value) is float or (is_concrete_jax(type(value)) and _is_live_scalar(value)):
+        return [(name, (name,), value)]
     if type(value) is Scalars:
         scalar_names(name, value.names)
         return [(name, (name,), Scalars(value.names, _array(name, value.vector)))]
@@ -33,6 +35,12 @@ def points_of(name: str, value: Any) -> list[Point]:
     _flatten(name, (name,), value, points)
     check_distinct(points)
     return points
+
+
+def _is_live_scalar(array: Any) -> bool:
+    """The usual value, which passes every check, told apart with as little work as can be."""
+    aval = array.aval
+    return not aval.shape and _is_real(aval.dtype) and not array.is_deleted()
 
 
 def _flatten(name: str, keys: tuple[str, ...], value: Mapping[Any, Any], points: list[Point]) -> None:
@@ -132,6 +140,7 @@ def _check_size(name: str, size: int) -> None:
         )
 
 
+@functools.cache
 def _is_real(dtype: Any) -> bool:
     if not isinstance(dtype, np.dtype):
         return False

@@ -20,6 +20,9 @@ class OnSteps(Trigger):
     def due(self, moment: Moment) -> bool:
         return self._next_from(moment.step) == moment.step
 
+    def _fires(self, moment: Moment) -> bool:
+        return moment.event == "step" and self._next_from(moment.step) == moment.step
+
     def _earliest(self, step: int) -> float:
         return self._next_from(step)
 

@@ -17,6 +17,8 @@ from oscilloscope.arrays._kinds import kind
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
+_POINT_BYTES = 256
+
 
 class Values(dict[str, Any]):
     """What a reporter receives: a dict of Python numbers, strings, NumPy arrays, histograms and dicts of these.
@@ -154,9 +156,13 @@ class Snapshot(Mapping[str, Any]):
         """Roughly how many bytes it holds."""
         total = 0
         for _, _, value in self._points:
+            total += _POINT_BYTES
+            if type(value) is float:
+                continue
             value = value.edges if type(value) is Histogram else value.vector if type(value) is Scalars else value
-            total += 256 + (len(value) if type(value) is str else 0)
-            if shape := tuple(getattr(value, "shape", ())):
+            if type(value) is str:
+                total += len(value)
+            elif shape := tuple(getattr(value, "shape", ())):
                 total += 8 * math.prod(shape)
         return total
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oscilloscope.arrays._compile_clock import compile_seconds, note_compilation
-from oscilloscope.arrays._kinds import Framework, is_array, kind
+from oscilloscope.arrays._kinds import Framework, is_array, is_concrete_jax, kind
 from oscilloscope.arrays._trees import Skeleton, split
 
 _MAX_SKELETONS = 16
@@ -133,6 +133,16 @@ class _Graphs:
         return GraphFunction(traced, reduce_retracing=True, autograph=False)
 
 
+def _holds_only_jax(args: tuple[Any, ...]) -> bool:
+    """Whether the arguments are flat dicts of JAX arrays, which JAX takes apart far quicker than Python can."""
+    for tree in args:
+        if type(tree) is not dict or set(map(type, tree)) != {str}:
+            return False
+        if not all(map(is_concrete_jax, set(map(type, tree.values())))):
+            return False
+    return bool(args)
+
+
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a pure function of trees cost one dispatch, in JAX or TensorFlow as its arguments decide.
 
@@ -149,7 +159,15 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     for_tensorflow = _Graphs(function)
 
+    @functools.cache
+    def for_jax_trees() -> Any:
+        _register_packed()
+        compile_seconds()
+        return sys.modules["jax"].jit(lambda *trees: pack(function(*trees)))
+
     def call(*args: Any) -> Any:
+        if _holds_only_jax(args):
+            return for_jax_trees()(*args).unpack()
         arrays, skeleton = split(args)
         framework = framework_of(arrays)
         if framework == "jax":

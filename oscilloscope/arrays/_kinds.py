@@ -68,6 +68,12 @@ def unwrap(x: Any) -> Any:
     return x
 
 
+@functools.lru_cache(1024)
+def is_concrete_jax(cls: type) -> bool:
+    """Whether this is the class of JAX's arrays on a device, which tracers and random keys are not."""
+    return cls.__name__ == "ArrayImpl" and cls.__module__.startswith("jax")
+
+
 def is_traced(x: Any) -> bool:
     """Whether `x` stands for a value inside a function that is being compiled."""
     found = kind(x)
