@@ -26,7 +26,7 @@ def _size(batch: Any) -> int:
     return len(batch["labels"]) if isinstance(batch, Mapping) and "labels" in batch else rows(batch)
 
 
-def _shuffled(batch: Any, generator: np.random.Generator) -> dict[str, Any]:
+def _shuffled(batch: Any, generator: "np.random.Generator") -> dict[str, Any]:
     if not isinstance(batch, Mapping) or not {"inputs", "index"} <= batch.keys():
         raise ValueError('Shuffling needs each batch to be a mapping with "inputs", and their lengths as "index".')
     inputs, lengths = arrays.to_numpy(batch["inputs"]).copy(), arrays.to_numpy(batch["index"])

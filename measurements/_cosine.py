@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from absl import logging
-
 import oscilloscope as osc
 from measurements._define import check_key
 from measurements._formulas import added, check_shapes, l2
 from measurements._layers import Layers, Paths, counterparts
+from oscilloscope import logging
 from oscilloscope.arrays import Ops
 
 

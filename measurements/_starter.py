@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from absl import logging
-
 import oscilloscope as osc
 from measurements._define import Measurement, compiled
 from measurements._health import norm, update_ratio, value
 from measurements._rates import examples_per_second, steps_per_second
+from oscilloscope import logging
 
 
 def _if_supplied(name: str, measurement: Measurement, keys: list[str]) -> Measurement:

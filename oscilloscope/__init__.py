@@ -6,6 +6,7 @@ from oscilloscope._callback import MetricCallback
 from oscilloscope._checks import as_step
 from oscilloscope._combinators import ForwardingReporter
 from oscilloscope._histogram import Histogram
+from oscilloscope._logging import logging
 from oscilloscope._measurement import Stateful
 from oscilloscope._optional import require
 from oscilloscope._plain import plain_data
@@ -52,6 +53,7 @@ __all__ = [
     "every_seconds",
     "lazy",
     "log_spaced",
+    "logging",
     "never",
     "plain_data",
     "require",

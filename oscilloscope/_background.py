@@ -103,6 +103,10 @@ class BackgroundReporter(Reporter):
         self._end(lambda: self._reporter.__exit__(kind, error, traceback))
         self.close()
 
+    def _reached(self, step: int) -> None:
+        self._last_step = max(step, self._last_step or 0)
+        self._reporter._reached(step)
+
     def _drain(self) -> None:
         self._drain_then(self._reporter.idle)
 

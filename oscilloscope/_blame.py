@@ -1,7 +1,6 @@
 """Finds, in the steps before an alarm, which layers went wrong first."""
 
 import math
-import statistics
 from collections.abc import Mapping
 
 _FACTOR = 5.0
@@ -26,7 +25,7 @@ def _onset(points: list[tuple[int, float]]) -> tuple[int, float] | None:
     usual = [value for _, value in points[: len(points) // 2] if math.isfinite(value)]
     middle, noise = math.inf, 1.0
     if len(usual) >= _MIN_HISTORY:
-        middle = statistics.median(usual)
+        middle = sorted(usual)[len(usual) // 2]
         noise = max(max(usual) - middle, _MIN_NOISE * abs(middle), math.ulp(0.0))
     onset = None
     for step, value in reversed(points):

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal
 
-from absl import logging
-
 from oscilloscope._alarm import Action, Condition, define_alarm
 from oscilloscope._checks import as_step
 from oscilloscope._engine import Engine, check_trigger
+from oscilloscope._logging import logging
 from oscilloscope._measurement import Stateful, definition
 from oscilloscope._remote import is_remote
 from oscilloscope._reporter import Reporter
@@ -128,8 +127,8 @@ class MetricCallback:
     ) -> None:
         """Samples a measurement on every step and, when `condition` holds, stores an event and the steps around it.
 
-        Samples are judged off the training thread, at most 128 of them late. Having fired, an alarm stays quiet
-        until 50 samples in a row, or `before` if that is more, have been healthy.
+        Samples are judged off the training thread, at most 128 of them late. A series that was wrong cannot fire
+        again until 50 samples in a row, or `before` if that is more, have been healthy.
 
         Args:
             name: The measurement to watch. If its value is a mapping, each entry is judged on its own.
@@ -200,18 +199,21 @@ class MetricCallback:
         engine, schedule = self._engine, self._schedule
         if type(step) is not int or step < 0:
             step = self._step(step)
-        last = engine.step
+        # A loop may be built on `measure`, unless an adapter is the loop.
+        peek = not report and (names is not None or engine.driven)
         if names is not None:
             plan = schedule.forced(as_step(step), names)
-            self._advance(step)
-            return self._run(plan, state, report)
-        if step != last:
-            if last is not None and step < last:
-                engine.restart()
-            engine.step, engine.last_state = step, None
-        if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict:
-            return None
-        return self._run(schedule.plan(as_step(step)), state, report)
+            if report and not engine.driven:
+                self._advance(step)
+        else:
+            if step != engine.step and not peek:
+                engine.move_to(step)
+            if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict:
+                return None
+            plan = schedule.plan(as_step(step))
+        if plan is not None:
+            plan.peek = peek
+        return self._run(plan, state, report)
 
     def _on_event(self, event: Event, step: Any, state: Any) -> dict[str, Any] | None:
         step = self._step(step)

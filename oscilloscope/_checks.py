@@ -1,6 +1,5 @@
 """Checks of the small arguments that many calls share."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Iterable
@@ -67,6 +66,8 @@ def as_name(name: Any, what: str = "name") -> str:
 
 def suggestion(wrong: Any, known: Iterable[Any]) -> str:
     """The end of a message about an unknown name: the nearest known one, and the choices."""
+    import difflib
+
     names = [str(name) for name in known]
     nearest = difflib.get_close_matches(str(wrong), names, n=1, cutoff=0.5)
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Known: {names}."

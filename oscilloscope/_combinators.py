@@ -106,6 +106,9 @@ class ForwardingReporter(Reporter):
             self._each(call)
             self._failures.summarize()
 
+    def _reached(self, step: int) -> None:
+        self._each(lambda reporter: reporter._reached(step))
+
     def _add_feeder(self, feeder: Feeder) -> None:
         super()._add_feeder(feeder)
         for reporter in self._reporters:

@@ -11,12 +11,14 @@ from oscilloscope._alarm import Alarm
 from oscilloscope._checks import as_step
 from oscilloscope._combinators import ForwardingReporter
 from oscilloscope._evaluate import Computed, Evaluator
+from oscilloscope._logging import logging
 from oscilloscope._monitor import Monitor
 from oscilloscope._processes import current_process
 from oscilloscope._remote import fetched, holds_remote
 from oscilloscope._reporter import Reporter
 from oscilloscope._schedule import Plan, Schedule
 from oscilloscope._trigger import Trigger
+from oscilloscope._triggers import never
 from oscilloscope._values import Snapshot, nest
 from oscilloscope._worker import Worker
 
@@ -49,6 +51,8 @@ class Engine:
         step: The last step reached, or None.
         last_state: Gives the dynamic state of that step, for calls that bring none.
         should_stop: Whether an alarm has asked to stop.
+        driven: Whether an adapter counts the steps.
+        restarts: How often training has gone back.
     """
 
     def __init__(
@@ -66,7 +70,9 @@ class Engine:
         self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
         self._remote: Worker | None = None
         self._remote_error: Exception | None = None
-        self._finished = False
+        self.driven = False
+        self.restarts = 0
+        self._finished = self._warned = False
         self._checked_version = -1
 
     @property
@@ -80,14 +86,36 @@ class Engine:
         """
         self.check_processes()
         self.evaluator.defaults = defaults or {}
-        # A request to stop holds until training has ended, or the next epoch's scan would undo it.
-        if self._finished:
-            self.should_stop = self._finished = False
+        self.driven = True
+        self.go_on()
         step = (self.last_step or 0) if start_step is None else as_step(start_step, "start_step")
         if self.step is not None and step < self.step:
             self.restart()
         self.step = step
         return step
+
+    def go_on(self) -> None:
+        """Notes that training continues. A request to stop holds until `finish`, so that no later epoch undoes it."""
+        if self._finished:
+            if self.should_stop:
+                self.monitor.rearm()
+            self.should_stop = self._finished = False
+
+    def move_to(self, step: int) -> None:
+        """Follows a loop that counts its own steps."""
+        if self._finished:
+            self.go_on()
+        if self.step is not None and step < self.step:
+            if self.reporter._reporters and not self._warned:
+                self._warned = True
+                logging.warning(
+                    "The step went back from %d to %d, so new values will hide those recorded at the same steps. "
+                    "Count steps across epochs, or call scope.rewind if this is meant.",
+                    self.step,
+                    step,
+                )
+            self.restart()
+        self.step, self.last_state = step, None
 
     def reach(self, step: int, state: Callable[[], Mapping[str, Any]]) -> None:
         """Notes that training got to `step`. `state` is called only if a final measurement needs it."""
@@ -117,9 +145,9 @@ class Engine:
         due = [point for entry, own in points.items() if entry in plan.due for point in own]
         if due and report:
             self.reporter.report_all(plan.step, Snapshot(due))
-        if plan.watched:
+        if plan.watched and not plan.peek:
             watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
-            self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due})
+            self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due if report})
         if error is not None:
             abandon_job_if_fatal()
             raise error
@@ -151,6 +179,8 @@ class Engine:
         if self._remote is not None:
             self._remote.stop()
         self.monitor.worker.stop()
+        if self.step is not None:
+            self.reporter._reached(self.step)
         self.reporter.flush()
         self.evaluator.failures.summarize()
         self.monitor.failures.summarize()
@@ -164,6 +194,8 @@ class Engine:
             _check_alarm(alarm)
         for entry in self.schedule.entries.values():
             triggers = [alarm.sample for alarm in alarms if entry.name in alarm.names]
+            if triggers and entry.stateful is not None and entry.stateful.timed:
+                triggers = [never()]  # A rate over a step or two is noise, and under scan is not known at all.
             entry.watch = functools.reduce(operator.or_, triggers)._fresh() if triggers else None
         self.monitor.set_alarms(alarms)
         self.schedule.changed()
@@ -181,6 +213,7 @@ class Engine:
     def restart(self) -> None:
         """Forgets what was remembered of steps that no longer count."""
         self._drain()
+        self.restarts += 1
         self.schedule.restart()
         self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
         self.last_state = None

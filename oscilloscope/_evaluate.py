@@ -108,7 +108,7 @@ class Evaluator:
             return value
         finally:
             now = self._clock()
-            if entry in plan.due:
+            if entry in plan.due and not plan.peek:
                 entry.trigger._spent(max(0.0, now - start - (arrays.compile_seconds() - compiling)), now)
 
     def _value(self, entry: Entry, plan: Plan, state: Any, computed: Computed) -> Any:
@@ -117,21 +117,23 @@ class Evaluator:
         if entry.stateful is None:
             return _sample(entry, state, computed)
         stateful = entry.stateful
+        memories = dict(entry.memory) if plan.peek else entry.memory
         # A step is sampled once, even if it is then forced or finished.
         if entry.sampled_step != plan.step:
             sample = _sample(entry, state, computed)
             sample = sample if entry in computed else _snapshot(sample)
             for member, one in sample.items() if type(sample) is Members else [(None, sample)]:
-                memory = entry.memory[member] if member in entry.memory else stateful.initial()
-                entry.memory[member] = stateful.update(memory, plan.step, one)
-            entry.sampled_step = plan.step
+                memory = memories[member] if member in memories else stateful.initial()
+                memories[member] = stateful.update(memory, plan.step, one)
+            if not plan.peek:
+                entry.sampled_step = plan.step
         if entry not in plan.due and entry not in plan.watched:
             return _NOTHING
         values = {}
-        for member, memory in list(entry.memory.items()):
+        for member, memory in list(memories.items()):
             value, memory = stateful.read(memory)
             if entry in plan.due:
-                entry.memory[member] = memory
+                memories[member] = memory
             if value is not None:
                 values[member] = value
         return values.get(None, values or _NOTHING)

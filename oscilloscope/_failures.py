@@ -2,7 +2,7 @@
 
 import collections
 
-from absl import logging
+from oscilloscope._logging import logging
 
 
 class Failures:

@@ -5,11 +5,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from absl import logging
-
 from oscilloscope._alarm import Alarm, Detector
 from oscilloscope._blame import first_wrong
 from oscilloscope._failures import Failures
+from oscilloscope._logging import logging
 from oscilloscope._reporter import Reporter
 from oscilloscope._storable import Point
 from oscilloscope._values import Snapshot
@@ -17,7 +16,7 @@ from oscilloscope._worker import Worker
 
 # How many samples may wait to be judged, which bounds how late an alarm acts.
 MAX_LAG = 128
-# An alarm that fired stays quiet until this many samples in a row were healthy, or `before` if that is more.
+# A series that was wrong cannot fire until this many samples in a row were healthy, or `before` if that is more.
 _MIN_CALM = 50
 _MAX_LISTED = 20
 
@@ -39,7 +38,9 @@ class _Watch:
         self.alarm = alarm
         self.ring: collections.deque[_Row] = collections.deque(maxlen=alarm.before + 1)
         self.detectors: dict[str, Detector] = collections.defaultdict(alarm.condition.start)
-        self.calm_needed = 0
+        self.samples = 0
+        self.quiet_until = 0
+        self.last_wrong: dict[str, int] = {}
         self.still_to_store = 0
 
 
@@ -59,6 +60,11 @@ class Monitor:
         self.worker.drain()
         kept = {watch.alarm: watch for watch in self._watches if keep_memory}
         self._watches = [kept.get(alarm) or _Watch(alarm) for alarm in alarms]
+
+    def rearm(self) -> None:
+        """Lets a fault that lasts fire again."""
+        for watch in self._watches:
+            watch.quiet_until, watch.last_wrong = 0, {}
 
     def submit(self, step: int, points: list[Point], stored: set[str]) -> None:
         snapshot = Snapshot(points)
@@ -87,12 +93,15 @@ class Monitor:
             self._store(alarm, row)
         watch.ring.append(row)
         wrong = {name: value for name, _, value in own if watch.detectors[name](row.step, value)}
-        if not wrong:
-            watch.calm_needed = max(0, watch.calm_needed - 1)
-            return
-        armed, watch.calm_needed = not watch.calm_needed, max(_MIN_CALM, alarm.before)
-        if armed:
-            self._fire(watch, row.step, wrong)
+        watch.samples += 1
+        if wrong:
+            now, calm = watch.samples, max(_MIN_CALM, alarm.before)
+            fresh = {name: value for name, value in wrong.items() if now - watch.last_wrong.get(name, -calm) > calm}
+            watch.last_wrong |= dict.fromkeys(wrong, now)
+            # A fault that spreads from layer to layer is still one fault.
+            if fresh and now > watch.quiet_until:
+                watch.quiet_until = now + calm
+                self._fire(watch, row.step, fresh)
 
     def _store(self, alarm: Alarm, row: _Row) -> None:
         names = set(alarm.names) - row.stored

@@ -1,6 +1,5 @@
 """Converts params and event details to data that JSON can hold."""
 
-import argparse
 import dataclasses
 import enum
 import os
@@ -12,6 +11,7 @@ import numpy as np
 from oscilloscope._checks import as_name
 from oscilloscope._storable import MAX_DEPTH, points_of
 from oscilloscope._values import on_host
+from oscilloscope.arrays._kinds import is_a
 
 
 class Plain(dict[str, Any]):
@@ -56,7 +56,7 @@ def _convert(item: Any, path: str, depth: int) -> Any:
     elif isinstance(item, type):
         if isinstance(getattr(item, "dtype", None), np.dtype) or issubclass(item, np.generic):
             return np.dtype(item).name
-    elif isinstance(item, argparse.Namespace):
+    elif is_a(item, "argparse", "Namespace"):
         item = vars(item)
     elif dataclasses.is_dataclass(item):
         item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}

@@ -52,7 +52,7 @@ class Reporter(abc.ABC):
 
     @property
     def last_step(self) -> int | None:
-        """The highest step stored, if the reporter knows. Adapters continue from it."""
+        """The highest step stored or finished at, if the reporter knows. Adapters continue from it."""
         return None
 
     def rewind(self, step: int) -> None:
@@ -112,6 +112,9 @@ class Reporter(abc.ABC):
         from oscilloscope._combinators import filtered
 
         return filtered(self, predicate)
+
+    def _reached(self, step: int) -> None:  # noqa: B027
+        """Hears where training ended, which may be after the last step with a value."""
 
     def _feeders(self) -> list[Feeder]:
         return [feeder for ref in vars(self).get("_feeder_refs", ()) if (feeder := ref()) is not None]

@@ -50,6 +50,7 @@ class Plan:
         entries: All that must be evaluated, in order of registration.
         due: Those of them whose values are stored.
         watched: Those whose values go to the alarms.
+        peek: Whether the caller only looks, so that no trigger, memory or alarm may be affected.
     """
 
     moment: Moment
@@ -57,6 +58,7 @@ class Plan:
     due: set[Entry]
     watched: set[Entry]
     committed: bool = False
+    peek: bool = False
 
     @property
     def step(self) -> int:
@@ -64,7 +66,7 @@ class Plan:
 
     def commit(self) -> None:
         """Tells the triggers that they fired. Needed only to plan further ahead before this plan is run."""
-        if not self.committed:
+        if not self.committed and not self.peek:
             self.committed = True
             for entry in self.entries:
                 entry.needs_first_sample = False
@@ -150,7 +152,7 @@ class Schedule:
         if missed is not None:
             raise ValueError(
                 f"Measurement {entry.name!r}, or an alarm on it, must sample step {missed}, but this loop shows "
-                f"only one step in {moment.step - first + 1}. Run one step at a time (steps_per_execution=1)."
+                f"only one step in {moment.step - first + 1}. Show it every step: in Keras, steps_per_execution=1."
             )
         if runs:
             plan.entries.append(entry)

@@ -8,8 +8,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from absl import logging
-
+from oscilloscope._logging import logging
 from oscilloscope._reporter import Reporter
 
 _open: dict[int, Reporter] = {}

@@ -24,7 +24,7 @@ Point = tuple[str, tuple[str, ...], Any]
 
 def points_of(name: str, value: Any) -> list[Point]:
     """Flattens a named value, refusing whatever a store could not hold."""
-    if type(value) is float or (is_concrete_jax(type(value)) and _is_live_scalar(value)):
+    if type(value) is float or (is_concrete_jax(value.__class__) and _is_live_scalar(value)):
         return [(name, (name,), value)]
     if type(value) is Scalars:
         scalar_names(name, value.names)

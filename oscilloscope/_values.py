@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from oscilloscope._checks import as_name
 from oscilloscope._histogram import Histogram
+from oscilloscope._logging import logging
 from oscilloscope._storable import Point, check_distinct, points_of, scalar_names
 from oscilloscope.arrays._kinds import kind
 from oscilloscope.arrays._scalars import Scalars

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import statistics
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -71,7 +70,7 @@ class _Spike:
         value = self._sign * float(value)
         if not math.isfinite(value):
             return True
-        baseline = statistics.median(self._recent) if self._recent else value
+        baseline = sorted(self._recent)[len(self._recent) // 2] if self._recent else value
         self._recent.append(value)
         self._count += 1
         noise = max(self._peaks[0][1] if self._peaks else 0.0, _MIN_NOISE * abs(baseline))

@@ -5,8 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from absl import logging
-
+from oscilloscope import logging
 from reporters import _lock
 from reporters._files import sync_directory
 from reporters._format import line_of

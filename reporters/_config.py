@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
-from absl import logging
 
 import oscilloscope as osc
+from oscilloscope import logging
 from reporters._console import ConsoleReporter
 from reporters._files import inside, local_path, replacing
 from reporters._format import LOG_NAME, encode

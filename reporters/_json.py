@@ -6,9 +6,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from absl import logging
-
 import oscilloscope as osc
+from oscilloscope import logging
 from reporters._files import PathLike, local_path
 from reporters._params import flatten
 from reporters._resume import ResumeFrom, as_resume_from, in_turn, step_of_bystander
@@ -67,6 +66,7 @@ class LogReporter(osc.BackgroundReporter):
         self._key = path.resolve()
         super().__init__(writer)
         if isinstance(writer, Writer):
+            writer.final_step = lambda: self.last_step
             _open[self._key] = self
 
     @property

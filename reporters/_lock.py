@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from absl import logging
+from oscilloscope import logging
 
 if sys.platform == "win32":
     import msvcrt

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from absl import logging
 
+from oscilloscope import logging
 from reporters._files import replacing
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import orjson
-from absl import logging
 
+from oscilloscope import logging
 from reporters._credentials import public_uri
 
 if TYPE_CHECKING:

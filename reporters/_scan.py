@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from absl import logging
-
+from oscilloscope import logging
 from reporters import _lock
 from reporters._format import FIRST_BYTES, NewerFormat, Record, parse
 from reporters._params import merged
@@ -156,3 +155,5 @@ class Scan:
             self.dropped += record["count"]
         elif kind == "end":
             self.end = record
+            if type(step := record.get("step")) is int:
+                self.last_step = max(step, self.last_step or 0)

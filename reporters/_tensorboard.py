@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import orjson
-from absl import logging
 
 import oscilloscope as osc
+from oscilloscope import logging
 from reporters._files import PathLike, local_path
 from reporters._format import encode
 from reporters._params import merged, storable

@@ -4,14 +4,13 @@ import collections
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from absl import logging
-
 import oscilloscope as osc
+from oscilloscope import logging
 from reporters._appender import Appender
 from reporters._format import VERSION, line_of, values_line
 from reporters._params import storable
@@ -48,6 +47,7 @@ class Writer(osc.Reporter):
     Attributes:
         before: What the log held when it was opened.
         companion: Hears `idle`, and `close` once the log is complete.
+        final_step: Gives the step at which training ended, which need not have a value.
     """
 
     def __init__(self, path: Path) -> None:
@@ -58,6 +58,7 @@ class Writer(osc.Reporter):
             self.abandon()
             raise
         self.companion: Any = None
+        self.final_step: Callable[[], int | None] = lambda: None
         self._step: int | None = None
         self._status = "finished"
         self._notes: collections.deque[bytes] = collections.deque()
@@ -113,7 +114,7 @@ class Writer(osc.Reporter):
 
     def close(self) -> None:
         self._add_notes()
-        self._add("end", status=self._status)
+        self._add("end", status=self._status, step=self.final_step())
         try:
             self._file.close()
         finally:

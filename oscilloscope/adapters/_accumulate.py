@@ -1,5 +1,6 @@
 """Joins the states of micro-batches into the state of one update."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +16,25 @@ from oscilloscope.arrays._trees import split
 AVERAGED = ("loss", "grads")
 
 
-def examples_in(batch: Any, axis: int = 0) -> int:
-    """The length of the first array of a batch, or 1 if it has none."""
-    return next((int(x.shape[axis]) for x in split(batch)[0] if len(x.shape) > axis), 1)
+def example_array(state: Mapping[str, Any], args: Any) -> Any:
+    """The array whose length is the number of examples: the one with the largest rows in `batch`, or else in `args`.
+
+    The first would not do, since it may be a random key or a table of class weights.
+    """
+    given = state["batch"] if "batch" in state and type(state["batch"]) is not Lazy else args
+    candidates = [x for x in split(given)[0] if _shape(x) and not is_a(x, "tensorflow", "Variable")]
+    # A key of the older kind is two uint32.
+    candidates = [x for x in candidates if _shape(x) != (2,) or x.dtype.name != "uint32"] or candidates
+    return max(candidates, key=lambda x: (len(x.shape), math.prod(n or 1 for n in _shape(x)[1:])), default=None)
+
+
+def _shape(x: Any) -> tuple[int | None, ...]:
+    return () if getattr(x.shape, "rank", 0) is None else tuple(x.shape)
+
+
+def examples_in(state: Mapping[str, Any], args: Any, axis: int = 0) -> int:
+    x = example_array(state, args)
+    return 1 if x is None or len(x.shape) <= axis else int(x.shape[axis])
 
 
 def _widened(x: Any) -> Any:
@@ -52,6 +69,11 @@ def _scale(tree: Any, factor: Any) -> Any:
 def _join(*parts: Any) -> Any:
     if not len(parts[0].shape):
         return parts[-1]
+    if len(shapes := {tuple(x.shape[1:]) for x in parts}) > 1:
+        raise ValueError(
+            f"The micro-batches cannot be joined into one `batch`, since their rows have the shapes {sorted(shapes)}. "
+            "Pad them alike; or, for examples_per_second, give it the batch_size."
+        )
     framework = framework_of(list(parts))
     if framework == "tensorflow":
         return sys.modules["tensorflow"].concat(parts, 0)

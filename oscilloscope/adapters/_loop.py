@@ -8,6 +8,7 @@ from oscilloscope._callback import MetricCallback
 from oscilloscope._checks import as_count, suggestion
 from oscilloscope._engine import Engine
 from oscilloscope._schedule import Entry, Plan
+from oscilloscope._state import Unavailable
 
 
 def engine_of(scope: Any) -> Engine:
@@ -35,6 +36,10 @@ def as_state(state: Any, keep: Iterable[str] = ()) -> dict[str, Any]:
     return dict(state)
 
 
+NOT_ACCUMULATED = Unavailable("the update's micro-batches were not kept. Register the measurement before training.")
+LET_GO = Unavailable("it was let go when the next step began, and that step failed.")
+
+
 def unforeseen(engine: Engine) -> list[Entry]:
     """The measurements that may be asked for after a step on which they were not due."""
     return [entry for entry in engine.schedule.entries.values() if entry.trigger.events != {"step"}]
@@ -49,13 +54,17 @@ class Stepper(abc.ABC):
         self._calls = 0
         self._plan: Plan | None = None
         self._step = self._engine.begin(start_step)
+        self._restarts = self._engine.restarts
 
     def _next_call(self) -> Plan | None:
         """The plan of the update that the next call belongs to."""
-        step = (self._engine.step or 0) + 1
-        if step != self._step:
+        engine = self._engine
+        step = (engine.step or 0) + 1
+        if step != self._step or engine.restarts != self._restarts:
             self._calls = 0  # If the scope was rewound in the middle of an update, that update is abandoned.
         if not self._calls:
+            engine.go_on()
+            self._restarts = engine.restarts
             self._step, self._plan = step, self._engine.schedule.plan(step)
             self._begin_update()
         return self._plan

@@ -53,9 +53,12 @@ def is_computed(x: Any) -> bool:
 
 
 class GraphFunction:
-    """A `tf.function` whose result may be any tree. Variables in the result come back as themselves."""
+    """A `tf.function` whose result may be any tree. Variables in the result come back as themselves.
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    Given the function's `signature`, calls that only spell their arguments differently share a trace.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: Any = None, **options: Any) -> None:
         tf = sys.modules["tensorflow"]
         skeletons: dict[str, Skeleton] = {}
 
@@ -73,6 +76,8 @@ class GraphFunction:
 
         # TensorFlow counts traces by code object, and would warn of retracing once a few of these had each traced once.
         traced.__code__ = traced.__code__.replace(co_consts=(*traced.__code__.co_consts, next(_serial_numbers)))
+        if signature is not None:
+            traced.__signature__ = signature  # type: ignore[attr-defined]
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
 

@@ -8,7 +8,7 @@ import measurements
 import oscilloscope as osc
 import reporters
 from oscilloscope import alarms
-from tests.support import Recorded
+from tests.support import Clock, Recorded
 
 NAN = math.nan
 
@@ -169,3 +169,30 @@ def test_misuse(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         scope.add_alarm(**{"name": "loss", "condition": alarms.nonfinite(), **arguments})
     assert scope.record(1, {}) is None
+
+
+def test_one_layers_lasting_fault_hides_no_later_one_in_another():
+    values = [{"a": NAN, "b": NAN if step > 5 else 1.0, "c": NAN if step == 200 else 1.0} for step in range(1, 301)]
+    assert alarm_steps(values, alarms.nonfinite()) == [1, 200]
+
+
+def test_looking_at_a_value_leaves_no_hole_in_the_capture():
+    recorded = Recorded()
+    recorded.add("loss", osc.never(), measurements.value("loss"))
+    recorded.scope.add_alarm("loss", alarms.nonfinite(), before=3)
+    for step, loss in enumerate([1.0, 1.0, 1.0, NAN], start=1):
+        recorded.scope.record(step, {"loss": loss})
+        recorded.scope.measure(step, {"loss": loss}, ["loss"])
+    recorded.scope.finish()
+    assert recorded.steps("loss") == [1, 2, 3, 4]
+
+
+def test_a_rate_is_judged_on_due_steps_only():
+    clock, seen, recorded = Clock(), [], Recorded()
+    recorded.add("rate", osc.every(4), measurements.steps_per_second(clock=clock))
+    recorded.scope.add_alarm("rate", seen.append)
+    for step in range(1, 9):
+        clock.now += 0.5
+        recorded.scope.record(step, {"loss": np.ones(())})
+    recorded.scope.finish()
+    assert seen == [2, 2]

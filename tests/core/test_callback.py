@@ -167,3 +167,29 @@ def test_bad_input_is_refused_at_the_call_and_loses_nothing(call, message):
         call(recorded.scope)
     recorded.scope.record(3, {})
     assert recorded.store == {"accuracy": [{"step": 1, "value": 1}, {"step": 3, "value": 1}]}
+
+
+def test_a_forced_look_leaves_memory_as_it_was():
+    recorded = Recorded()
+    recorded.add("total", osc.every(5), Total())
+    recorded.scope.record(4, {"x": 4})
+    assert recorded.scope.measure(5, {"x": 100}, ["total"]) == {"total": 104}
+    assert recorded.scope.record(5, {"x": 5}) == {"total": 9}
+
+
+def test_a_step_that_goes_back_is_said_once(caplog):
+    recorded = Recorded()
+    for step in (1, 2, 1, 2, 1):
+        recorded.scope.record(step, {})
+    assert caplog.text.count("The step went back from 2 to 1") == 1
+
+
+def test_a_resumed_run_continues_from_where_training_finished(tmp_path):
+    with reporters.start_run(tmp_path / "run", mlflow=False) as run:
+        scope = osc.MetricCallback(reporter=run.with_prefix("train"))
+        scope.add_measurement("a", osc.every(5), one)
+        for step in range(1, 14):
+            scope.record(step, {})
+        scope.finish()
+    with reporters.start_run(tmp_path / "run", mlflow=False, resume_from="last") as run:
+        assert osc.MetricCallback(reporter=run).last_step == 13

@@ -205,3 +205,39 @@ def test_misuse():
         tf.function(lambda x: scope.record(1, {"x": x}), autograph=False)(tf.ones(1))
     with pytest.raises(TypeError, match="'m' is sparse"):
         scope.record(1, {"x": tf.IndexedSlices(tf.ones([1, 1]), tf.constant([0]))})
+
+
+def test_spellings_of_one_call_share_a_trace():
+    class Model(Line):
+        @tf.function(input_signature=SIGNATURE)
+        def compiled_step(self, x, y):
+            return self.step(x, y)
+
+    line, model, scope = Line(W), Model(W), osc.MetricCallback()
+    step = instrument(lambda x, y, training=True: line.step(x, y), scope)
+    step(XS[0], YS[0]), step(XS[0], YS[0], True), step(XS[0], y=YS[0], training=True)
+    model.compiled_step(XS[0], YS[0])
+    instrument(model.compiled_step, scope)(y=YS[1], x=XS[1])
+    assert line.traces == 1
+    np.testing.assert_allclose(model.w, EXPECTED["weights"][2], rtol=1e-5)
+
+
+def test_ending_partway_through_an_update_measures_the_last_whole_one():
+    recorded = Recorded()
+    recorded.add("loss", osc.at_end(), measurements.value("loss"))
+    step = instrument(lambda x: {"loss": tf.reduce_mean(x)}, recorded.scope, accumulation_steps=4)
+    for batch in range(10):
+        step(tf.fill([2], float(batch)))
+    recorded.scope.finish()
+    assert recorded.series("loss") == {2: 5.5}
+
+
+def test_the_weights_can_be_measured_after_the_step_itself_fails():
+    recorded = Recorded().add_usual(osc.at_end())
+    step = instrument(Line(W).step, recorded.scope)
+    step(XS[0], YS[0])
+    with pytest.raises(ValueError, match="Dimensions must be equal"):
+        step(XS[1, :, :2], YS[1])
+    with pytest.raises(KeyError, match="that step failed"):
+        recorded.scope.finish()
+    recorded.assert_matches(EXPECTED, [1], names=["weight_norm"])

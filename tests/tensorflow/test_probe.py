@@ -1,4 +1,7 @@
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,3 +122,15 @@ def test_under_xla_the_error_names_what_works():
     probe = Probe(osc.MetricCallback())
     with pytest.raises(TypeError, match=r"instrument\(train_step, scope, jit_compile=True\)"):
         tf.function(lambda step: probe(step, {}), jit_compile=True)(tf.constant(1))
+
+
+def test_one_inter_op_thread_is_enough():
+    script = """
+import tensorflow as tf
+tf.config.threading.set_inter_op_parallelism_threads(1)
+from tests.tensorflow.test_probe import *
+recorded = Recorded().add_usual(osc.every(6))
+tf.function(whole_loop(Probe(recorded.scope), Line(W).step))()
+recorded.assert_matches(EXPECTED, [6, 12])
+"""
+    subprocess.run([sys.executable, "-B", "-c", script], cwd=Path(__file__).parents[2], check=True, timeout=120)

@@ -8,13 +8,24 @@ import jax
 
 from oscilloscope._callback import MetricCallback
 from oscilloscope._schedule import Plan
-from oscilloscope._state import Lazy, Unavailable
+from oscilloscope._state import Lazy
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, examples_in
-from oscilloscope.adapters._loop import Stepper, as_keys, engine_of, unforeseen
+from oscilloscope.adapters._loop import NOT_ACCUMULATED, Stepper, as_keys, engine_of, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.jax._population import as_population, per_member
-from oscilloscope.adapters.jax._program import Outputs, Program, TrainStep, refuse_tracers, with_carry
+from oscilloscope.adapters.jax._program import (
+    Keywords,
+    Outputs,
+    Program,
+    TrainStep,
+    refuse_tracers,
+    with_carry,
+    with_its_carry,
+)
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
+from oscilloscope.arrays._jit import Packed
+
+_NONE = object()
 
 
 def instrument(
@@ -32,7 +43,8 @@ def instrument(
     """Compiles `train_step(carry, batch) -> (carry, dynamic_state)` into `step(carry, batch) -> carry`.
 
     Each call counts a step and records what is due. The step is compiled at most three ways: plain, with the
-    `compiled` measurements, and returning its state for the others.
+    `compiled` measurements, and returning its state for the others. If a measurement raises, the exception's `carry`
+    is what the call would have returned.
 
     Args:
         train_step: A pure function. It may take more arguments after the carry.
@@ -51,6 +63,35 @@ def instrument(
     return _Step(program, scope, accumulation_steps, start_step, as_keys(averaged, "averaged"), exact)
 
 
+class _Held:
+    """A tree as it was when given: the caller may go on to change the containers that it is made of."""
+
+    __slots__ = ("_leaves", "_treedef")
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves, self._treedef = jax.tree.flatten(tree)
+
+    def tree(self) -> Any:
+        return self._treedef.unflatten(self._leaves)
+
+
+class _Update:
+    """What is held of one update, in case it turns out to be the last.
+
+    Attributes:
+        start: The carry that it began with, while it can be run again from there.
+        args: The other arguments of each call.
+        shown: The state that its last call returned, with marks for what is in the carry.
+        averaged: The entries that were accumulated over its calls.
+    """
+
+    def __init__(self) -> None:
+        self.start: _Held | None = None
+        self.args: list[_Held] = []
+        self.shown: Packed | None = None
+        self.averaged: dict[str, Any] | None = None
+
+
 class _Step(Stepper):
     def __init__(
         self,
@@ -66,75 +107,113 @@ class _Step(Stepper):
         self._donate, self._averaged, self._exact = program.donate, averaged, exact
         self._separate = SeparateMeasurements(self._engine, jax.numpy.asarray)
         self._accumulator = Accumulator(averaged, stacked=program.population is not None)
-        self._hides: bool | None = None
-        self._inputs: list[tuple[Any, Any]] = []
         self._accumulating = False
+        self._hides: bool | None = None
+        self._update = _Update()
+        self._carry = _Held(None)
+        self._carry_of_failed_call: Any = _NONE
 
     def _begin_update(self) -> None:
-        self._inputs = []
-        self._engine.last_state = None
-        if self._calls_per_update > 1:
+        if self._calls_per_update == 1:
+            self._update.start = None  # Or three carries would be alive during the step.
+        else:
             self._accumulator.clear()
             self._accumulating = self._plan is not None or (self._donate and bool(unforeseen(self._engine)))
+        self._update = _Update()
 
-    def __call__(self, carry: Any, *args: Any) -> Any:
+    def __call__(self, carry: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = (*args, Keywords(kwargs))
         if self._hides is None:
             refuse_tracers((carry, args))
             self._hides = has_static((carry, args))
+        if self._carry_of_failed_call is not _NONE:
+            self._follow_failure(carry)
         inputs = (hide(carry), hide(args)) if self._hides else (carry, args)
         plan = self._next_call()
-        self._program.refresh()
-        state = None
-        if self._accumulating:
-            outputs, state = self._measure(inputs, None, expose=True)
-            self._accumulator.add(state, self._examples(args))
-        elif plan is None:
-            outputs = self._program.plain(*inputs)
-        else:
-            outputs, state = self._measure(inputs, plan, expose=not self._program.inline.covers(plan))
-        if not self._donate:
-            # Of the carries only the update's first is held; running it again gives the others.
-            self._inputs.append((None, inputs[1]) if self._inputs else inputs)
-        if self._completes_update():
-            if self._accumulating:
-                state = self._accumulator.result(state or {})
-            self._engine.reach(self._step, functools.partial(self._last_state, self._inputs, outputs, state))
-            if plan is not None:
-                computed = None if self._accumulating else self._program.inline.computed(outputs.results)
-                self._separate.run(plan, per_member(state or {}, self._program.population), computed)
-        carry = reveal(outputs.carry) if self._hides else outputs.carry
-        return (carry, outputs.kept.unpack()) if self._program.keep else carry
+        outputs = self._run(inputs, None if self._accumulating else plan)
+        new_carry = reveal(outputs.carry) if self._hides else outputs.carry
+        try:
+            self._follow(inputs, outputs, plan)
+        except BaseException as error:
+            if not self._donate and self._calls_per_update == 1 and self._engine.step == self._step:
+                self._carry_of_failed_call = carry
+            with_its_carry(error, new_carry, self._engine.step)
+            raise
+        return (new_carry, outputs.kept.unpack()) if self._program.keep else new_carry
 
-    def _examples(self, args: Any) -> int:
-        # Under vmap, whether the first axis of a batch counts members or examples is not known here.
-        return examples_in(args) if self._program.population is None else 1
+    def _follow_failure(self, carry: Any) -> None:
+        """A loop that goes on from the carry it had has dropped the failed call's update, which then is no step."""
+        if carry is self._carry_of_failed_call and self._engine.step == self._step:
+            self._engine.step = self._step - 1
+        self._carry_of_failed_call = _NONE
 
-    def _measure(self, inputs: tuple[Any, Any], plan: Plan | None, expose: bool) -> tuple[Outputs, Any]:
+    def _run(self, inputs: tuple[Any, Any], plan: Plan | None) -> Outputs:
         program = self._program
-        outputs = (program.exposing if expose else program.measuring)(*inputs, self._step, program.inline.mask(plan))
-        if self._exact:
-            plain = program.plain(*inputs)
-            outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
-        return outputs, with_carry(outputs.state.unpack(), outputs.carry) if expose else None
+        program.refresh()
+        expose = self._accumulating or (plan is not None and not program.inline.covers(plan))
+        if plan is None and not expose:
+            outputs: Outputs = program.plain(*inputs)
+        else:
+            variant = program.exposing if expose else program.measuring
+            outputs = variant(*inputs, self._step, program.inline.mask(plan))
+            if self._exact:
+                plain = program.plain(*inputs)
+                outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
+        self._update.shown = outputs.state if expose or self._donate else None
+        return outputs
 
-    def _last_state(self, inputs: list[tuple[Any, Any]], outputs: Outputs, state: Any) -> Mapping[str, Any]:
-        if state is None and self._donate:
-            state = with_carry(outputs.state.unpack(), outputs.carry)
-            if self._calls_per_update > 1:
-                why = "the update's micro-batches were not kept. Register the measurement before training."
-                state |= {key: Unavailable(why) for key in (*self._averaged, "batch") if key in state}
-        elif state is None:
-            state = self._program.late_state(*inputs[0], outputs.carry, lambda: self._replay(inputs, outputs.carry))
+    def _follow(self, inputs: tuple[Any, Any], outputs: Outputs, plan: Plan | None) -> None:
+        """Counts a call that has run, and records if it completes a due update."""
+        update = self._update
+        self._carry = _Held(outputs.carry)
+        if not self._donate:
+            update.start = update.start or _Held(inputs[0])
+            update.args.append(_Held(inputs[1]))
+        if self._accumulating:
+            self._add(self._accumulator, with_carry(outputs.state.unpack(), outputs.carry), inputs[1])
+        if not self._completes_update():
+            return
+        if self._accumulating:
+            update.averaged = self._accumulator.result({})
+        self._engine.reach(self._step, functools.partial(self._state, update))
+        if plan is not None:
+            inline = self._program.inline
+            if self._accumulating:
+                self._separate.run(plan, self._state(update))
+            else:
+                self._separate.run(
+                    plan, {} if inline.covers(plan) else self._state(update), inline.computed(outputs.results)
+                )
+
+    def _add(self, accumulator: Accumulator, state: dict[str, Any], args: Any) -> None:
+        if self._program.population is None:
+            accumulator.add(state, examples_in(state, reveal(args)))
+        else:
+            # Only in the state is the first axis known to count the members, and so the second the examples.
+            accumulator.add(state, examples_in(state, (), axis=1))
+
+    def _state(self, update: _Update) -> Mapping[str, Any]:
+        carry = self._carry.tree()
+        if update.shown is None:
+            replay = functools.partial(self._replay, update.start, update.args) if update.start else None
+            state = self._program.late_state(carry, update.args[-1].tree(), replay)
+        else:
+            state = with_carry(update.shown.unpack(), carry)
+            if update.averaged is not None:
+                state |= update.averaged
+            elif self._calls_per_update > 1:
+                state |= {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in state}
         return per_member(state, self._program.population)
 
-    def _replay(self, inputs: list[tuple[Any, Any]], last_carry: Any) -> dict[str, Any]:
-        carry = inputs[0][0]
+    def _replay(self, start: _Held, calls: list[_Held]) -> dict[str, Any]:
+        carry = start.tree()
         accumulator = Accumulator(self._averaged, stacked=self._program.population is not None)
-        for _, args in inputs:
-            outputs = self._program.replay(carry, args, self._step)
+        for args in calls:
+            outputs = self._program.replay(carry, args.tree(), self._step)
             carry = outputs.carry
-            state: dict[str, Any] = with_carry(outputs.state.unpack(), last_carry)
-            if len(inputs) == 1:
+            state: dict[str, Any] = with_carry(outputs.state.unpack(), carry)
+            if len(calls) == 1:
                 return state
-            accumulator.add(with_carry(outputs.state.unpack(), carry), self._examples(reveal(args)))
+            self._add(accumulator, state, args.tree())
         return {key: x.compute() if type(x) is Lazy else x for key, x in accumulator.result(state).items()}

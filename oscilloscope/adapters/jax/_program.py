@@ -8,7 +8,7 @@ import jax
 
 from oscilloscope._engine import Engine
 from oscilloscope._state import Lazy, Unavailable
-from oscilloscope.adapters._loop import as_state, unforeseen
+from oscilloscope.adapters._loop import LET_GO, as_state, unforeseen
 from oscilloscope.adapters.jax._inline import Inline, on_device
 from oscilloscope.adapters.jax._population import Population, check_stacked
 from oscilloscope.adapters.jax._static import like, reveal
@@ -24,6 +24,12 @@ class InCarry:
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+
+class Keywords(NamedTuple):
+    """Last among a step's arguments, it holds those given by name."""
+
+    given: dict[str, Any]
 
 
 class Outputs(NamedTuple):
@@ -44,7 +50,8 @@ def resolved(entry: Any) -> Any:
 
 
 def call_step(train_step: TrainStep, carry: Any, args: Any, keep: tuple[str, ...] = ()) -> tuple[Any, dict[str, Any]]:
-    result = train_step(carry, *args)
+    named = bool(args) and type(args[-1]) is Keywords
+    result = train_step(carry, *args[:-1], **args[-1].given) if named else train_step(carry, *args)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"The train step must return (carry, dynamic_state), not a {type(result).__name__}.")
     return result[0], {key: resolved(entry) for key, entry in as_state(result[1], keep).items()}
@@ -112,7 +119,7 @@ class Program:
         new_carry, state = call_step(self._train_step, reveal(carry), reveal(args), self.keep)
         if self.population is not None:
             check_stacked(state, self.population)
-        elif len(reveal(args)) == 1:
+        elif len(reveal(args)) == 1 and type(reveal(args)[0]) is not Keywords:
             state.setdefault("batch", reveal(args)[0])
         return like(carry, new_carry), pack(state, on_device)
 
@@ -160,16 +167,16 @@ class Program:
         self.refresh()
         return self.exposing(carry, args, step, self.inline.mask(None))  # type: ignore[no-any-return]
 
-    def late_state(self, before: Any, args: Any, carry: Any, replay: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def late_state(self, carry: Any, args: Any, replay: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
         """The state of a step that did not return it: from the carry where it can be, and else by `replay`."""
-        shapes = jax.eval_shape(self._step, before, args)[1]
-        replay = functools.cache(replay)
-        return {
-            key: Lazy(functools.partial(lambda key: replay()[key], key))
-            if split(entry, lambda x: isinstance(x, jax.ShapeDtypeStruct))[0]
-            else with_carry(entry, carry)
-            for key, entry in self._state_beside_carry(before, args, shapes).items()
-        }
+        replayed = replay and functools.cache(replay)
+        state = self._state_beside_carry(carry, args, jax.eval_shape(self._step, carry, args)[1])
+        for key, entry in state.items():
+            if not split(entry, lambda x: isinstance(x, jax.ShapeDtypeStruct))[0]:
+                state[key] = with_carry(entry, carry)
+            else:
+                state[key] = Lazy(functools.partial(lambda key: replayed()[key], key)) if replayed else LET_GO
+        return state
 
 
 def with_carry(tree: Any, carry: Any) -> Any:
@@ -177,6 +184,12 @@ def with_carry(tree: Any, carry: Any) -> Any:
     marks, skeleton = split(tree, lambda x: type(x) is InCarry)
     leaves = jax.tree.leaves(carry) if marks else []
     return skeleton.fill([leaves[mark.index] for mark in marks])
+
+
+def with_its_carry(error: BaseException, carry: Any, step: int | None) -> None:
+    """An exception keeps the carry from being returned, and the one passed in may be donated or many steps old."""
+    error.carry = carry  # type: ignore[attr-defined]
+    error.add_note(f"The carry at step {step} is in this exception's `carry` attribute.")
 
 
 def refuse_tracers(tree: Any) -> None:

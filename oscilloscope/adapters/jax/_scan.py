@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from oscilloscope.adapters._loop import as_keys, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
 from oscilloscope.adapters.jax._population import as_population, per_member
-from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, with_carry
+from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, with_carry, with_its_carry
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
 from oscilloscope.arrays._jit import Packed
 from oscilloscope.arrays._transfer import gathered
@@ -49,6 +49,8 @@ def scan(
     The loop runs in compiled chunks of about 0.1 s, and each is reported while the next one runs. It ends early if
     an alarm asks to stop; `scope.last_step` tells where. A step on which a host measurement is due runs alone.
 
+    After an exception or Ctrl-C, the exception's `carry` is that of `scope.last_step`.
+
     With `keep` it returns `(carry, {key: entries stacked by step})`. The other arguments are those of `instrument`.
     """
     engine = engine_of(scope)
@@ -56,9 +58,8 @@ def scan(
     count = as_count(accumulation_steps, "accumulation_steps")
     batches = _by_update(batches, count)
     keep, averaged, names = as_keys(keep, "keep"), as_keys(averaged, "averaged"), as_population(population)
-    # By identity, since a callable module may not hash; a bound method is a new object each time.
-    identity = (getattr(train_step, "__func__", None), id(getattr(train_step, "__self__", train_step)))
-    key = (identity, keep, count, averaged, names)
+    # By identity, as in JAX: a bound method is a new object each time, and so sees its instance as it is now.
+    key = (id(train_step), keep, count, averaged, names)
     cache = engine.adapter_cache
     if key not in cache:
         if len(cache) >= _MAX_CACHED:
@@ -103,8 +104,23 @@ class _Scanner:
         self._shapes: dict[Any, tuple[int, Any]] = {}
         self._running: _Running | None = None
         self._mark = 0.0
+        self._carry: Any = None
 
     def run(self, carry: Any, batches: Any, taken: int) -> Loop:
+        self._carry = carry
+        try:
+            return self._run(carry, batches, taken)
+        except BaseException as error:
+            with_its_carry(error, reveal(self._carry), self._engine.step)
+            raise
+        finally:
+            self._carry = None
+
+    def _reach(self, step: int, carry: Any, state: Callable[[], Mapping[str, Any]]) -> None:
+        self._carry = carry
+        self._engine.reach(step, state)
+
+    def _run(self, carry: Any, batches: Any, taken: int) -> Loop:
         total = len(jax.tree.leaves(batches)[0])
         self._chunks.refresh()
         slots, kept_row = self._room(carry, batches)
@@ -167,8 +183,8 @@ class _Scanner:
             after_due = plans[-1].step - offset + 1
         if after_due < stop:
             loop = self._chunks.advance(loop, batches, after_due, stop)
-        state = functools.partial(self._last_state, before, batches, start, stop - 1, loop.carry)
-        self._engine.reach(offset + stop - 1, state)
+        state = functools.partial(self._last_state, _own(before), batches, start, stop - 1, _own(loop.carry))
+        self._reach(offset + stop - 1, loop.carry, state)
         self._collect(_Running(stop - start, loop.carry, plans, results))
         if plans and _reads_clock(plans[-1]):
             self._collect(None)
@@ -180,7 +196,7 @@ class _Scanner:
             loop.carry, self._chunks.batch_at(batches, index), plan.step, program.inline.mask(plan)
         )
         state = per_member(with_carry(outputs.state.unpack(), outputs.carry), program.population)
-        self._engine.reach(plan.step, lambda: state)
+        self._reach(plan.step, outputs.carry, lambda: state)
         self._collect(None)
         self._separate.run(plan, state, program.inline.computed(outputs.results))
         self._mark = _busy_seconds()
@@ -216,7 +232,12 @@ class _Scanner:
             loop = self._chunks.advance(before, batches, start, last)
             return with_carry(self._program.replay(loop.carry, args, 0).state.unpack(), carry)
 
-        return per_member(self._program.late_state(carry, args, carry, replay), self._program.population)
+        return per_member(self._program.late_state(carry, args, replay), self._program.population)
+
+
+def _own(tree: Any) -> Any:
+    """The same arrays in new containers, since the caller may change those that it has."""
+    return jax.tree.map(lambda x: x, tree)
 
 
 def _reads_clock(plan: Plan) -> bool:

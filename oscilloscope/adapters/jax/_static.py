@@ -8,7 +8,7 @@ from oscilloscope.arrays._kinds import is_a, is_array
 
 
 class _Hidden:
-    """A tree whose leaves that are not arrays have become part of its structure."""
+    """A tree whose fixed leaves have become part of its structure."""
 
     def __init__(self, structure: Any, arrays: Any) -> None:
         self.structure = structure
@@ -18,18 +18,26 @@ class _Hidden:
 jax.tree_util.register_pytree_node(_Hidden, lambda tree: (tree.arrays, tree.structure), _Hidden)
 
 
-def has_static(tree: Any) -> bool:
-    """Whether plain `jax.jit` would refuse the tree, or would trace a number that Equinox means as a setting."""
+def _flatten(tree: Any) -> tuple[list[Any], list[bool], Any]:
+    """The leaves, which of them are fixed, and the structure. Equinox means a number in a module as a setting."""
+    leaves, treedef = jax.tree.flatten(tree)
+    fixed = []
     for node in jax.tree.leaves(tree, is_leaf=lambda x: is_a(x, "equinox", "Module")):
-        if not isinstance(node, int | float | complex) and not all(map(is_array, jax.tree.leaves(node))):
-            return True
-    return False
+        fixed += (
+            [False] if isinstance(node, int | float | complex) else [not is_array(x) for x in jax.tree.leaves(node)]
+        )
+    return leaves, fixed, treedef
+
+
+def has_static(tree: Any) -> bool:
+    """Whether the tree has leaves that plain `jax.jit` would refuse, or should not trace."""
+    return any(_flatten(tree)[1])
 
 
 def hide(tree: Any) -> _Hidden:
-    leaves, treedef = jax.tree.flatten(tree)
-    fixed = tuple(None if is_array(x) else (type(x), x) for x in leaves)
-    return _Hidden((treedef, fixed), [x for x, other in zip(leaves, fixed, strict=True) if other is None])
+    leaves, fixed, treedef = _flatten(tree)
+    structure = tuple((type(x), x) if is_fixed else None for x, is_fixed in zip(leaves, fixed, strict=True))
+    return _Hidden((treedef, structure), [x for x, is_fixed in zip(leaves, fixed, strict=True) if not is_fixed])
 
 
 def reveal(tree: Any) -> Any:

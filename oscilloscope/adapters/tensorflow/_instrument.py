@@ -1,6 +1,7 @@
 """Measuring in a loop that calls a TensorFlow step from Python."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from oscilloscope._callback import MetricCallback
-from oscilloscope._state import Lazy, Unavailable
+from oscilloscope._state import Lazy
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, examples_in
-from oscilloscope.adapters._loop import Stepper, as_keys, as_state, unforeseen
+from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
-from oscilloscope.adapters.tensorflow._replicas import Replicas
-from oscilloscope.arrays._jit import GraphFunction
+from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
+from oscilloscope.arrays._jit import GraphFunction, is_computed
+from oscilloscope.arrays._trees import Skeleton, split
 
 
 def instrument(
@@ -51,15 +53,16 @@ def instrument(
         averaged: The state keys to average, by example, over the calls of one update.
     """
     keep, averaged = as_keys(keep, "keep"), as_keys(averaged, "averaged")
+    reductions = as_reductions(reduce)
     if run_eagerly and (jit_compile or input_signature is not None):
         raise ValueError("run_eagerly=True leaves the step uncompiled, so it takes no jit_compile or input_signature.")
 
     def build(function: Any, own_scope: Any) -> _Step:
         options = {"jit_compile": jit_compile or None, "input_signature": input_signature}
-        function, options = _unwrapped(function, options)
-        replicas = None if strategy is None else Replicas(strategy, reduce)
+        function, signature, options = _unwrapped(function, options)
+        replicas = None if strategy is None else Replicas(strategy, reductions, named=isinstance(reduce, Mapping))
         function = function if replicas is None else replicas.distribute(function)
-        graph = None if run_eagerly else GraphFunction(function, **options)
+        graph = None if run_eagerly else GraphFunction(function, signature, **options)
         return _Step(function, graph, replicas, own_scope, keep, averaged, accumulation_steps, start_step)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,13 +73,14 @@ def instrument(
     return decorate if train_step is None else decorate(train_step)
 
 
-def _unwrapped(function: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A `tf.function` returns copies of variables, which would make every update copy the weights."""
+def _unwrapped(function: Any, options: dict[str, Any]) -> tuple[Any, inspect.Signature, dict[str, Any]]:
+    """The Python function, its signature and its options. A `tf.function` would return copies of variables."""
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        return function, options
+        return function, inspect.signature(function), options
     own = {name: getattr(function, f"_{name}") for name in ("jit_compile", "reduce_retracing", "autograph")}
     own["input_signature"] = function.input_signature
-    return function.python_function, own | {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None}
+    return function.python_function, inspect.signature(function.python_function), own | given
 
 
 class _FunctionOrMethod:
@@ -120,13 +124,18 @@ class _Step(Stepper):
         self._separate = SeparateMeasurements(self._engine, step_tensor)
         self._accumulator = Accumulator(averaged)
         self._accumulating = self._checked = False
-        self._result: Callable[[], Any] = dict
+        self._held: Callable[[], dict[str, Any]] = dict
+        self._lasting: Callable[[], dict[str, Any]] = dict
         # Weak, so that a scope that outlives the model does not keep its variables.
-        self._last_state = functools.partial(state_if_alive, weakref.WeakMethod(self._update_state))
+        self._last_state = functools.partial(state_if_alive, weakref.WeakMethod(self._latest))
+
+    def _latest(self) -> dict[str, Any]:
+        return self._held()
 
     def _begin_update(self) -> None:
-        self._engine.last_state = None
-        if self._calls_per_update > 1:
+        if self._calls_per_update == 1:
+            self._held = self._lasting  # Frees the last gradients before the next are made.
+        else:
             self._accumulator.clear()
             self._accumulating = self._plan is not None or bool(unforeseen(self._engine))
 
@@ -137,38 +146,43 @@ class _Step(Stepper):
                 "compiles the step itself; for a whole loop in one function, use Probe."
             )
         plan = self._next_call()
-        self._result = dict  # Frees the last gradients before the next are made.
         if self._graph is None:
-            result = self._function(*args, **kwargs)
-            self._result = lambda: result
+            tensors, skeleton = split(self._function(*args, **kwargs), is_computed)
         else:
             tensors, skeleton = self._graph.call_flat(*args, **kwargs)
-            self._result = functools.partial(skeleton.fill, tensors)
+        state_of_call = functools.partial(self._state, skeleton, tensors)
         kept = None
         if self._keep or self._accumulating or not self._checked:
-            state, self._checked = self._call_state(), True
+            state, self._checked = state_of_call(), True
             kept = {key: x.compute() if type(x := state[key]) is Lazy else x for key in self._keep} or None
             if self._accumulating:
-                examples = self._replicas.examples(self._result()) if self._replicas else examples_in((args, kwargs))
-                self._accumulator.add(state, examples)
+                replicas = self._replicas
+                count = replicas.examples(skeleton.fill(tensors)) if replicas else examples_in(state, (args, kwargs))
+                self._accumulator.add(state, count)
         if self._completes_update():
+            if self._calls_per_update == 1:
+                self._held = state_of_call
+                self._lasting = functools.partial(self._without_tensors, skeleton, len(tensors))
+            else:
+                self._held = self._of_update(state_of_call()).copy
             self._engine.reach(self._step, self._last_state)
             if plan is not None:
-                self._separate.run(plan, self._update_state())
+                self._separate.run(plan, self._held())
         return kept
 
-    def _call_state(self) -> dict[str, Any]:
-        result = self._result()
+    def _state(self, skeleton: Skeleton, tensors: list[Any]) -> dict[str, Any]:
+        result = skeleton.fill(tensors)
         return as_state(result if self._replicas is None else self._replicas.combined(result), self._keep)
 
-    def _update_state(self) -> dict[str, Any]:
-        state = self._call_state()
+    def _without_tensors(self, skeleton: Skeleton, count: int) -> dict[str, Any]:
+        result = skeleton.fill([LET_GO] * count)
+        state = result if self._replicas is None else result[0][1]
+        return {key: LET_GO if split(x, lambda leaf: leaf is LET_GO)[0] else x for key, x in state.items()}
+
+    def _of_update(self, last: dict[str, Any]) -> dict[str, Any]:
         if self._accumulating:
-            return self._accumulator.result(state)
-        if self._calls_per_update > 1:
-            why = "the update's micro-batches were not kept. Register the measurement before training."
-            state |= {key: Unavailable(why) for key in (*self._averaged, "batch") if key in state}
-        return state
+            return self._accumulator.result(last)
+        return last | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
 
 
 def step_tensor(step: int) -> Any:

@@ -1,8 +1,10 @@
 """Measuring from inside a `tf.function` that holds the whole loop."""
 
+import contextlib
 import functools
+import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -81,7 +83,8 @@ class Probe:
             return np.bool_(due), np.bool_(self._engine.should_stop)
 
         def measure(*flat: Any) -> bool:
-            return self._measure(_rebuilt(skeleton, layout, flat))
+            with _without_waiting_for_threads():
+                return self._measure(_rebuilt(skeleton, layout, flat))
 
         def hand_over() -> Any:
             # Touching each variable makes the host wait for this update, and the next update wait for the host.
@@ -106,9 +109,8 @@ class Probe:
     def _decide(self, step: Any, state: Callable[[], dict[str, Any]]) -> bool:
         """Notes the step, and says whether the host needs its whole state."""
         engine, step = self._engine, as_step(step)
-        if engine.step is not None and step < engine.step:
-            engine.restart()
         since = self._previous if self._previous == engine.step else None
+        engine.move_to(step)
         self._plan = None if step == since else engine.schedule.plan(step, since=since)
         self._previous, self._state = step, state
         engine.reach(step, self._last_state)
@@ -122,6 +124,19 @@ class Probe:
 
     def _latest(self) -> dict[str, Any]:
         return self._state()
+
+
+@contextlib.contextmanager
+def _without_waiting_for_threads() -> Iterator[None]:
+    """The host call occupies a thread of TensorFlow's. If that is the only one, a graph would never start."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = tf.config.threading.get_inter_op_parallelism_threads() or os.environ.get("TF_NUM_INTEROP_THREADS") or 0
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(before or (int(threads) or cores) == 1)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
 
 
 def _with_scalars(lasting: dict[str, Any], names: list[str], values: list[Any]) -> dict[str, Any]:

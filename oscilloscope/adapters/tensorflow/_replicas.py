@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from oscilloscope._checks import suggestion
 from oscilloscope._state import Lazy
-from oscilloscope.adapters._accumulate import AVERAGED, added, scaled
+from oscilloscope.adapters._accumulate import AVERAGED, added, example_array, scaled
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.arrays._jit import GraphFunction, is_computed
 from oscilloscope.arrays._trees import split
@@ -21,8 +21,8 @@ def _flat(state: Any, args: Any, skeletons: list[Any]) -> list[Any]:
     """A replica's number of examples, then the tensors of its state."""
     tensors, skeleton = split(as_state(state), is_computed)
     skeletons.append(skeleton)
-    batched = [x for x in split(args, is_computed)[0] if x.shape.rank != 0]
-    return [tf.cast(tf.shape(batched[0])[0] if batched else 1, tf.float64), *tensors]
+    examples = example_array(state, args)
+    return [tf.cast(1 if examples is None else tf.shape(examples)[0], tf.float64), *tensors]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -30,8 +30,16 @@ def _by_replica(strategy: Any, outputs: list[Any], skeletons: list[Any]) -> list
     return [(flat[0], skeletons[0].fill(flat[1:])) for flat in strategy.experimental_local_results(outputs)]
 
 
+def as_reductions(reduce: str | Mapping[str, str]) -> Mapping[str, str]:
+    reductions = reduce if isinstance(reduce, Mapping) else dict.fromkeys(AVERAGED, reduce)
+    for how in reductions.values():
+        if how not in _REDUCTIONS:
+            raise ValueError(f"There is no reduction {how!r}. {suggestion(how, _REDUCTIONS)}")
+    return reductions
+
+
 class Replicas:
-    def __init__(self, strategy: Any, reduce: str | Mapping[str, str]) -> None:
+    def __init__(self, strategy: Any, reductions: Mapping[str, str], named: bool) -> None:
         if not isinstance(strategy, tf.distribute.Strategy):
             raise TypeError(f"strategy must be a tf.distribute.Strategy, not {strategy!r}.")
         if "ParameterServer" in type(strategy).__name__:
@@ -40,12 +48,8 @@ class Replicas:
                 "scope.record(step, coordinator.schedule(train_step, args))."
             )
         self._strategy = strategy
-        self._named = dict(reduce) if isinstance(reduce, Mapping) else {}
-        chosen = reduce if isinstance(reduce, Mapping) else dict.fromkeys(AVERAGED, reduce)
-        self._reductions = {"batch": "concat", **chosen}
-        for how in self._reductions.values():
-            if how not in _REDUCTIONS:
-                raise ValueError(f"There is no reduction {how!r}. {suggestion(how, _REDUCTIONS)}")
+        self._named = list(reductions) if named else []
+        self._reductions = {"batch": "concat", **reductions}
         self._reducers: dict[str, GraphFunction] = {}
 
     def distribute(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
