@@ -1,11 +1,14 @@
 """What the core costs a hand-written loop: deciding, measuring many tensors, and being imported."""
 
+import compileall
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 import measurements
 import oscilloscope as osc
+import reporters
 from benchmarks import harness, workloads
 
 
@@ -52,6 +55,9 @@ def per_layer_norms(framework: str, convert: Any, norm: Any) -> None:
 
 
 def importing() -> None:
+    for package in (osc, measurements, reporters):
+        compileall.compile_dir(package.__path__[0], quiet=1)  # As installing does, and as NumPy's files are.
+
     def trial(modules: str) -> Any:
         code = f"import time; start = time.perf_counter(); import {modules}; print(time.perf_counter() - start)"
         return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
@@ -60,9 +66,21 @@ def importing() -> None:
     harness.compare("Importing the three packages, against NumPy", trial("numpy"), ours, at_most=1.5)
 
 
+def command_start_up() -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        with reporters.start_run(directory, mlflow=False) as run:
+            run.report(1, "loss", 1.0)
+
+        def show() -> None:
+            subprocess.run([sys.executable, "-m", "oscilloscope", "show", directory], check=True, capture_output=True)
+
+        harness.report("Seconds for `oscilloscope show`", [harness.seconds(show) for _ in range(10)], at_most=0.5)
+
+
 def main() -> None:
     nothing_due()
     importing()
+    command_start_up()
     import jax.numpy as jnp
     import tensorflow as tf
 
