@@ -43,13 +43,15 @@ def main() -> int:
     sys.path.insert(0, str(ROOT))
     faults = []
     for package in ("oscilloscope", *PLUG_INS):
-        importlib.import_module(package)
+        module = importlib.import_module(package)
+        for name in module.__all__:  # Some load their module only now.
+            getattr(module, name)
         if loaded := HEAVY & set(sys.modules):
             faults.append(f"importing {package} loads {sorted(loaded)}")
         for path in sorted((ROOT / package).rglob("*.py")):
             relative = path.relative_to(ROOT)
-            for line, module, name in uses(path):
-                if why := fault(relative.parts, module, name):
+            for line, source, name in uses(path):
+                if why := fault(relative.parts, source, name):
                     faults.append(f"{relative}:{line}: {why}")
     print("\n".join(faults) or "The import rules hold.")
     return bool(faults)

@@ -52,12 +52,13 @@ def compare(
     baseline: Trial,
     candidate: Trial,
     *,
-    pairs: int = 40,
+    pairs: int = 200,
     at_most: float | None = None,
     at_least: float | None = None,
 ) -> float:
     """Reports candidate time over baseline time. Each runs once untimed first; then the order alternates."""
     baseline(), candidate()
+    gc.freeze()  # Or each collection between trials would walk through the frameworks' objects.
     ratios, base_times = [], []
     for pair in range(scaled(pairs, least=2)):
         if pair % 2:

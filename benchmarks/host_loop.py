@@ -30,7 +30,7 @@ def nothing_due() -> None:
             if scope.record(step, state):
                 raise AssertionError
 
-    harness.compare("`record`, 20 triggers and none due, against 20 lambdas", by_hand, by_scope, at_most=1)
+    harness.compare("`record`, 20 triggers and none due, against 20 lambdas", by_hand, by_scope, pairs=20, at_most=1)
 
 
 def per_layer_norms(framework: str, convert: Any, norm: Any) -> None:
@@ -50,8 +50,31 @@ def per_layer_norms(framework: str, convert: Any, norm: Any) -> None:
         f"Speed-up of 104 per-layer norms over eager ones, {framework}",
         repeated(lambda: scope.measure(1, {"grads": grads})["norm"]),
         repeated(lambda: {name: norm(x) for name, x in grads.items()}),
+        pairs=60,
         at_least=5,
     )
+
+
+def hand_fused_norms() -> None:
+    """The most that one dispatch can gain in JAX."""
+    import jax
+    import jax.numpy as jnp
+
+    grads = jax.device_put(workloads.weights("deep"))
+
+    def eager(grads: Any) -> list[Any]:
+        return [jnp.linalg.norm(x) for x in grads.values()]
+
+    def repeated(norms: Any) -> Any:
+        def trial() -> None:
+            for _ in range(20):
+                last = norms(grads)
+            jax.block_until_ready(last)
+
+        return trial
+
+    fused = jax.jit(lambda grads: jnp.stack(eager(grads)))
+    harness.compare("Peer: the same by a hand-written `jax.jit`", repeated(fused), repeated(eager), pairs=60)
 
 
 def importing() -> None:
@@ -63,7 +86,7 @@ def importing() -> None:
         return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
 
     ours = trial("oscilloscope, measurements, reporters")
-    harness.compare("Importing the three packages, against NumPy", trial("numpy"), ours, at_most=1.5)
+    harness.compare("Importing the three packages, against NumPy", trial("numpy"), ours, pairs=60, at_most=1.5)
 
 
 def command_start_up() -> None:
@@ -85,6 +108,7 @@ def main() -> None:
     import tensorflow as tf
 
     per_layer_norms("JAX", jnp.asarray, jnp.linalg.norm)
+    hand_fused_norms()
     per_layer_norms("TensorFlow", tf.constant, tf.norm)
 
 

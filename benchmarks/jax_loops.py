@@ -23,7 +23,7 @@ def nothing_due(model: str, work: workloads.JaxWorkload) -> None:
     if model == "MLP":
         harness.compare("Noise: the plain JAX step against itself", lambda: work.loop(plain), lambda: work.loop(plain))
     label = f"JAX `instrument`, nothing due, {model}"
-    harness.compare(label, lambda: work.loop(plain), lambda: work.loop(step), pairs=60, at_most=1.03)
+    harness.compare(label, lambda: work.loop(plain), lambda: work.loop(step), at_most=1.03)
 
 
 def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run) -> None:

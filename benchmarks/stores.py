@@ -1,6 +1,7 @@
 """What it costs a JAX loop to log 10 scalars on every step, with this library and with its peers."""
 
 import functools
+import gc
 import itertools
 import statistics
 import tempfile
@@ -29,6 +30,7 @@ class Race:
         self._step = step
         self._model = model
         self._loop(lambda step, values: None, 10)
+        gc.freeze()
 
     def _loop(self, log: contenders.Log, steps: int) -> float:
         counter = itertools.count(1)

@@ -38,13 +38,13 @@ def nothing_due(model: str, jit_compile: bool) -> None:
     train_step, data = make_step(model), [tuple(map(tf.constant, b)) for b in zip(*workloads.batches(16), strict=True)]
 
     def loop(step: Any) -> None:
-        for batch in itertools.islice(itertools.cycle(data), 150 if model == "MLP" else 30):
+        for batch in itertools.islice(itertools.cycle(data), 40 if model == "MLP" else 8):
             step(*batch)
 
     plain = tf.function(lambda x, y: train_step(x, y)["loss"], jit_compile=jit_compile, autograph=False)
     step = instrument(train_step, idle_scope(), jit_compile=jit_compile)
     label = f"TensorFlow `instrument`, nothing due, {model}{', XLA' * jit_compile}"
-    harness.compare(label, lambda: loop(plain), lambda: loop(step), pairs=60, at_most=1.03)
+    harness.compare(label, lambda: loop(plain), lambda: loop(step), at_most=1.03)
 
 
 def probe() -> None:
@@ -60,7 +60,9 @@ def probe() -> None:
 
         return loop
 
-    harness.compare("`Probe`, nothing due, MLP", whole_loop(lambda step, _: step < 0), whole_loop(Probe(idle_scope())))
+    harness.compare(
+        "`Probe`, nothing due, MLP", whole_loop(lambda step, _: step < 0), whole_loop(Probe(idle_scope())), pairs=40
+    )
 
 
 def main() -> None:

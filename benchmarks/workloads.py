@@ -41,7 +41,7 @@ class JaxWorkload:
         params = jax.device_put(weights(model))
         self.start = (params, self._optimizer.init(params))
         self.batches = jax.device_put(list(zip(*batches(16), strict=True)))
-        self.steps = 200 if model == "MLP" else 50
+        self.steps = 100 if model == "MLP" else 20
 
     @staticmethod
     def loss_fun(params: Any, batch: Any) -> Any:

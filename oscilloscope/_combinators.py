@@ -52,7 +52,7 @@ class ForwardingReporter(Reporter):
 
     def _each_here(self, call: Callable[[Reporter], object]) -> None:
         """Like `_each`, but leaves out the chief's reporters on the other processes of a job."""
-        if current_process().is_chief:
+        if not self._reporters or current_process().is_chief:
             self._each(call)
         else:
             self._each(lambda reporter: reporter.per_worker and call(reporter))

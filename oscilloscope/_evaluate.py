@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from oscilloscope import arrays
 from oscilloscope._failures import Failures
+from oscilloscope._measurement import Stateful
 from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import State
 from oscilloscope._storable import Point, names_of, points_of
@@ -40,8 +41,8 @@ class Evaluator:
         self._clock = clock
         self._costs: dict[str, float] = {}
         self._costs_view = MappingProxyType(self._costs)
-        self._owners: dict[str, tuple[str, ...]] = {}
-        self._last_names: dict[str, list[Any]] = {}
+        self._owners: dict[str, str] = {}
+        self._last_names: dict[str, tuple[Any, ...]] = {}
 
     def state(self, step: Any, dynamic_state: Mapping[str, Any], reader: str = "") -> State:
         state = State(step, dynamic_state, self.static_state, self.defaults, costs=self._costs_view)
@@ -61,7 +62,7 @@ class Evaluator:
         self.failures.add(f"Measurement {entry.name!r}", error)
 
     def forget(self, name: str) -> None:
-        self._owners = {flat: keys for flat, keys in self._owners.items() if keys[0] != name}
+        self._owners = {flat: owner for flat, owner in self._owners.items() if owner != name}
         self._costs.pop(name, None)
         self._last_names.pop(name, None)
 
@@ -75,15 +76,22 @@ class Evaluator:
         points: dict[Entry, list[Point]] = {}
         to_copy = []
         first_error = None
+        costs, mark = self._costs, time.perf_counter()
         for entry in plan.entries:
-            began = time.perf_counter()
+            if entry in plan.due:
+                entry.has_fired = True
             try:
                 if entry.trigger._timed:
                     value = self._timed_value(entry, plan, state, computed, dynamic_state)
+                elif entry.stateful is None:
+                    value = _sample(entry, state, computed)
                 else:
-                    value = self._value(entry, plan, state, computed)
+                    value = _remembered(entry, entry.stateful, plan, state, computed)
                 if value is not _NOTHING:
-                    points[entry] = self._checked(entry, value)
+                    own = points_of(entry.name, value)
+                    if len(own) != 1 or own[0][2] is not value or self._last_names.get(entry.name) != (own[0][0],):
+                        self._check_names(entry, own)
+                    points[entry] = own
                     if entry not in computed or entry.stateful is not None:
                         to_copy.append(entry)
             except Exception as error:
@@ -91,7 +99,8 @@ class Evaluator:
                     self.fail(entry, step, error)
                 except Exception:
                     first_error = first_error or error
-            self._costs[entry.name] = self._costs.get(entry.name, 0.0) + time.perf_counter() - began
+            began, mark = mark, time.perf_counter()
+            costs[entry.name] = costs.get(entry.name, 0.0) + mark - began
         if to_copy:
             copies, start = copied([point for entry in to_copy for point in points[entry]]), 0
             for entry in to_copy:
@@ -103,7 +112,8 @@ class Evaluator:
         wait(inputs)
         start, compiling = self._clock(), arrays.compile_seconds()
         try:
-            value = self._value(entry, plan, state, computed)
+            stateful = entry.stateful
+            value = _remembered(entry, stateful, plan, state, computed) if stateful else _sample(entry, state, computed)
             wait(value)
             return value
         finally:
@@ -111,48 +121,41 @@ class Evaluator:
             if entry in plan.due and not plan.peek:
                 entry.trigger._spent(max(0.0, now - start - (arrays.compile_seconds() - compiling)), now)
 
-    def _value(self, entry: Entry, plan: Plan, state: Any, computed: Computed) -> Any:
-        if entry in plan.due:
-            entry.has_fired = True
-        if entry.stateful is None:
-            return _sample(entry, state, computed)
-        stateful = entry.stateful
-        memories = dict(entry.memory) if plan.peek else entry.memory
-        # A step is sampled once, even if it is then forced or finished.
-        if entry.sampled_step != plan.step:
-            sample = _sample(entry, state, computed)
-            sample = sample if entry in computed else _snapshot(sample)
-            for member, one in sample.items() if type(sample) is Members else [(None, sample)]:
-                memory = memories[member] if member in memories else stateful.initial()
-                memories[member] = stateful.update(memory, plan.step, one)
-            if not plan.peek:
-                entry.sampled_step = plan.step
-        if entry not in plan.due and entry not in plan.watched:
-            return _NOTHING
-        values = {}
-        for member, memory in list(memories.items()):
-            value, memory = stateful.read(memory)
-            if entry in plan.due:
-                memories[member] = memory
-            if value is not None:
-                values[member] = value
-        return values.get(None, values or _NOTHING)
-
-    def _checked(self, entry: Entry, value: Any) -> list[Point]:
-        points = points_of(entry.name, value)
-        # Names are checked when they change, which is hardly ever.
-        names = [value.names if type(value) is Scalars else name for name, _, value in points]
-        if self._last_names.get(entry.name) == names:
-            return points
-        for name, keys in names_of(points):
-            owner = self._owners.setdefault(name, keys)
-            if owner[0] != entry.name:
-                raise ValueError(f"Measurements {owner[0]!r} and {entry.name!r} both flatten to {name!r}. Rename one.")
-        self._last_names[entry.name] = names
-        return points
+    def _check_names(self, entry: Entry, points: list[Point]) -> None:
+        """Refuses a name that another measurement has used. Names hardly ever change, so the last are remembered."""
+        names = tuple([value.names if type(value) is Scalars else name for name, _, value in points])
+        if self._last_names.get(entry.name) != names:
+            for name, keys in names_of(points):
+                if (owner := self._owners.setdefault(name, keys[0])) != entry.name:
+                    raise ValueError(f"Measurements {owner!r} and {entry.name!r} both flatten to {name!r}. Rename one.")
+            self._last_names[entry.name] = names
 
 
 _NOTHING = object()
+
+
+def _remembered(entry: Entry, stateful: Stateful, plan: Plan, state: Any, computed: Computed) -> Any:
+    """Updates the entry's memory, and reads it if a value is wanted."""
+    memories = dict(entry.memory) if plan.peek else entry.memory
+    # A step is sampled once, even if it is then forced or finished.
+    if entry.sampled_step != plan.step:
+        sample = _sample(entry, state, computed)
+        sample = sample if entry in computed else _snapshot(sample)
+        for member, one in sample.items() if type(sample) is Members else [(None, sample)]:
+            memory = memories[member] if member in memories else stateful.initial()
+            memories[member] = stateful.update(memory, plan.step, one)
+        if not plan.peek:
+            entry.sampled_step = plan.step
+    if entry not in plan.due and entry not in plan.watched:
+        return _NOTHING
+    values = {}
+    for member, memory in list(memories.items()):
+        value, memory = stateful.read(memory)
+        if entry in plan.due:
+            memories[member] = memory
+        if value is not None:
+            values[member] = value
+    return values.get(None, values or _NOTHING)
 
 
 def _snapshot(sample: Any) -> Any:

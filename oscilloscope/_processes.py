@@ -5,8 +5,6 @@ import os
 import sys
 from typing import NamedTuple
 
-import orjson
-
 
 class Process(NamedTuple):
     """One of `world_size` processes that run the same script in step. The chief has rank 0."""
@@ -33,8 +31,12 @@ def current_process() -> Process:
 
 @functools.lru_cache(1)
 def _from_tf_config(text: str) -> Process:
+    if not text:
+        return _ALONE
+    import json
+
     try:
-        config = orjson.loads(text or "{}")
+        config = json.loads(text)
         cluster, task = config.get("cluster", {}), config.get("task", {})
         role, index = task.get("type"), int(task.get("index", 0))
     except (ValueError, AttributeError) as error:

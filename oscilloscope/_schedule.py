@@ -8,6 +8,7 @@ from typing import Any
 from oscilloscope._checks import suggestion
 from oscilloscope._measurement import Stateful
 from oscilloscope._trigger import Event, Moment, Trigger, as_trigger
+from oscilloscope._triggers import OnSteps
 
 
 class Entry:
@@ -31,6 +32,11 @@ class Entry:
         self.memory: dict[str | None, Any] = {}
         self.sampled_step: int | None = None
         self.needs_first_sample = self.stateful is not None and self.stateful.timed
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is due on exactly the steps that `earliest` gives, and runs on no others."""
+        return type(self.trigger) is OnSteps and self.stateful is None and self.watch is None
 
     def wants(self, step: int) -> bool:
         return self.stateful is not None and self.stateful.wants(step, self.trigger._may_fire)
@@ -122,7 +128,10 @@ class Schedule:
         quiet_until = math.inf
         for entry in self.entries.values():
             earliest = entry.earliest(first) if on_step else step
-            if earliest <= step:
+            if earliest == step and on_step and entry.is_simple:
+                plan.entries.append(entry)
+                plan.due.add(entry)
+            elif earliest <= step:
                 self._consider(entry, first, plan)
             if earliest < quiet_until:
                 quiet_until = earliest

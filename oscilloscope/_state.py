@@ -6,7 +6,7 @@ from typing import Any
 
 from oscilloscope._checks import suggestion
 
-_NO_COSTS: Mapping[str, float] = MappingProxyType({})
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 class Lazy:
@@ -46,7 +46,7 @@ class State(Mapping[str, Any]):
         costs: The seconds that each measurement has so far taken on the training thread.
     """
 
-    def __init__(self, step: Any, *layers: Mapping[str, Any], costs: Mapping[str, float] = _NO_COSTS) -> None:
+    def __init__(self, step: Any, *layers: Mapping[str, Any], costs: Mapping[str, float] = _EMPTY) -> None:
         self.costs = costs
         self._step = step
         self._layers = layers
@@ -67,6 +67,9 @@ class State(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key == "step":
             return self._step
+        top = self._layers[0] if self._layers else _EMPTY
+        if key in top and type(entry := top[key]) is not Lazy and type(entry) is not Unavailable:
+            return entry
         found = self._entry(key)
         if type(found) is not tuple:
             at = f" at step {self._step}" if isinstance(self._step, int) else ""

@@ -13,7 +13,7 @@ from oscilloscope._checks import as_name
 from oscilloscope._histogram import Histogram
 from oscilloscope._logging import logging
 from oscilloscope._storable import Point, check_distinct, points_of, scalar_names
-from oscilloscope.arrays._kinds import kind
+from oscilloscope.arrays._kinds import is_concrete_jax, kind
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
@@ -84,6 +84,8 @@ def _is_ready(value: Any) -> bool:
 
 
 def _fetch(value: Any) -> Any:
+    if is_concrete_jax(value.__class__) and not value.aval.shape:
+        return np.asarray(value).item()
     if kind(value) is not None:
         array = to_numpy(value)
         if array.dtype.itemsize > 8:

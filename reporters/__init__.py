@@ -1,14 +1,41 @@
 """Reporters store measured values, and read them back."""
 
-from reporters._config import active_reporter, build_reporters, load_dict, report_params, save_config, save_dict
-from reporters._console import ConsoleReporter
-from reporters._json import JSONReporter
-from reporters._memory import MemoryReporter
-from reporters._mlflow import MLFlowReporter, MLflowReporter, sync
-from reporters._params import flatten
-from reporters._read import History, RunLog, read_run
-from reporters._run import Run, start_run
-from reporters._tensorboard import TensorBoardReporter
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from reporters._config import active_reporter, build_reporters, load_dict, report_params, save_config, save_dict
+    from reporters._console import ConsoleReporter
+    from reporters._json import JSONReporter
+    from reporters._memory import MemoryReporter
+    from reporters._mlflow import MLFlowReporter, MLflowReporter, sync
+    from reporters._params import flatten
+    from reporters._read import History, RunLog, read_run
+    from reporters._run import Run, start_run
+    from reporters._tensorboard import TensorBoardReporter
+else:
+    # A script uses few of these, so each module is loaded when one of its names is first asked for.
+    _MODULES = {
+        "_config": ("active_reporter", "build_reporters", "load_dict", "report_params", "save_config", "save_dict"),
+        "_console": ("ConsoleReporter",),
+        "_json": ("JSONReporter",),
+        "_memory": ("MemoryReporter",),
+        "_mlflow": ("MLFlowReporter", "MLflowReporter", "sync"),
+        "_params": ("flatten",),
+        "_read": ("History", "RunLog", "read_run"),
+        "_run": ("Run", "start_run"),
+        "_tensorboard": ("TensorBoardReporter",),
+    }
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"reporters.{module}"), name)
+        raise AttributeError(f"module 'reporters' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
 
 __all__ = [
     "ConsoleReporter",

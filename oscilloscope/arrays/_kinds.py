@@ -71,7 +71,7 @@ def unwrap(x: Any) -> Any:
 @functools.lru_cache(1024)
 def is_concrete_jax(cls: Any) -> bool:
     """Whether this is the class of JAX's arrays on a device, which tracers and random keys are not."""
-    return cls.__name__ == "ArrayImpl" and cls.__module__.startswith("jax")
+    return bool(cls.__name__ == "ArrayImpl" and cls.__module__.startswith("jax"))
 
 
 def is_traced(x: Any) -> bool:
