@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from reporters._format import LOG_NAME, encode
 from reporters._json import JSONReporter, flush_logs
 from reporters._memory import MemoryReporter
 from reporters._params import storable
+from reporters._resume import ResumeFrom, as_resume_from
 from reporters._run import enclosing_run
 
 _R = TypeVar("_R", bound=osc.Reporter)
@@ -81,6 +83,23 @@ class _Borrowed(osc.ForwardingReporter):
         self.flush()
 
 
+def _job_log(folder: Path, resume_from: ResumeFrom) -> list[osc.Reporter]:
+    """The log in the job's folder, unless that is the enclosing run's own."""
+    run = enclosing_run()
+    if run is not None and run.directory.resolve() == folder.resolve():
+        if isinstance(resume_from, int) and resume_from != run.last_step:
+            run.rewind(resume_from)
+        return []
+    if resume_from is None and run is not None and run._resumed:
+        resume_from = run.last_step
+    log = JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from)
+    log._remedy = (
+        'This job has been run before. To keep both, give the config another "job_name". To supersede the steps '
+        'after {step}, set "resume_from": {step} beside "job_name".'
+    )
+    return [log]
+
+
 def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | None = None) -> osc.Reporter:
     """One reporter for stepped memory, the console, the active reporter, the enclosing run and a JSON log.
 
@@ -88,22 +107,35 @@ def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | No
 
     Args:
         save_config: With "save_location" and "job_name", the log is `save_location/job_name/log.jsonl`. One that is
-            there already continues from its last step, or from the step under "resume_from".
+            there already continues from the step under "resume_from", else from that of an enclosing run that was
+            resumed, else from its own last step.
         store: Receives `{"step": step, "value": value}` entries by name.
     """
     chosen: list[osc.Reporter] = [_Borrowed(*_ambient())]
-    folder, run = _job_folder(save_config), enclosing_run()
-    if folder is not None and (run is None or run.directory.resolve() != folder.resolve()):
+    if (folder := _job_folder(save_config)) is not None:
         resume_from = _setting(_setting(save_config, "save") or save_config, "resume_from")
-        chosen.append(JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from))
+        chosen += _job_log(folder, as_resume_from(resume_from))
     return MemoryReporter(store).stepped().plus(ConsoleReporter(), *chosen)
 
 
+def _keep_earlier(path: Path, text: bytes) -> None:
+    """The config of a job that is run again still describes the checkpoints and the log that are there."""
+    if path.is_file() and (earlier := path.read_bytes()) != text:
+        copy = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".{n}.json")).exists())
+        with replacing(copy) as file:
+            file.write(earlier)
+        logging.warning("%s held a different config, which is kept as %s.", path, copy.name)
+
+
 def save_config(config: Any) -> Path:
-    """Writes the config as `config.json`, in `save_location/job_name` or else in the enclosing run's directory."""
+    """Writes the config as `config.json`, in `save_location/job_name` or else in the enclosing run's directory.
+
+    A different one that is there already is kept as `config.1.json`, the next as `config.2.json`, and so on.
+    """
     path, writes = _saved_file(config, "config", ".json")
     text = orjson.dumps(encode(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
     if writes:
+        _keep_earlier(path, text)
         with replacing(path) as file:
             file.write(text)
     return path

@@ -57,10 +57,14 @@ def open_log(path: Path, resume_from: ResumeFrom, about: Callable[[Scan], Mappin
 class LogReporter(osc.BackgroundReporter):
     """What a `JSONReporter` and a `Run` share: the checks that must reach the caller, and the list of open logs."""
 
+    # What to do about a step that is refused, in the terms of whoever opened the log.
+    _remedy = "To go back, call rewind({step}) or open it with resume_from={step}."
+
     def __init__(self, path: Path, writer: Writer | Silent) -> None:
         self._path = path
         self._writer = writer
         self._floor = writer.last_step or 0
+        self._resumed = writer.last_step is not None
         self._blocks = 0
         self._ended = False
         self._key = path.resolve()
@@ -79,7 +83,7 @@ class LogReporter(osc.BackgroundReporter):
         if step < self._floor and not self._ended:
             raise osc.ReportRefused(
                 f"Cannot record step {step}: {self._path} continues from step {self._floor}, and this would replace "
-                f"its history. To go back, call rewind({step}) or open it with resume_from={step}."
+                f"its history. {self._remedy.format(step=step)}"
             )
         super().report_all(step, values)
 
@@ -93,7 +97,7 @@ class LogReporter(osc.BackgroundReporter):
     def rewind(self, step: int) -> None:
         """Supersedes the steps after `step`. Their records stay in the file."""
         super().rewind(step)
-        self._floor = osc.as_step(step)
+        self._floor, self._resumed = osc.as_step(step), True
 
     def close(self) -> None:
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import oscilloscope as osc
 import reporters
 from tests.reporters.logs import curve, raw, record
 
@@ -53,6 +54,35 @@ def test_a_job_run_again_resumes_as_its_config_says():
         with reporters.build_reporters(CONFIG["save"] | {"resume_from": resume_from}, {}) as reporter:
             record(reporter, steps)
     assert curve("out/job") == {0: 0, 1: 1}
+
+
+def test_a_job_run_again_from_the_start_is_told_what_to_change_and_loses_nothing():
+    def job(lr):
+        with reporters.start_run(mlflow=False):
+            reporters.save_config(CONFIG | {"lr": lr})
+            with reporters.build_reporters(CONFIG["save"], {}) as reporter:
+                record(reporter, [0, 1, 2])
+
+    job(1)
+    for lr in (2, 2, 3):
+        with pytest.raises(osc.ReportRefused, match=r'another "job_name".*"resume_from": 0 beside'):
+            job(lr)
+    assert curve("out/job") == {0: 0, 1: 1, 2: 2}
+    kept = {path.name: json.loads(path.read_text())["lr"] for path in Path("out/job").glob("config*")}
+    assert kept == {"config.1.json": 1, "config.2.json": 2, "config.json": 3}
+
+
+@pytest.mark.parametrize(("directory", "of_run", "of_job"), [("run", 1, None), ("out/job", "last", 1)])
+def test_a_run_and_its_job_resume_from_one_step(directory, of_run, of_job):
+    with reporters.start_run(directory, mlflow=False), reporters.build_reporters(CONFIG["save"], {}) as reporter:
+        record(reporter, range(5))
+    with (
+        reporters.start_run(directory, mlflow=False, resume_from=of_run),
+        reporters.build_reporters(CONFIG["save"] | {"resume_from": of_job}, {}) as reporter,
+    ):
+        assert reporter.last_step == 1
+        record(reporter, [2])
+    assert curve(directory) == curve("out/job") == {0: 0, 1: 1, 2: 2}
 
 
 def test_an_exception_leaves_no_reporter_active():
