@@ -25,7 +25,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-# Installs the extra of that name, at the versions that the tests last passed with.
+# Installs the extra of that name, at the versions that the tests last passed with. Without bytecode, each of the
+# many processes that the tests start could spend seconds compiling the frameworks.
 .venv/%.installed: setup.cfg constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
 	touch $@

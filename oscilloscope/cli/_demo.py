@@ -4,6 +4,9 @@ import argparse
 import importlib.util
 import os
 import shlex
+import shutil
+import sysconfig
+from pathlib import Path
 
 import oscilloscope as osc
 import reporters
@@ -71,11 +74,20 @@ def run(arguments: argparse.Namespace) -> None:
     _report(reporters.read_run(recording.directory))
 
 
+def _program() -> str:
+    """How to type this command: `make demo` runs it from an environment that is not on the path."""
+    script = shutil.which("oscilloscope", path=sysconfig.get_path("scripts"))
+    if script is None or script == shutil.which("oscilloscope"):
+        return "oscilloscope"
+    return literal(shlex.quote(os.path.relpath(script) if Path(script).is_relative_to(Path.cwd()) else script))
+
+
 def _report(log: reporters.RunLog) -> None:
+    program = _program()
     print_values({name: extremes(history, goal_of(name)) for name, history in log.histories().items()})
     directory = literal(shlex.quote(shown_path(log.path)))
     print(f"\nTest accuracy: {log.series('test_accuracy')[1][-1]:.4f}")
     print(f"Run directory: {directory}")
-    print(f"Plot it:       oscilloscope plot {directory} --out plot.png")
-    delivery = "" if log.mlflow_run_id else f"oscilloscope sync {directory} && "
-    print(f"Dashboard:     {delivery}oscilloscope ui {directory}")
+    print(f"Plot it:       {program} plot {directory} --out plot.png")
+    delivery = "" if log.mlflow_run_id else f"{program} sync {directory} && "
+    print(f"Dashboard:     {delivery}{program} ui {directory}")

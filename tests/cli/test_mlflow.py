@@ -65,7 +65,7 @@ def test_the_demos_points_in_mlflow_equal_those_in_its_log(demo):
 
 @pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 def test_the_command_that_the_demo_prints_opens_a_dashboard_with_its_curves(demo):
-    arguments = re.search(r"Dashboard: +oscilloscope (.*)", demo.out)[1].split()
+    arguments = re.search(r"Dashboard: +\S*oscilloscope (.*)", demo.out)[1].split()
     with subprocess.Popen(
         [*COMMAND, *arguments, "--port", "0"], cwd=demo.home, stdout=subprocess.PIPE, text=True
     ) as ui:
