@@ -22,6 +22,8 @@ from reporters._run import ARTIFACTS
 from reporters._scan import Scan
 
 _TOKEN_TAG = "oscilloscope.replica"
+_REWOUND_TAG = "oscilloscope.rewound"
+_SUCCESSOR_TAG = "oscilloscope.superseded_by"
 _PARENT_TAG = "mlflow.parentRunId"
 _MAX_TEXT = 6000
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
@@ -85,8 +87,10 @@ class Delivery:
         self._client = self._client or self._connect()
         if self.receipt.run_id is None and self.receipt.previous is None:
             self.receipt.run_id = self._scan.about.get("mlflow_run_id")
-        run = self._fetch() if self.receipt.run_id else self._find_or_create()
-        steps = [step for _, step, at in self._scan.rewinds if at not in self.receipt.rewinds]
+        run = self._fetch() if self.receipt.run_id else self._newest(self._find_or_create())
+        times = [repr(at) for _, _, at in self._scan.rewinds]
+        agreed = times.index(tag) + 1 if (tag := run.data.tags.get(_REWOUND_TAG)) in times else 0
+        steps = [step for _, step, at in self._scan.rewinds[agreed:] if at not in self.receipt.rewinds]
         # MLflow's latest point of a key is the one with the highest step.
         held = [metric.step for metric in run.data.to_proto().metrics if not metric.key.startswith("system/")]
         if steps and held and max(held) > min(steps):
@@ -100,6 +104,8 @@ class Delivery:
         self._rewinds = len(self._scan.rewinds)
         self._params, self._tags, self._status = dict(run.data.params), dict(run.data.tags), run.info.status
         self._described = None
+        if times and self._tags.get(_REWOUND_TAG) != times[-1]:  # In MLflow too, since a receipt can be lost.
+            self._client.set_tag(self.receipt.run_id, _REWOUND_TAG, times[-1])
         if self.receipt.previous and "oscilloscope.continues" not in self._tags:
             self._link(self.receipt.previous)
 
@@ -107,6 +113,16 @@ class Delivery:
         run = self._client.get_run(self.receipt.run_id)
         if run.info.lifecycle_stage != "active":
             raise Refusal(f"the run {self.receipt.run_id} was deleted")
+        return run
+
+    def _newest(self, run: Any) -> Any:
+        """A log without its receipt finds its first MLflow run, which others may have replaced."""
+        while successor := run.data.tags.get(_SUCCESSOR_TAG):
+            query = f"attributes.run_id = '{successor}'"
+            if not (found := self._client.search_runs([run.info.experiment_id], query, max_results=1)):
+                break
+            self.receipt = Receipt(self.receipt.store, run_id=successor, previous=run.info.run_id)
+            run = found[0]
         return run
 
     def _experiment_id(self) -> str:
@@ -148,7 +164,7 @@ class Delivery:
         return run
 
     def _link(self, previous: str) -> None:
-        self._client.set_tag(previous, "oscilloscope.superseded_by", self.receipt.run_id)
+        self._client.set_tag(previous, _SUCCESSOR_TAG, self.receipt.run_id)
         borrowed = previous == self._scan.about.get("mlflow_run_id")
         if not borrowed and self._client.get_run(previous).info.status == "RUNNING":
             self._client.set_terminated(previous, "KILLED")

@@ -55,7 +55,7 @@ class Points:
         self.mark = None
         self._offset = 0
         self._keys = Keys()
-        self._last: dict[str, tuple[int, str]] = {}
+        self._last: dict[str, tuple[int, str, int]] = {}
         self._unfit: set[str] = set()
         self._queue: collections.deque[tuple[Point, str | None]] = collections.deque()
 
@@ -89,10 +89,13 @@ class Points:
         step, milliseconds = record["step"], int(record["time"] * 1000)
         points = []
         for key, number in self._numbers(record):
-            # A final measurement often repeats the last periodic one.
-            if self._last.get(key) != (entry := (step, number.hex())):
-                self._last[key] = entry
-                points.append((key, number, milliseconds, step))
+            at, text, last = milliseconds, number.hex(), self._last.get(key)
+            if last is not None and last[0] == step:
+                if last[1] == text:
+                    continue  # A final measurement often repeats the last periodic one.
+                at = max(at, last[2] + 1)  # Of two in one millisecond, MLflow would show the greater, not the later.
+            self._last[key] = step, text, at
+            points.append((key, number, at, step))
         return points
 
     def _numbers(self, record: Record) -> Iterator[tuple[str, float]]:

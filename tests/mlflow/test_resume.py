@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+import oscilloscope as osc
 import reporters
+from reporters._points import Points
+from reporters._scan import Scan
 from tests.durability.processes import script, wait_until
 from tests.mlflow.reading import logged, pairs, points, runs_of
 from tests.reporters.logs import record
@@ -44,6 +47,11 @@ def test_superseded_points_move_the_run_and_nothing_else_does(store, caplog):
     assert [client.get_run(run).info.status for run in (old, new, newest)] == ["FINISHED", "KILLED", "FINISHED"]
     assert client.get_run(newest).data.params == {"lr": "2"}
 
+    held = points(store, newest)
+    Path("run/log.mlflow.json").unlink()
+    assert reporters.sync("run") == newest
+    assert (len(runs_of(store, "resumed")), points(store, newest)) == (3, held)
+
 
 def test_superseded_points_that_never_arrived_leave_the_run_where_it_is(store):
     with reporters.start_run("run", experiment_name="kept", tracking_uri=store) as run:
@@ -74,3 +82,13 @@ def test_a_killed_job_is_delivered_and_marked(store, number):
         assert job.wait(200) == -number
     wait_until(lambda: MlflowClient(store).get_run(run_id).info.status == "KILLED")
     assert pairs(store, run_id) == [(step, step) for step in range(21)]
+
+
+def test_values_of_one_step_and_millisecond_keep_their_order():
+    with reporters.JSONReporter("log.jsonl") as log:
+        for number in (2.0, 9.0, 9.0, 2.0):
+            values = osc.Values({"loss": number})
+            values.time = 5.0
+            log.report_all(1, values)
+    batch = Points(Scan(log.path).advance(), None, pytest.fail).peek()
+    assert batch == [("loss", 2, 5000, 1), ("loss", 9, 5001, 1), ("loss", 2, 5002, 1)]
