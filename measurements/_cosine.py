@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import oscilloscope as osc
 from measurements._define import check_key
 from measurements._formulas import added, check_shapes, l2
-from measurements._layers import Layers, Paths, counterparts
+from measurements._layers import Layers, Paths
 from oscilloscope import logging
 from oscilloscope.arrays import Ops
 
@@ -45,8 +45,9 @@ class _SuccessiveCosine(osc.Stateful):
 
     def read(self, memory: _Memory) -> tuple[Any, _Memory]:
         if memory.previous is not None:
-            previous = counterparts(memory.latest, memory.previous, repr(self._key), "the previous step's")
-            return self._cosine(memory.latest, previous), memory
+            # Across a step on which layers were frozen or thawed, there are no two vectors of one space.
+            alike = memory.latest.keys() == memory.previous.keys()
+            return self._cosine(memory.latest, memory.previous) if alike else None, memory
         if not memory.is_first:
             logging.log_first_n(
                 logging.WARNING,
@@ -61,7 +62,8 @@ class _SuccessiveCosine(osc.Stateful):
 def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Paths = None) -> osc.Stateful:
     """The cosine between a tree on this step and on the step before. The arguments are those of `norm`.
 
-    Formula: gₜ·gₜ₋₁ / (‖gₜ‖ ‖gₜ₋₁‖), which is NaN if either is zero. The first step has no value.
+    Formula: gₜ·gₜ₋₁ / (‖gₜ‖ ‖gₜ₋₁‖), which is NaN if either is zero. The first step has no value, nor has one
+        whose paths differ from those of the step before.
     Reads: `key`, on each due step and the one before it.
     Cost: holds two copies of the tree, and makes one pass over them.
     """

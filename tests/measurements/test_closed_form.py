@@ -50,10 +50,10 @@ def _jax(scope, scanned):
         params = step(params, batch)
 
 
-def _tensorflow(scope):
+def _tensorflow(scope, probed=False):
     import tensorflow as tf
 
-    from oscilloscope.adapters.tensorflow import instrument
+    from oscilloscope.adapters.tensorflow import Probe, instrument
 
     params = osc.arrays.map_arrays(tf.Variable, problem.as_tree(problem.START))
 
@@ -65,6 +65,17 @@ def _tensorflow(scope):
         tf.nest.map_structure(lambda variable, update: variable.assign_add(update), params, updates)
         return {"params": params, "grads": grads, "updates": updates, "loss": loss, "batch": (x, y)}
 
+    if probed:
+        probe = Probe(scope)
+
+        @tf.function
+        def loop(dataset):
+            for index, (x, y) in dataset.enumerate(1):
+                probe(index, train_step(x, y))
+
+        with probe:
+            loop(tf.data.Dataset.from_tensor_slices((problem.INPUTS, problem.TARGETS)))
+        return
     step = instrument(train_step, scope, input_signature=[tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])])
     for batch in problem.BATCHES:
         step(*batch)
@@ -90,6 +101,7 @@ def _keras(scope):
         pytest.param(lambda scope: _jax(scope, False), id="jax"),
         pytest.param(lambda scope: _jax(scope, True), id="scan"),
         pytest.param(_tensorflow, id="tensorflow", marks=pytest.mark.slow),
+        pytest.param(lambda scope: _tensorflow(scope, True), id="probe", marks=pytest.mark.slow),
         pytest.param(_keras, id="keras", marks=pytest.mark.slow),
     ],
 )

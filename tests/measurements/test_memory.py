@@ -80,6 +80,11 @@ def test_the_cosine_does_not_compare_distant_steps(caplog):
     assert "did not see the step before" in caplog.text
 
 
+def test_the_cosine_passes_over_a_step_on_which_layers_thaw_or_freeze():
+    one, both = {"grads": {"a": f32(3)}}, {"grads": {"a": f32(3), "b": f32(4)}}
+    assert series(m.successive_cosine(), [one, both, both, one, one]) == pytest.approx({3: 1, 5: 1})
+
+
 def weights(step, start=1.0):
     return {"params": {"w": f32(start + 3 * step, 4 * step)}, "updates": {"w": f32(3, 4)}}
 
