@@ -79,6 +79,27 @@ def test_acc_fun(metrics):
         assert_close(scope.reporter.values["accuracy"][step], right.mean())
 
 
+def test_acc_fun_without_a_metric_leaves_out_padding():
+    tokens, labels = np.array([[1, 2, 0, 0], [2, 2, 1, 0]]), np.array([[1, 2, 0, 0], [2, 1, 0, 0]])
+    echo = keras.layers.Embedding(3, 3, embeddings_initializer=keras.initializers.Constant(np.eye(3)), mask_zero=True)
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), echo])
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    scope = watch(keys=[])
+    scope.add_measurement("eager", osc.at(1), measurements.measure_batch_acc)
+    scope.add_measurement("compiled", osc.at(1), measurements.evaluate("acc_fun", [(tokens, labels)], jit=True))
+    fit(model, scope, tokens, labels)
+    assert_close(scope.reporter.values, {"eager": {1: 3 / 5}, "compiled": {1: 3 / 5}})
+
+
+def test_a_measurement_that_tests_on_a_batch_leaves_history_alone():
+    scope = watch(keys=[])
+    scope.add_measurement("test", osc.at(3), lambda s: s["model"].test_on_batch(X, Y))
+    history, expected = fit(network(), scope).history, train(batches(4))
+    losses, sizes = [state["loss"] for state in expected.values()], [len(x) for x, _ in batches(4)]
+    assert_close(history["loss"], [np.average(losses, weights=sizes)])
+    assert_close(scope.reporter.values["test"][3], reference.loss_and_grads(expected[3]["params"], X, Y)[0])
+
+
 def test_the_users_functions_win_and_missing_ones_say_why():
     scope = watch(keys=[], static_state={"loss_fun": lambda params, batch: 7})
     scope.add_measurement("own", osc.at(1), lambda s: s["loss_fun"](s["params"], s["batch"]))

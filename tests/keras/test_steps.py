@@ -8,7 +8,7 @@ import measurements
 import oscilloscope as osc
 import reporters
 from oscilloscope.adapters.keras import KerasCallback
-from tests.keras.reference import RATE, X, Y, batches, train
+from tests.keras.reference import RATE, WEIGHTS, X, Y, batches, train
 from tests.keras.support import OnBatch, assert_close, assert_recorded, fit, network, of_unknown_length, watch
 
 
@@ -86,6 +86,17 @@ def test_the_end_measures_the_weights_that_early_stopping_restores(order):
     expected = train(batches(4) * 2)
     assert_recorded(scope, {12: expected[12] | {"params": expected[6]["params"]}})
     assert scope.reporter.flushes == 1
+
+
+def test_the_distance_at_the_end_is_that_of_the_restored_weights():
+    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
+    scope = watch(keys=[])
+    scope.add_measurement("distance", osc.epoch_end() | osc.at_end(), measurements.distance())
+    fit(network(), scope, epochs=5, after=[stopping])
+    best = train(batches(4))[6]["params"]
+    expected = sum(((best[path] - WEIGHTS[path]) ** 2).sum() for path in best) ** 0.5
+    assert scope.reporter.steps["distance"] == [6, 12, 12]
+    assert scope.reporter.values["distance"][12] == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_end_has_the_last_update_when_a_callback_stops_mid_epoch():

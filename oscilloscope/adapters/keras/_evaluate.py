@@ -1,6 +1,7 @@
 """Evaluates a model in the middle of an epoch without leaving a trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,14 +45,17 @@ def evaluate(
 
 
 def shielded(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Gives the same care to a measurement that calls `model.evaluate` itself."""
-    original = model.evaluate
+    """Gives the same care to a measurement that calls `model.evaluate` or `model.test_on_batch` itself."""
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _restored(model):
             return original(*args, **kwargs)
 
-    return _internals.shadowed(model, evaluate=method)
+    return _internals.shadowed(
+        model,
+        evaluate=functools.partial(call, model.evaluate),
+        test_on_batch=functools.partial(call, model.test_on_batch),
+    )
 
 
 @contextlib.contextmanager

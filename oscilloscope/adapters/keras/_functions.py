@@ -103,7 +103,7 @@ class Functions:
         def acc_fun(params: Mapping[str, Any], batch: Any) -> Any:
             with self._forward(params, batch) as (x, y, predicted, weights):
                 if formula is not None:
-                    return ops.mean(formula(y, predicted))
+                    return _masked_mean(formula(y, predicted), _internals.mask_of(predicted))
                 results = model.compute_metrics(x, y, predicted, weights)
             # With several outputs, Keras puts the output's name in front.
             [name] = names if names[0] in results else [key for key in results if key.endswith(f"_{names[0]}")]
@@ -122,6 +122,16 @@ def _accuracy_for(loss: Any) -> Callable[[Any, Any], Any] | None:
         "binarycrossentropy": lambda y, predicted: keras.metrics.binary_accuracy(y, predicted, threshold),
     }
     return formulas.get(name.replace("_", "").lower())
+
+
+def _masked_mean(values: Any, mask: Any) -> Any:
+    """Leaves out padding, as Keras's own metrics do."""
+    if mask is None:
+        return ops.mean(values)
+    while len(values.shape) > len(mask.shape):
+        values = ops.mean(values, axis=-1)
+    mask = ops.reshape(ops.cast(mask, values.dtype), ops.shape(values))
+    return ops.divide_no_nan(ops.sum(values * mask), ops.sum(mask))
 
 
 def _undivided(model: Any, loss: Any) -> Any:

@@ -86,6 +86,12 @@ def optimized_variables(optimizer: Any) -> Sequence[Any] | None:
     return getattr(optimizer, "_trainable_variables", None)
 
 
+def mask_of(output: Any) -> Any:
+    """The mask that came through the model with an output, if any."""
+    read = getattr(sys.modules.get("keras.src.backend.common"), "get_keras_mask", None)
+    return getattr(output, "_keras_mask", None) if read is None else read(output)
+
+
 def sync(model: Any) -> None:
     """Puts the weights back into the variables, which Keras empties during an epoch on JAX."""
     if hasattr(model, "state_sync"):
