@@ -41,7 +41,7 @@ def _floats(values: dict[str, Any]) -> dict[str, float]:
 
 @contextlib.contextmanager
 def ours(directory: Path, uri: str | None = None, down: bool = False) -> Opened:
-    options = {"mlflow": uri is not None, "tracking_uri": uri, "mlflow_timeout": 5 if down else 60}
+    options = {"mlflow": uri is not None, "tracking_uri": uri, "mlflow_timeout": 2 if down else 60}
     with reporters.start_run(directory, **options) as run:
         scope = osc.MetricCallback(reporter=run)
         for name in NAMES:

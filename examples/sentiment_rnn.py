@@ -26,6 +26,7 @@ flags.DEFINE_integer("epochs", 2, "Passes over the training set.", lower_bound=1
 flags.DEFINE_integer("seed", 0, "Seeds the split, the weights and the order of batches.")
 flags.DEFINE_string("save_location", None, "With job_name, where files go. By default, the run's directory.")
 flags.DEFINE_string("job_name", None, "The folder under save_location.")
+flags.DEFINE_integer("resume_from", None, "0 trains afresh over an earlier job of that name.", 0, 0)
 flags.DEFINE_bool("mlflow", True, "Whether to keep a replica of the run in MLflow.")
 
 
@@ -116,7 +117,12 @@ def main(_: list[str]) -> None:
     config = {
         "data": {"path": FLAGS.data, "batch_size": 64, "max_length": 60},
         "model": {"cell": FLAGS.cell, "units": FLAGS.units},
-        "save": {"save_location": FLAGS.save_location, "job_name": FLAGS.job_name, "checkpoint_interval": 100},
+        "save": {
+            "save_location": FLAGS.save_location,
+            "job_name": FLAGS.job_name,
+            "resume_from": FLAGS.resume_from,
+            "checkpoint_interval": 100,
+        },
         "learning_rate": 3e-3,
         "epochs": FLAGS.epochs,
         "seed": FLAGS.seed,

@@ -138,7 +138,7 @@ def _remembered(entry: Entry, stateful: Stateful, plan: Plan, state: Any, comput
     """Updates the entry's memory, and reads it if a value is wanted."""
     memories = dict(entry.memory) if plan.peek else entry.memory
     # A step is sampled once, even if it is then forced or finished.
-    if entry.sampled_step != plan.step:
+    if entry.sampled_step != plan.step or (stateful.resamples and entry in plan.due):
         sample = _sample(entry, state, computed)
         sample = sample if entry in computed else _snapshot(sample)
         for member, one in sample.items() if type(sample) is Members else [(None, sample)]:

@@ -26,10 +26,13 @@ class Stateful(abc.ABC):
             on the host, with arrays that may still be on the device.
         timed: Whether it reads the clock. It is then also sampled on the first step, and `scan` ends a chunk
             where it is due.
+        resamples: Whether a step that is measured again, as by `finish`, is sampled again. `update` must then
+            replace that step's sample, not add to it.
     """
 
     compiled: bool = False
     timed: bool = False
+    resamples: bool = False
 
     def initial(self) -> Any:
         """The memory before the first sample, and after training goes back."""

@@ -140,3 +140,11 @@ def test_many_layers_cost_one_dispatch_and_one_compilation(monkeypatch):
     assert {path: float(x) for path, x in measure(state).items()} == {str(i): i for i in range(100)}
     assert len(dispatches) == 2
     assert osc.arrays.compile_seconds() == before
+
+
+def test_the_final_distance_is_that_of_the_final_weights():
+    scope = osc.MetricCallback()
+    scope.add_measurement("distance", osc.every(1) | osc.at_end(), m.distance())
+    scope.record(0, {"params": np.zeros(1)})
+    assert scope.record(1, {"params": np.ones(1)}) == {"distance": 1}
+    assert scope.finish(1, {"params": np.full(1, 5.0)}) == {"distance": 5}

@@ -127,10 +127,6 @@ class Fit:
     def state(self) -> dict[str, Any]:
         """The state between executions, and after `fit`."""
         _internals.sync(self.runner.model)
-        # Keras or a callback may have changed the weights since this step was sampled.
-        for entry in self.engine.schedule.entries.values():
-            if getattr(entry.stateful, "resamples", False):
-                entry.sampled_step = None
         return self._state(True)
 
     def _state(self, on_host: bool) -> dict[str, Any]:
