@@ -10,6 +10,7 @@ import oscilloscope as osc
 from oscilloscope import arrays
 
 Measurement = Callable[[osc.State], Any]
+Prepare = Callable[[Any], Any] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -19,14 +20,14 @@ def compiled(function: _Function) -> _Function:
     return function
 
 
-def fused(formula: Callable[..., Any]) -> Callable[..., Any]:
+def fused(formula: Callable[..., Any], prepare: Prepare = None) -> Callable[..., Any]:
     """Makes `formula(ops, *trees)` a function of the trees that costs one dispatch."""
 
     def run(*trees: Any) -> Any:
         with np.errstate(all="ignore"):  # NaN and inf are results here, as they are in the other frameworks.
             return formula(arrays.ops_for(trees), *trees)
 
-    return arrays.jit(run)
+    return arrays.jit(run, prepare=prepare)
 
 
 def check_key(key: Any) -> None:

@@ -35,7 +35,7 @@ def largest(ops: Ops, xs: Iterable[Any]) -> Any:
 
 def dot(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
     """The inner product of dense real arrays of one type."""
-    return added(ops.sum(x * y) for x, y in zip(xs, ys, strict=True))
+    return added(ops.each(lambda x, y: ops.sum(x * y), xs, ys))
 
 
 def l2(ops: Ops, xs: list[Any]) -> Any:

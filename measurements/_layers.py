@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import oscilloscope as osc
-from measurements._define import Measurement, check_key, compiled, fused
+from measurements._define import Measurement, Prepare, check_key, compiled, fused
 from oscilloscope import arrays
 
 Paths = str | Sequence[str] | re.Pattern[str] | Callable[[str], bool] | None
@@ -78,24 +78,25 @@ class Layers:
         """Calls `formula` with a list of arrays from each mapping: once for all paths, or once for each."""
         trees = (found, *others)
         if self.per_layer and list(found) != [""]:
-            values = {path: formula(*([tree[path]] for tree in trees)) for path in found}
-            return arrays.ops_for(found).by_name(values)
+            ops, columns = arrays.ops_for(found), [[tree[path] for path in found] for tree in trees]
+            values = ops.each(lambda *row: formula(*([x] for x in row)), *columns)
+            return ops.by_name(dict(zip(found, values, strict=True)))
         # Sorted, so that sums round alike whether or not JAX has reordered a dict.
         return formula(*([tree[path] for path in sorted(found)] for tree in trees))
 
-    def fuse(self, formula: Callable[..., Any]) -> Callable[..., Any]:
+    def fuse(self, formula: Callable[..., Any], prepare: Prepare = None) -> Callable[..., Any]:
         """`apply` as one dispatch, for a `formula(ops, *lists)`."""
-        return fused(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees))
+        return fused(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees), prepare)
 
 
 def reduction(key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Any]], Any]) -> Measurement:
     """The measurement that applies `formula` to the arrays of one state entry."""
     check_key(key)
     layers = Layers(per_layer, paths)
-    reduce = layers.fuse(formula)
+    reduce = layers.fuse(formula, lambda tree: layers.select(tree, key))
 
     @compiled
     def measure(state: osc.State) -> Any:
-        return reduce(layers.select(state[key], key))
+        return reduce(state[key])
 
     return measure

@@ -93,6 +93,10 @@ class Ops:
     def stack(self, xs: Sequence[Any]) -> Any:
         return self._xp.stack(xs)
 
+    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
+        """`list(map(function, *lists))`, for pure array code. Small arrays of one shape may be done together."""
+        return [function(*row) for row in zip(*lists, strict=True)]
+
     def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
         """The same mapping, in the form that is cheapest to return from compiled code and to record."""
         return values

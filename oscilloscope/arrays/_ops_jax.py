@@ -6,8 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oscilloscope.arrays._jit import pack
+from oscilloscope.arrays._kinds import is_traced
 from oscilloscope.arrays._ops import Arrays, Ops
 from oscilloscope.arrays._scalars import Scalars
+
+# Up to this size, copying an array into a stack costs less than starting a kernel for it.
+_MAX_STACKED = 2**13
+_MIN_GROUP = 4
 
 # To JAX's own tree functions it is as good as a dict.
 jax.tree_util.register_pytree_with_keys(
@@ -35,6 +41,25 @@ class JaxOps(Ops):
     def bincount(self, indices: Sequence[Any], length: int) -> Any:
         zeros = jnp.zeros(length, "int32")
         return sum(zeros.at[x].add(1, out_sharding=_replicated(x)).astype(self._counter(indices)) for x in indices)
+
+    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
+        rows = list(zip(*lists, strict=True))
+        groups: dict[Any, list[int]] = {}
+        # With several devices, stacking could move arrays that are sharded.
+        alone = jax.device_count() == 1
+        for index, row in enumerate(rows):
+            small = alone and all(is_traced(x) and x.size <= _MAX_STACKED for x in row)
+            groups.setdefault(tuple((x.shape, x.dtype) for x in row) if small else index, []).append(index)
+        results: dict[int, Any] = {}
+        for group in groups.values():
+            if len(group) < _MIN_GROUP:
+                results |= {index: function(*rows[index]) for index in group}
+                continue
+            stacks = [jnp.stack(column) for column in zip(*(rows[index] for index in group), strict=True)]
+            stacked = jax.vmap(lambda *row: pack(function(*row), is_traced))(*stacks)
+            for place, index in enumerate(group):
+                results[index] = stacked.skeleton.fill([x[place] for x in stacked.arrays])
+        return [results[index] for index in range(len(rows))]
 
     def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
         types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}

@@ -12,7 +12,8 @@ class Scalars(Mapping[str, Any]):
     """A read-only mapping from `names` to the entries of one `vector`, as per-layer measurements give in JAX.
 
     Making, copying and fetching a JAX array costs some microseconds whatever its size, which for a value per layer
-    is more than computing them all. Outside compiled code, reading an entry waits for the device.
+    is more than computing them all. Outside compiled code, reading an entry waits for the device. The vector is
+    recorded without a copy, so it must be one that no step will be given to donate.
     """
 
     __slots__ = ("_entries", "names", "vector")

@@ -58,7 +58,7 @@ def snapshot(tree: Any) -> Any:
 
 def gathered(x: Any) -> Any:
     """A JAX array that this process can read whole. Every process must ask, since it may be a collective."""
-    if x.is_fully_addressable or x.is_fully_replicated:
+    if x.is_fully_replicated or x.is_fully_addressable:
         return x
     sharding = sys.modules["jax"].sharding
     return _jax_copier(sharding.NamedSharding(x.sharding.mesh, sharding.PartitionSpec()))([x])[0]

@@ -77,6 +77,29 @@ class TestTensorFlow:
         assert [int(arrays.jit(lambda x, n=n: x + n)(tf.constant(1))) for n in range(7)] == list(range(1, 8))
         assert "retracing" not in caplog.text
 
+    def test_calls_that_alternate_each_get_their_own_trace(self):
+        import tensorflow as tf
+
+        traces = []
+
+        @arrays.jit
+        def total(tree):
+            traces.append(tf.executing_eagerly())
+            return tf.reduce_sum(tree["x"]) * tree["by"]
+
+        inputs = [(f32(1, 2), 3), (np.float64([0.1]), 0.1), (f32(1, 2, 3), 6), (np.int32([[7]]), 7)]
+        for _ in range(4):
+            for x, expected in inputs:
+                result = total({"x": tf.constant(x), "by": np.array(2, x.dtype)})
+                assert (result.numpy(), result.numpy().dtype) == (2 * expected, x.dtype)
+        assert traces == [False] * 4
+        tf.config.run_functions_eagerly(True)
+        try:
+            total({"x": tf.constant(f32(1, 2)), "by": np.array(2, np.float32)})
+        finally:
+            tf.config.run_functions_eagerly(False)
+        assert traces[4:] == [True]
+
     def test_mixed_frameworks_are_refused(self):
         with pytest.raises(TypeError, match="mixes"):
             arrays.ops_for([convert(framework, f32(1)) for framework in ("jax", "tensorflow")])

@@ -1,0 +1,131 @@
+"""Compiles a function of trees into TensorFlow graphs."""
+
+import itertools
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays._kinds import kind
+from oscilloscope.arrays._trees import Skeleton, split
+
+MAX_SKELETONS = 16
+_MAX_SIGNATURES = 256
+_serial_numbers = itertools.count()
+
+
+def is_computed(x: Any) -> bool:
+    """Whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
+    tf = sys.modules["tensorflow"]
+    return bool(tf.is_tensor(x)) and kind(x) != "variable" and not isinstance(x, tf.Variable)
+
+
+def _signature(node: Any) -> Any:
+    """Equal for arguments that share a trace, or None unless they are dense arrays in plain containers."""
+    cls = type(node)
+    if cls is tuple or cls is list or cls is dict:
+        parts = tuple(map(_signature, node.values() if cls is dict else node))
+        return None if None in parts else (tuple(node) if cls is dict else cls, parts)
+    if cls.__name__ == "EagerTensor":
+        dtype = node.dtype
+        return (dtype.name, tuple(node.shape)) if dtype.is_numpy_compatible else None
+    return (cls, node.dtype, node.shape) if cls is np.ndarray and node.dtype.kind in "fiub" else None
+
+
+class GraphFunction:
+    """A `tf.function` whose result may be any tree. Variables in the result come back as themselves.
+
+    Given the function's `signature`, calls that only spell their arguments differently share a trace.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: Any = None, **options: Any) -> None:
+        tf = sys.modules["tensorflow"]
+        skeletons: dict[str, Skeleton] = {}
+
+        def keyed(result: Any) -> dict[str, list[Any]]:
+            tensors, skeleton = split(result, is_computed)
+            # The key comes back with each result, and tells which trace made it.
+            key = "eager" if tf.executing_eagerly() else str(len(skeletons))
+            skeletons[key] = skeleton
+            return {key: tensors}
+
+        unconverted = tf.autograph.experimental.do_not_convert(keyed)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return unconverted(function(*args, **kwargs))
+
+        # TensorFlow counts traces by code object, and would warn of retracing once a few of these had each traced once.
+        traced.__code__ = traced.__code__.replace(co_consts=(*traced.__code__.co_consts, next(_serial_numbers)))
+        if signature is not None:
+            traced.__signature__ = signature  # type: ignore[attr-defined]
+        self._skeletons = skeletons
+        self._function = tf.function(traced, **options)
+        self._traces: dict[Any, Any] = {}
+
+    def call_flat(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Skeleton]:
+        tf = sys.modules["tensorflow"]
+        usual = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
+        signature = _signature((args, kwargs)) if usual else None
+        # To find its trace, a tf.function takes a fifth of a small step's time, and more than all that we add.
+        function = self._traces.get(signature, self._function)
+        traces, start = len(self._skeletons), time.perf_counter()
+        [(key, tensors)] = function(*args, **kwargs).items()
+        if len(self._skeletons) != traces:
+            note_compilation(time.perf_counter() - start)
+            self._traces.clear()
+        elif signature is not None and function is self._function and len(self._traces) < _MAX_SIGNATURES:
+            self._traces[signature] = function.get_concrete_function(*args, **kwargs)
+        return tensors, self._skeletons[key]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors, skeleton = self.call_flat(*args, **kwargs)
+        return skeleton.fill(tensors)
+
+
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, sys.modules["tensorflow"].Variable)
+
+
+def _local(x: Any) -> Any:
+    """What to hand a graph for `x`: one copy stands for a mirrored variable."""
+    tf = sys.modules["tensorflow"]
+    if _is_variable(x) and isinstance(x, tf.distribute.DistributedValues):
+        return tf.convert_to_tensor(x) if x.synchronization == tf.VariableSynchronization.ON_READ else x.values[0]
+    return x
+
+
+class Graphs:
+    """The graphs of one function. Variables are captured, not passed.
+
+    A variable passed to a graph becomes a stand-in, so a loss that reads the variable itself would have no gradient.
+    Capturing also makes a call cheaper. A graph is dropped with its variables, and so does not keep them alive.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._graphs: dict[Any, GraphFunction] = {}
+
+    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+        arrays = [_local(x) for x in arrays]
+        identities = tuple([id(x) if _is_variable(x) else None for x in arrays])
+        key = (skeleton, identities)
+        graph = self._graphs.get(key)
+        if graph is None:
+            if len(self._graphs) >= MAX_SKELETONS:
+                del self._graphs[next(iter(self._graphs))]
+            graph = self._graphs[key] = self._build(key, arrays)
+        return graph(*[x for x, identity in zip(arrays, identities, strict=True) if identity is None])
+
+    def _build(self, key: Any, arrays: list[Any]) -> GraphFunction:
+        function, graphs, skeleton = self._function, self._graphs, key[0]
+        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if _is_variable(x) else None for x in arrays]
+
+        def traced(*tensors: Any) -> Any:
+            given = iter(tensors)
+            return function(*skeleton.fill([next(given) if variable is None else variable() for variable in held]))
+
+        return GraphFunction(traced, reduce_retracing=True, autograph=False)
