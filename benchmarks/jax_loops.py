@@ -27,7 +27,7 @@ def nothing_due(model: str, work: workloads.JaxWorkload) -> None:
 
 
 def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run) -> None:
-    stacked = jax.device_put(workloads.batches(2 * work.steps))
+    stacked = jax.device_put(workloads.batches(6 * work.steps))
     plain = jax.jit(lambda carry, xs: jax.lax.scan(lambda c, x: (work.train_step(c, x)[0], None), carry, xs)[0])
     scope, train_step = osc.MetricCallback(reporter=run), work.train_step
     for key in ("params", "grads", "updates", "m", "v"):
@@ -40,6 +40,7 @@ def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run)
         f"`scan`, five norms every 10 steps, {model}",
         lambda: wait(plain(work.start, stacked)),
         lambda: wait(scan(train_step, scope, work.start, stacked)),
+        pairs=80,
         at_most=1.05,
     )
     stored = reporters.read_run(run.flush() or run.directory).series(f"{model}/v")[0]
@@ -56,14 +57,14 @@ def armed_alarm(model: str, work: workloads.JaxWorkload, run: reporters.Run) -> 
     scope.add_measurement("loss", osc.every(100), measurements.value("loss"))
     scope.add_measurement("grad_norm", osc.every(100), measurements.norm("grads", per_layer=True))
     scope.add_alarm("loss", osc.alarms.nonfinite(), before=50, capture=["grad_norm"])
-    step = instrument(work.train_step, scope)
+    step, steps = instrument(work.train_step, scope), 4 * work.steps
 
     def armed() -> None:
-        work.loop(step)
+        work.loop(step, steps)
         scope.reporter.flush()  # Counts the judging of the last samples, and keeps it out of the next trial.
 
     label = f"Armed capture of loss and per-layer gradient norms, {model}"
-    harness.compare(label, lambda: work.loop(lambda c, b: with_norms(c, b)[0]), armed, at_most=1.10)
+    harness.compare(label, lambda: work.loop(lambda c, b: with_norms(c, b)[0], steps), armed, pairs=80, at_most=1.10)
 
 
 def budget_share(work: workloads.JaxWorkload) -> None:

@@ -122,7 +122,7 @@ class BackgroundReporter(Reporter):
             )
         size = 0 if snapshot is None else snapshot.size()
         queue = self._queue
-        if len(queue) * 4 >= self._capacity or self._bytes_in - self._bytes_out > _MAX_BYTES:
+        if len(queue) * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
             self._make_room()
         with self._entry:
             if self._closed:

@@ -176,8 +176,8 @@ class MetricCallback:
             values = self._on_event("end", step, dynamic_state)
         finally:
             self._engine.finish()
-        entries = self._schedule.entries.values()
-        if silent := [entry.name for entry in entries if entry.trigger.events and not entry.has_fired]:
+        entries, fired = self._schedule.entries.values(), self._schedule.fired
+        if silent := [entry.name for entry in entries if entry.trigger.events and entry not in fired]:
             logging.warning("These measurements never fired, so check their triggers: %s.", silent)
         return values
 

@@ -129,6 +129,7 @@ class Engine:
         if self._checked_version != self.schedule.version:
             self.check_processes()
         plan.commit()
+        self.schedule.fired |= plan.due
         if holds_remote(dynamic_state):
             if report:
                 self._run_later(plan, dynamic_state)
@@ -141,17 +142,25 @@ class Engine:
         return values
 
     def _run_now(self, plan: Plan, state: Mapping[str, Any], computed: Computed, report: bool) -> dict[str, Any] | None:
-        points, error = self.evaluator.run(plan, state, computed)
-        due = [point for entry, own in points.items() if entry in plan.due for point in own]
-        if due and report:
-            self.reporter.report_all(plan.step, Snapshot(due))
-        if plan.watched and not plan.peek:
-            watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
-            self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due if report})
-        if error is not None:
+        evaluator = self.evaluator
+        outcome = evaluator.run(plan, state, computed)
+        row = evaluator.row(outcome, computed) if report and not plan.watched and outcome.values else None
+        if row is not None:
+            self.reporter.report_all(plan.step, row)
+            values = row.for_the_caller()
+        else:
+            points = evaluator.points(outcome, plan.step, computed)
+            due = [point for entry, own in points.items() if entry in plan.due for point in own]
+            if due and report:
+                self.reporter.report_all(plan.step, Snapshot(due))
+            if plan.watched and not plan.peek:
+                watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
+                self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due if report})
+            values = nest(due, {})
+        if outcome.error is not None:
             abandon_job_if_fatal()
-            raise error
-        return nest(due, {}) if due else None
+            raise outcome.error
+        return values or None
 
     def _run_later(self, plan: Plan, state: Any) -> None:
         """Measures remote values on a thread, so that the caller goes on scheduling."""

@@ -1,17 +1,20 @@
 """Runs the measurements of a plan, and turns their results into points."""
 
+import operator
 import time
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from oscilloscope import arrays
 from oscilloscope._failures import Failures
 from oscilloscope._measurement import Stateful
+from oscilloscope._row import ON_HOST, Row, row_of
 from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import State
 from oscilloscope._storable import Point, names_of, points_of
 from oscilloscope._values import copied
+from oscilloscope.arrays._kinds import is_concrete_jax
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import wait
 
@@ -24,9 +27,14 @@ class Members(dict[str, Any]):
     """One state, or one result, for each member of a population."""
 
 
-class Outcome(NamedTuple):
-    points: dict[Entry, list[Point]]
-    error: Exception | None
+class Outcome:
+    """What a plan's entries returned, each as a scalar or a list of points, and the first error for the caller."""
+
+    __slots__ = ("error", "values")
+
+    def __init__(self) -> None:
+        self.values: dict[Entry, Any] = {}
+        self.error: Exception | None = None
 
 
 class Evaluator:
@@ -43,6 +51,7 @@ class Evaluator:
         self._costs_view = MappingProxyType(self._costs)
         self._owners: dict[str, str] = {}
         self._last_names: dict[str, tuple[Any, ...]] = {}
+        self._last_row: tuple[str, ...] = ()
 
     def state(self, step: Any, dynamic_state: Mapping[str, Any], reader: str = "") -> State:
         state = State(step, dynamic_state, self.static_state, self.defaults, costs=self._costs_view)
@@ -65,6 +74,7 @@ class Evaluator:
         self._owners = {flat: owner for flat, owner in self._owners.items() if owner != name}
         self._costs.pop(name, None)
         self._last_names.pop(name, None)
+        self._last_row = ()
 
     def run(self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed) -> Outcome:
         """Evaluates every entry, even after one fails, so that an error costs no other value."""
@@ -73,40 +83,72 @@ class Evaluator:
             state: Any = Members({name: self.state(step, one) for name, one in dynamic_state.items()})
         else:
             state = self.state(step, dynamic_state)
-        points: dict[Entry, list[Point]] = {}
-        to_copy = []
-        first_error = None
-        costs, mark = self._costs, time.perf_counter()
+        direct = plan.simple and not computed and type(state) is State
+        outcome = Outcome()
+        values, costs, clock = outcome.values, self._costs, time.perf_counter
+        mark = clock()
         for entry in plan.entries:
-            if entry in plan.due:
-                entry.has_fired = True
             try:
-                if entry.trigger._timed:
+                if direct:
+                    state._reader = entry.name
+                    value = entry.sample(state)
+                elif entry.trigger._timed:
                     value = self._timed_value(entry, plan, state, computed, dynamic_state)
                 elif entry.stateful is None:
                     value = _sample(entry, state, computed)
                 else:
                     value = _remembered(entry, entry.stateful, plan, state, computed)
-                if value is not _NOTHING:
-                    own = points_of(entry.name, value)
-                    if len(own) != 1 or own[0][2] is not value or self._last_names.get(entry.name) != (own[0][0],):
-                        self._check_names(entry, own)
-                    points[entry] = own
-                    if entry not in computed or entry.stateful is not None:
-                        to_copy.append(entry)
+                if type(value) in ON_HOST or is_concrete_jax(value.__class__):
+                    values[entry] = value
+                elif value is not _NOTHING:
+                    values[entry] = self._flattened(entry, value)  # Now, before another measurement changes it.
             except Exception as error:
-                try:
-                    self.fail(entry, step, error)
-                except Exception:
-                    first_error = first_error or error
-            began, mark = mark, time.perf_counter()
-            costs[entry.name] = costs.get(entry.name, 0.0) + mark - began
+                self._fail_later(outcome, entry, step, error)
+            now = clock()
+            costs[entry.name] = costs.get(entry.name, 0.0) + now - mark
+            mark = now
+        return outcome
+
+    def row(self, outcome: Outcome, computed: Computed) -> Row | None:
+        """The values as a row, if they can be one. An adapter's need no copy, so stacking them would gain nothing."""
+        names = tuple(map(_name_of, outcome.values))
+        if names != self._last_row and any(self._owners.get(name, name) != name for name in names):
+            return None
+        row = row_of(names, list(outcome.values.values()), stack=not computed)
+        if row is not None and names != self._last_row:
+            self._owners.update(zip(names, names, strict=True))
+            self._last_row = names
+        return row
+
+    def points(self, outcome: Outcome, step: int, computed: Computed) -> dict[Entry, list[Point]]:
+        """The values of each entry, checked, flattened and snapshotted."""
+        points: dict[Entry, list[Point]] = {}
+        to_copy = []
+        for entry, value in outcome.values.items():
+            try:
+                points[entry] = value if type(value) is list else self._flattened(entry, value)
+            except Exception as error:
+                self._fail_later(outcome, entry, step, error)
+                continue
+            if entry not in computed or entry.stateful is not None:
+                to_copy.append(entry)
         if to_copy:
             copies, start = copied([point for entry in to_copy for point in points[entry]]), 0
             for entry in to_copy:
                 end = start + len(points[entry])
                 points[entry], start = copies[start:end], end
-        return Outcome(points, first_error)
+        return points
+
+    def _flattened(self, entry: Entry, value: Any) -> list[Point]:
+        points = points_of(entry.name, value)
+        self._check_names(entry, points)
+        return points
+
+    def _fail_later(self, outcome: Outcome, entry: Entry, step: int, error: Exception) -> None:
+        try:
+            self.fail(entry, step, error)
+        except Exception:
+            outcome.error = outcome.error or error
 
     def _timed_value(self, entry: Entry, plan: Plan, state: Any, computed: Computed, inputs: Any) -> Any:
         wait(inputs)
@@ -132,6 +174,7 @@ class Evaluator:
 
 
 _NOTHING = object()
+_name_of = operator.attrgetter("name")
 
 
 def _remembered(entry: Entry, stateful: Stateful, plan: Plan, state: Any, computed: Computed) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 from oscilloscope._checks import suggestion
 from oscilloscope._measurement import Stateful
 from oscilloscope._trigger import Event, Moment, Trigger, as_trigger
-from oscilloscope._triggers import OnSteps
+
+_MAX_KNOWN = 256
 
 
 class Entry:
@@ -21,7 +22,6 @@ class Entry:
         self.stateful = function if isinstance(function, Stateful) else None
         self.sample: Callable[[Any], Any] = function if self.stateful is None else self.stateful.sample
         self.watch: Trigger | None = None
-        self.has_fired = False
         self.restart()
         # A measurement under budget() must run on its own to be timed.
         self.inline: bool = spec["compiled"] and not self.trigger._timed
@@ -35,8 +35,8 @@ class Entry:
 
     @property
     def is_simple(self) -> bool:
-        """Whether it is due on exactly the steps that `earliest` gives, and runs on no others."""
-        return type(self.trigger) is OnSteps and self.stateful is None and self.watch is None
+        """Whether it has no memory, and runs on exactly the steps that `earliest` gives."""
+        return self.trigger._exact and self.stateful is None and (self.watch is None or self.watch._exact)
 
     def wants(self, step: int) -> bool:
         return self.stateful is not None and self.stateful.wants(step, self.trigger._may_fire)
@@ -57,6 +57,7 @@ class Plan:
         due: Those of them whose values are stored.
         watched: Those whose values go to the alarms.
         peek: Whether the caller only looks, so that no trigger, memory or alarm may be affected.
+        simple: Whether all its entries are known to be simple. Such plans share their lists and sets.
     """
 
     moment: Moment
@@ -65,6 +66,7 @@ class Plan:
     watched: set[Entry]
     committed: bool = False
     peek: bool = False
+    simple: bool = False
 
     @property
     def step(self) -> int:
@@ -88,14 +90,23 @@ class Schedule:
     def __init__(self, clock: Callable[[], float], on_failure: Callable[[Entry, int, Exception], None]) -> None:
         self.clock = clock
         self.entries: dict[str, Entry] = {}
+        self.fired: set[Entry] = set()
         self.version = 0
         self.quiet_from = 0
         self.quiet_until: float = 0
         self._on_failure = on_failure
+        self.changed()
 
     def changed(self) -> None:
         self.version += 1
         self.quiet_until = 0
+        entries = self.entries.values()
+        self.fired.intersection_update(entries)
+        # Where all entries are simple, each distinct trigger is asked once, and the answers select a known plan.
+        simple = entries if all(entry.is_simple for entry in entries) else ()
+        triggers = [one for entry in simple for one in (entry.trigger, entry.watch) if one is not None]
+        self._triggers = list({repr(trigger): trigger for trigger in triggers}.values())
+        self._known: dict[tuple[bool, ...], tuple[list[Entry], set[Entry], set[Entry]]] = {}
 
     def restart(self) -> None:
         self.quiet_until = 0
@@ -124,20 +135,35 @@ class Schedule:
         if on_step and self.quiet_from <= first and step < self.quiet_until:
             return None
         moment = Moment(step, event, self.clock() if now is None else now)
+        if self._triggers and on_step and first == step:
+            return self._simple_plan(moment)
         plan = Plan(moment, [], set(), set())
         quiet_until = math.inf
         for entry in self.entries.values():
             earliest = entry.earliest(first) if on_step else step
-            if earliest == step and on_step and entry.is_simple:
-                plan.entries.append(entry)
-                plan.due.add(entry)
-            elif earliest <= step:
+            if earliest <= step:
                 self._consider(entry, first, plan)
             if earliest < quiet_until:
                 quiet_until = earliest
         if on_step and quiet_until > step:
             self.quiet_from, self.quiet_until = first, quiet_until
         return plan if plan.entries else None
+
+    def _simple_plan(self, moment: Moment) -> Plan | None:
+        step = moment.step
+        coming = [trigger._earliest(step) for trigger in self._triggers]
+        if step not in coming:
+            self.quiet_from, self.quiet_until = step, min(coming)
+            return None
+        answers = tuple([first == step for first in coming])
+        if answers not in self._known:
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            plan = Plan(moment, [], set(), set())
+            for entry in self.entries.values():
+                self._consider(entry, step, plan)
+            self._known[answers] = (plan.entries, plan.due, plan.watched)
+        return Plan(moment, *self._known[answers], committed=True, simple=True)
 
     def next_busy(self, step: int) -> float:
         """A step, `step` or later, before which no plan need be asked for."""

@@ -23,7 +23,7 @@ Point = tuple[str, tuple[str, ...], Any]
 
 
 def points_of(name: str, value: Any) -> list[Point]:
-    """Flattens a named value, refusing whatever a store could not hold."""
+    """Flattens a named value, refusing whatever a store could not hold. All but JAX arrays are now snapshots."""
     if type(value) is float or (is_concrete_jax(value.__class__) and _is_live_scalar(value)):
         return [(name, (name,), value)]
     if type(value) is Scalars:
@@ -40,7 +40,7 @@ def points_of(name: str, value: Any) -> list[Point]:
 def _is_live_scalar(array: Any) -> bool:
     """The usual value, which passes every check, told apart with as little work as can be."""
     aval = array.aval
-    return not aval.shape and _is_real(aval.dtype) and not array.is_deleted()
+    return not aval.shape and is_real(aval.dtype) and not array.is_deleted()
 
 
 def _flatten(name: str, keys: tuple[str, ...], value: Mapping[Any, Any], points: list[Point]) -> None:
@@ -141,7 +141,7 @@ def _check_size(name: str, size: int) -> None:
 
 
 @functools.cache
-def _is_real(dtype: Any) -> bool:
+def is_real(dtype: Any) -> bool:
     if not isinstance(dtype, np.dtype):
         return False
     narrow = dtype.kind == "V" and dtype.type.__module__.startswith("ml_dtypes") and "complex" not in dtype.name
@@ -168,7 +168,7 @@ def _array(name: str, array: Any) -> Any:
             return _leaf(name, array.numpy().decode())
         real = dtype.is_floating or dtype.is_integer or dtype.is_bool
     else:
-        real = _is_real(dtype)
+        real = is_real(dtype)
     if not real:
         raise TypeError(f"The value of {name!r} has dtype {dtype}; only floats, integers and booleans fit.")
     if len(shape):
@@ -177,6 +177,9 @@ def _array(name: str, array: Any) -> Any:
         if array.is_deleted():
             raise ValueError(f"The value of {name!r} was deleted, probably by being donated to a later step.")
         return gathered(array) if shape else array
+    if isinstance(array, np.ndarray):
+        array = np.array(array)
+        array.flags.writeable = False  # The caller gets the same array as the queue.
     return array
 
 

@@ -39,6 +39,8 @@ class Trigger(abc.ABC):
     uses_clock: bool = True
     # Whether the scope should time the measurement on the device, and tell `_spent`.
     _timed = False
+    # Whether it keeps no state, fires on exactly the steps that `_earliest` gives, and is told apart by its repr.
+    _exact = False
 
     @abc.abstractmethod
     def due(self, moment: Moment) -> bool:
@@ -139,6 +141,10 @@ class _Combined(Trigger):
 
 
 class _Any(_Combined):
+    def __init__(self, *triggers: Trigger) -> None:
+        super().__init__(*triggers)
+        self._exact = all(trigger._exact for trigger in triggers)
+
     def due(self, moment: Moment) -> bool:
         return any(trigger.due(moment) for trigger in self._triggers)
 

@@ -12,6 +12,7 @@ class OnSteps(Trigger):
     """Fires on a fixed set of steps, given as a function from a step to the first of them at or after it."""
 
     uses_clock = False
+    _exact = True
 
     def __init__(self, label: str, next_from: Callable[[int], float]) -> None:
         self._label = label
@@ -78,6 +79,7 @@ def log_spaced(per_decade: int = 10, *, start: int = 1) -> Trigger:
 
 class _OnEvent(Trigger):
     uses_clock = False
+    _exact = True
 
     def __init__(self, label: str, *events: Event) -> None:
         self._label = label

@@ -17,7 +17,8 @@ from oscilloscope.arrays._kinds import is_concrete_jax, kind
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
-_POINT_BYTES = 256
+POINT_BYTES = 256
+_NUMBERS = frozenset([float, int])
 
 
 class Values(dict[str, Any]):
@@ -36,6 +37,8 @@ class Values(dict[str, Any]):
 
     def flat(self) -> dict[str, Any]:
         """The same values with nested dicts flattened to `name/key`."""
+        if _NUMBERS.issuperset(map(type, self.values())):
+            return dict(self)
         flat: dict[str, Any] = {}
         _flatten_into(flat, "", self)
         return flat
@@ -62,14 +65,12 @@ def nest(points: list[Point], into: dict[str, Any]) -> dict[str, Any]:
 
 
 def copied(points: list[Point]) -> list[Point]:
-    """Points that later assignment or donation cannot change."""
-    copies = copy_each([point[2] for point in points])
-    for copy in copies:
-        if type(copy) is np.ndarray:
-            copy.flags.writeable = False  # The caller gets the same array as the queue.
+    """Points that later donation cannot delete. No step is ever given the vector of a `Scalars` to donate."""
+    on_jax = [value for _, _, value in points if kind(value) == "jax"]
+    copies = iter(copy_each(on_jax))
     return [
-        (name, keys, snapshot(value) if type(value) in (Histogram, Scalars) else value)
-        for (name, keys, _), value in zip(points, copies, strict=True)
+        (name, keys, next(copies) if kind(x) == "jax" else snapshot(x) if type(x) is Histogram else x)
+        for name, keys, x in points
     ]
 
 
@@ -130,8 +131,8 @@ class Snapshot(Mapping[str, Any]):
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Snapshot":
-        if type(values) is Snapshot:
-            return values
+        if Snapshot in type(values).__mro__:  # isinstance runs Python code for a Mapping.
+            return values  # type: ignore[return-value]
         if not isinstance(values, Mapping):
             raise TypeError(f"Values must be a mapping from name to value, not a {type(values).__name__}.")
         points = [point for name, value in values.items() for point in points_of(as_name(name), value)]
@@ -140,7 +141,7 @@ class Snapshot(Mapping[str, Any]):
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
         """A report whose host values are changed, once, by whichever thread first needs them."""
-        changed = Snapshot(self._points, self.time)
+        changed = Snapshot([], self.time)
         changed._source = (self, change)
         return changed
 
@@ -152,13 +153,15 @@ class Snapshot(Mapping[str, Any]):
         return True
 
     def is_ready(self) -> bool:
+        if self._source is not None:
+            return self._source[0].is_ready()
         return all(_is_ready(point[2]) for point in self._points)
 
     def size(self) -> int:
         """Roughly how many bytes it holds."""
-        total = 0
+        total = 0 if self._source is None else self._source[0].size()
         for _, _, value in self._points:
-            total += _POINT_BYTES
+            total += POINT_BYTES
             if type(value) is float:
                 continue
             value = value.edges if type(value) is Histogram else value.vector if type(value) is Scalars else value

@@ -56,6 +56,19 @@ def test_a_value_is_a_snapshot():
     assert value["x"].tolist() == value["h"].counts.tolist() == [1, 1]
 
 
+def test_measurements_may_share_a_buffer():
+    buffer, result, recorded = np.zeros(1), {}, Recorded()
+
+    def filled(number):
+        buffer[0] = result["number"] = number
+        return result if number % 2 else buffer
+
+    for number in range(4):
+        recorded.add(str(number), osc.every(1), lambda s, number=number: filled(number))
+    recorded.scope.record(1, {})
+    assert [recorded.series(name)[1] for name in ("0", "1/number", "2", "3/number")] == [0, 1, 2, 3]
+
+
 def test_futures_are_awaited_and_one_that_fails_costs_no_other(caplog):
     good, empty, bad = Future(), Future(), Future()
     good.set_result({"x": 2})
@@ -97,12 +110,13 @@ def test_what_cannot_be_stored_is_refused(value, message):
         stored(value)
 
 
-def test_names_that_flatten_to_one_are_refused_across_steps():
+@pytest.mark.parametrize(("first", "second"), [("a/b", "a"), ("a", "a/b")])
+def test_names_that_flatten_to_one_are_refused_across_steps(first, second):
     recorded = Recorded()
-    recorded.add("a/b", osc.at(1), lambda s: 1)
-    recorded.add("a", osc.at(2), lambda s: {"b": 2})
+    recorded.add(first, osc.at(1), lambda s: {"b": 1} if first == "a" else 1)
+    recorded.add(second, osc.at(2), lambda s: {"b": 2} if second == "a" else 2)
     recorded.scope.record(1, {})
-    with pytest.raises(ValueError, match="'a/b' and 'a' both flatten to 'a/b'"):
+    with pytest.raises(ValueError, match=f"'{first}' and '{second}' both flatten to 'a/b'"):
         recorded.scope.record(2, {})
     assert recorded.series("a/b") == {1: 1}
 

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -51,3 +54,65 @@ def test_a_value_per_layer_acts_as_a_dict_on_every_route():
     recorded.add("norm/a", osc.every(1), lambda s: 1)
     with pytest.raises(ValueError, match="both flatten to 'norm/a'"):
         recorded.scope.record(2, state)
+
+
+def scope_of_values(names):
+    recorded = Recorded()
+    for name in names:
+        recorded.add(name, osc.every(1), measurements.value(name))
+    return recorded
+
+
+def test_a_step_of_scalars_keeps_each_type_and_its_order_through_donation():
+    expected = {"a": 0.5, "count": 2**24 + 1, "host": 0.1, "half": 1.5, "flag": True, "b": -2.0, "epoch": 2**60 + 1}
+    types = {"a": jnp.float32, "count": jnp.int32, "half": jnp.bfloat16, "flag": jnp.bool_, "b": jnp.float32}
+    on_device = {name: dtype(expected[name]) for name, dtype in types.items()}
+    recorded = Recorded()
+    with osc.BackgroundReporter(recorded.memory.with_prefix("p")) as reporter:
+        returned = scope_of_values(expected).scope.copy(reporter=reporter).record(1, expected | on_device)
+        for array in on_device.values():
+            array.delete()
+    stored = [(name, type(point["value"]), point["value"]) for name, [point] in recorded.store.items()]
+    assert stored == [(f"p/{name}", type(value), value) for name, value in expected.items()]
+    assert list(returned.items()) == list(expected.items())
+    assert {name: returned[name].dtype for name in types} == types
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        dict,
+        lambda values: {**values},
+        lambda values: {} | values,
+        lambda values: values | {},
+        lambda values: dict(zip("ab", values.values(), strict=True)),
+        lambda values: {name: values.get(name) for name in "ab"},
+        lambda values: {name: values.pop(name) for name in "ab"},
+        lambda values: values.update(a=1) or values,
+        lambda values: values.copy(),
+        lambda values: pickle.loads(pickle.dumps(values)),
+        copy.deepcopy,
+        jax.device_get,
+        osc.Values.of,
+    ],
+)
+def test_what_record_returns_is_a_dict_however_it_is_first_read(read):
+    values = scope_of_values("ab").scope.record(1, {"a": jnp.float32(1), "b": jnp.float32(2)})
+    assert isinstance(values, dict)
+    assert read(values) == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"), [(lambda: jnp.complex64(1j), "dtype complex64"), (lambda: deleted(jnp.float32(1)), "deleted")]
+)
+def test_one_bad_scalar_is_named_and_costs_no_other(bad, message):
+    recorded = scope_of_values("abc")
+    recorded.scope.record(1, {name: jnp.float32(1) for name in "abc"})
+    with pytest.raises((TypeError, ValueError), match=f"'b' .*{message}"):
+        recorded.scope.record(2, {"a": jnp.float32(2), "b": bad(), "c": jnp.float32(3)})
+    assert [recorded.series(name) for name in "abc"] == [{1: 1, 2: 2}, {1: 1}, {1: 1, 2: 3}]
+
+
+def deleted(array):
+    array.delete()
+    return array

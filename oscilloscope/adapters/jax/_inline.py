@@ -14,7 +14,6 @@ from oscilloscope._engine import Engine
 from oscilloscope._evaluate import Computed, Members
 from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import Lazy
-from oscilloscope._triggers import OnSteps
 from oscilloscope.adapters.jax._population import Population, member
 from oscilloscope.arrays._jit import Packed, pack
 from oscilloscope.arrays._kinds import kind
@@ -55,7 +54,7 @@ class Inline:
         self.width = len(self._groups)
 
     def covers(self, plan: Plan) -> bool:
-        return all(entry in self._group_of for entry in plan.entries)
+        return all(map(self._group_of.__contains__, plan.entries))
 
     def mask(self, plan: Plan | None) -> np.ndarray[Any, Any]:
         mask = np.zeros(self.width, bool)
@@ -133,8 +132,8 @@ def _schedule_key(entry: Entry) -> Any:
     """Equal for entries that certainly run on the same steps."""
     if entry.stateful is not None:
         return entry
-    if type(entry.watch) is OnSteps and repr(entry.watch) == "every(1)":
+    if entry.watch is not None and entry.watch._exact and repr(entry.watch) == "every(1)":
         return repr(entry.watch)
     if entry.watch is not None or entry.trigger.uses_clock:
         return entry
-    return repr(entry.trigger) if type(entry.trigger) is OnSteps else id(entry.spec["trigger"])
+    return repr(entry.trigger) if entry.trigger._exact else id(entry.spec["trigger"])

@@ -14,7 +14,7 @@ from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, examples_in
 from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
-from oscilloscope.arrays._jit import GraphFunction, is_computed
+from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import Skeleton, split
 
 

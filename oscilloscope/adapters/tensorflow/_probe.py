@@ -18,7 +18,7 @@ from oscilloscope._state import Unavailable
 from oscilloscope.adapters._loop import as_state, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.tensorflow._instrument import state_if_alive, step_tensor
-from oscilloscope.arrays._jit import is_computed
+from oscilloscope.arrays._graphs import is_computed
 from oscilloscope.arrays._trees import Skeleton, split
 
 _GONE = Unavailable("of a step with nothing due, a Probe holds only variables and scalars. Pass it hold_state=True.")

@@ -10,7 +10,7 @@ from oscilloscope._checks import suggestion
 from oscilloscope._state import Lazy
 from oscilloscope.adapters._accumulate import AVERAGED, added, example_array, scaled
 from oscilloscope.adapters._loop import as_state
-from oscilloscope.arrays._jit import GraphFunction, is_computed
+from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import split
 
 _REDUCTIONS = ("mean", "sum", "concat", "first", "local")

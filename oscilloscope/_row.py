@@ -1,0 +1,127 @@
+"""A quick way for the usual report, in which each name has one scalar.
+
+Making and fetching a JAX array costs the same whatever its size, so JAX scalars are snapshotted as one vector.
+"""
+
+import functools
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from oscilloscope._deferred import Deferred
+from oscilloscope._logging import logging
+from oscilloscope._storable import Point, is_real
+from oscilloscope._values import POINT_BYTES, Snapshot, Values
+from oscilloscope.arrays._kinds import is_concrete_jax
+from oscilloscope.arrays._transfer import to_numpy
+
+ON_HOST = frozenset([float, int, np.float32, np.float64])
+_shape_of = operator.attrgetter("aval.shape")
+
+# A vector for each dtype, under the places in the row that its entries came from.
+_Stacks = dict[tuple[int, ...], Any]
+
+
+class Row(Snapshot):
+    """A snapshot of scalars. `on_host` has None in the places that `stacks` fill."""
+
+    __slots__ = ("_names", "_numbers", "_scalars", "_stacks")
+
+    def __init__(self, names: tuple[str, ...], on_host: list[Any], stacks: _Stacks) -> None:
+        super().__init__([])
+        self._names, self._scalars, self._stacks = names, on_host, stacks
+        self._numbers: dict[str, Any] | None = None
+
+    def is_ready(self) -> bool:
+        return all([vector.is_ready() for vector in self._stacks.values()])  # noqa: C419
+
+    def size(self) -> int:
+        return POINT_BYTES * len(self._names)
+
+    def host_points(self) -> list[Point]:
+        return [(name, (name,), number) for name, number in self.to_host().items()]
+
+    def to_host(self) -> Values:
+        with self._lock:
+            if self._numbers is None:
+                self._numbers = self._fetch()
+        values = Values(self._numbers)
+        values.time = self.time
+        return values
+
+    def _fetch(self) -> dict[str, Any]:
+        numbers = [x.item() if isinstance(x, np.generic) else x for x in self._scalars]
+        for places, vector in self._stacks.items():
+            try:
+                fetched = to_numpy(vector).tolist()
+            except Exception:
+                names = [self._names[place] for place in places]
+                logging.exception("The values of %r could not be computed, and are not recorded.", names)
+                continue
+            if len(places) == len(numbers):
+                return dict(zip(self._names, fetched, strict=True))
+            for place, number in zip(places, fetched, strict=True):
+                numbers[place] = number
+        return {name: x for name, x in zip(self._names, numbers, strict=True) if x is not None}
+
+    def for_the_caller(self) -> dict[str, Any]:
+        """The values by name, as the arrays that they were."""
+        return Deferred.of(self._names, self._unstacked) if self._stacks else self._unstacked()
+
+    def _unstacked(self) -> dict[str, Any]:
+        values = dict(zip(self._names, self._scalars, strict=True))
+        for places, vector in self._stacks.items():
+            values.update(zip([self._names[place] for place in places], _compiled()[1](vector), strict=True))
+        return values
+
+
+def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> Row | None:
+    """The values as a row, or None if they need the checks and copies that suit any value.
+
+    Without `stack`, only values on the host make a row.
+    """
+    types = set(map(type, values))
+    if int in types and any(type(x) is int and x.bit_length() > 63 for x in values):
+        return None
+    others = types - ON_HOST
+    if not others:
+        return Row(names, values, {})
+    if not stack or len(others) > 1 or not is_concrete_jax(cls := others.pop()):
+        return None
+    on_host, on_device = [None] * len(values), values
+    if len(types) > 1:
+        on_host = [None if type(x) is cls else x for x in values]
+        on_device = [x if type(x) is cls else None for x in values]
+    if any(map(_shape_of, values if len(types) == 1 else [x for x in on_device if x is not None])):
+        return None
+    try:
+        stacks = _compiled()[0](*on_device)
+    except (ValueError, RuntimeError):  # They are on different devices, or one is deleted.
+        return None
+    return None if stacks is None else Row(names, on_host, stacks)
+
+
+@functools.cache
+def _compiled() -> tuple[Any, Any]:
+    jax = sys.modules["jax"]
+
+    def snapshot(*scalars: Any) -> _Stacks | None:
+        places: dict[Any, list[int]] = {}
+        for place, scalar in enumerate(scalars):
+            if scalar is not None:
+                places.setdefault(scalar.dtype, []).append(place)
+        if not all(map(is_real, places)):
+            return None
+        return {tuple(alike): jax.numpy.stack([scalars[place] for place in alike]) for alike in places.values()}
+
+    def unstack(vector: Any) -> list[Any]:
+        return list(vector)
+
+    jax.tree_util.register_pytree_with_keys(
+        Deferred,
+        lambda values: ([(jax.tree_util.DictKey(name), x) for name, x in values.items()], tuple(values)),
+        lambda names, entries: dict(zip(names, entries, strict=True)),
+    )
+    return jax.jit(snapshot), jax.jit(unstack)
