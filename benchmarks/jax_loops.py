@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import measurements
 import oscilloscope as osc
 import reporters
 from benchmarks import harness, workloads
 from oscilloscope.adapters.jax import instrument, scan
+
+_FIVE = ("params", "grads", "updates", "m", "v")
 
 
 def nothing_due(model: str, work: workloads.JaxWorkload) -> None:
@@ -30,7 +33,7 @@ def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run)
     stacked = jax.device_put(workloads.batches(6 * work.steps))
     plain = jax.jit(lambda carry, xs: jax.lax.scan(lambda c, x: (work.train_step(c, x)[0], None), carry, xs)[0])
     scope, train_step = osc.MetricCallback(reporter=run), work.train_step
-    for key in ("params", "grads", "updates", "m", "v"):
+    for key in _FIVE:
         scope.add_measurement(f"{model}/{key}", osc.every(10), measurements.norm(key))
 
     def wait(result: Any) -> None:
@@ -42,6 +45,20 @@ def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run)
         lambda: wait(scan(train_step, scope, work.start, stacked)),
         pairs=80,
         at_most=1.05,
+    )
+
+    def ten_steps(carry: Any, xs: Any) -> Any:
+        carry = plain(carry, jax.tree.map(lambda x: x[:9], xs))
+        carry, state = train_step(carry, jax.tree.map(lambda x: x[9], xs))
+        return carry, [optax.tree.norm(state[key]) for key in _FIVE]
+
+    by_hand = jax.jit(lambda carry, xs: jax.lax.scan(ten_steps, carry, xs))
+    in_tens = jax.tree.map(lambda x: x.reshape(-1, 10, *x.shape[1:]), stacked)
+    harness.compare(
+        f"Peer: the same norms in a hand-written `lax.scan`, not stored, {model}",
+        lambda: wait(plain(work.start, stacked)),
+        lambda: wait(by_hand(work.start, in_tens)),
+        pairs=40,
     )
     stored = reporters.read_run(run.flush() or run.directory).series(f"{model}/v")[0]
     assert len(stored) == scope.last_step // 10 - (stored[0] - 1) // 10

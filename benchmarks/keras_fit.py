@@ -47,7 +47,7 @@ def main(_: Sequence[str]) -> None:
             scope.add_measurement("loss", trigger, measurements.value("loss"))
             scope.add_measurement("grad_norm", trigger, measurements.norm("grads"))
             label = f"Keras `fit` on {keras.config.backend()}, {label}"
-            harness.compare(label, baseline, fitting(scope), pairs=100, at_most=target)
+            harness.compare(label, baseline, fitting(scope), pairs=160, at_most=target)
 
 
 if __name__ == "__main__":

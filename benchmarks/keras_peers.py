@@ -65,7 +65,7 @@ def compare(label: str, contender: Callable[[Fit, Path], tuple[float, int]], pai
 
 
 def main() -> None:
-    compare("Keras `fit`, 10 metrics a batch to the log", ours, 12)
+    compare("Keras `fit`, 10 metrics a batch to the log", ours, 30)
     compare("Peer: Keras's `TensorBoard` callback", tensorboard, 6)
     with tempfile.TemporaryDirectory() as directory:
         mlflow.set_tracking_uri(f"sqlite:///{directory}/mlflow.db")

@@ -1,5 +1,6 @@
 """Whether the cost of a point depends on how many steps or names a run has."""
 
+import functools
 import resource
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from benchmarks import harness
 
 
 def write(steps: int, names: int) -> float:
-    """Seconds for each point, until all are on disk."""
+    """Seconds until all points are on disk."""
     values = {f"layer{index}/norm": index / 7 for index in range(names)}
     with tempfile.TemporaryDirectory() as directory:
         with reporters.start_run(directory, mlflow=False) as run:
@@ -21,7 +22,11 @@ def write(steps: int, names: int) -> float:
             run.flush()
             seconds = time.perf_counter() - start
         assert run.last_step == steps - 1
-    return seconds / (steps * names)
+    return seconds
+
+
+def ten_small_runs() -> float:
+    return sum(write(10_000, 10) for _ in range(10))
 
 
 def peak_memory(steps: int) -> float:
@@ -30,8 +35,8 @@ def peak_memory(steps: int) -> float:
 
 def main() -> None:
     for label, size in (("steps", (100_000, 10)), ("names", (10_000, 100))):
-        ratios = [write(*size) / write(10_000, 10) for _ in range(harness.scaled(8, least=2))]
-        harness.report(f"Time per point with ten times the {label}", ratios, at_most=1.2)
+        label = f"Time for a million points with ten times the {label}"
+        harness.compare(label, ten_small_runs, functools.partial(write, *size), pairs=20, at_most=1.2)
     small = harness.scaled(100_000)
     peaks = [(peak_memory(10 * small), peak_memory(small)) for _ in range(2)]
     label = f"Peak memory, {100 * small:,} points against {10 * small:,}"

@@ -67,7 +67,7 @@ class Race:
 def against_mlflow(race: Race, store: str, uri: str) -> None:
     steps = harness.scaled(2000, least=100)
     label = f"Log and MLflow on {store}"
-    ours = race.run(label, functools.partial(contenders.ours, uri=uri), steps, 8, at_most=1.15)
+    ours = race.run(label, functools.partial(contenders.ours, uri=uri), steps, 12, at_most=1.15)
     client = functools.partial(contenders.mlflow_client, uri=uri)
     theirs = race.run(f"Peer: `mlflow.log_metrics` on {store}", functools.partial(client, synchronous=True), steps, 2)
     later = race.run("Peer: the same, `synchronous=False`", functools.partial(client, synchronous=False), steps, 2)
@@ -79,12 +79,12 @@ def against_mlflow(race: Race, store: str, uri: str) -> None:
 def main() -> None:
     for model, steps in (("deep", 100), ("MLP", 400)):
         race = Race(model)
-        race.run("10 scalars a step to the log", contenders.ours, steps, 30, at_most=1.05)
+        race.run("10 scalars a step to the log", contenders.ours, steps, 80, at_most=1.05)
         race.run("Peer: `float()` and a JSON line", contenders.by_hand, steps, 10)
         race.run("Peer: tensorboardX", contenders.tensorboardx, steps, 6)
         race.run("Peer: CLU's `AsyncMultiWriter`", contenders.clu, steps, 6)
     down = functools.partial(contenders.ours, uri=f"http://127.0.0.1:{free_port()}", down=True)
-    race.run("Log, with the MLflow server down", down, 1000, 12, at_most=1.05)
+    race.run("Log, with the MLflow server down", down, 1000, 24, at_most=1.05)
     with tempfile.TemporaryDirectory() as directory:
         against_mlflow(race, "SQLite", f"sqlite:///{directory}/mlflow.db")
     with tempfile.TemporaryDirectory() as directory, mlflow_server(directory) as url:

@@ -12,6 +12,7 @@ from oscilloscope.adapters.jax import instrument, scan
 from tests.jax.steps import by_instrument, train_step
 from tests.support import Clock, Recorded, descend, problem
 
+pytestmark = pytest.mark.slow
 W, XS, YS = problem(steps=220)
 
 

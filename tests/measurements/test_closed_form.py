@@ -100,11 +100,12 @@ def _keras(scope):
     [
         pytest.param(lambda scope: _jax(scope, False), id="jax"),
         pytest.param(lambda scope: _jax(scope, True), id="scan"),
-        pytest.param(_tensorflow, id="tensorflow", marks=pytest.mark.slow),
-        pytest.param(lambda scope: _tensorflow(scope, True), id="probe", marks=pytest.mark.slow),
-        pytest.param(_keras, id="keras", marks=pytest.mark.slow),
+        pytest.param(_tensorflow, id="tensorflow"),
+        pytest.param(lambda scope: _tensorflow(scope, True), id="probe"),
+        pytest.param(_keras, id="keras"),
     ],
 )
+@pytest.mark.slow
 def test_under_each_adapter(train):
     memory = reporters.MemoryReporter().stepped()
     scope = osc.MetricCallback({"orthogonal": problem.ORTHOGONAL} if train is _keras else STATIC, reporter=memory)

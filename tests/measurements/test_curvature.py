@@ -8,6 +8,7 @@ import oscilloscope as osc
 from tests.measurements import least_squares as problem
 from tests.measurements.helpers import DIFFERENTIABLE, convert, f32, once, series
 
+pytestmark = pytest.mark.slow
 each_framework = pytest.mark.parametrize("framework", DIFFERENTIABLE)
 LEAST_SQUARES = problem.STATES[-1] | {"loss_fun": problem.loss_fun}
 SHARPNESS = np.linalg.eigvalsh(problem.HESSIAN)[-1]
@@ -54,7 +55,6 @@ def test_the_trace_has_the_mean_and_variance_of_hutchinsons_estimator():
     assert np.var(estimates) == pytest.approx(variance, rel=0.3)
 
 
-@pytest.mark.slow
 def test_probes_are_private_and_alike_in_both_frameworks():
     import tensorflow as tf
 
@@ -142,7 +142,6 @@ def test_a_loss_for_each_example_is_refused():
         once(m.sharpness(), convert("jax", {"params": f32(1), "batch": f32(1, 2), "loss_fun": lambda w, x: w * x}))
 
 
-@pytest.mark.slow
 class TestALossThatReadsVariables:
     @pytest.fixture
     def state(self):
