@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import oscilloscope as osc
 from measurements._define import Measurement, Prepare, check_key, compiled, fused
 from oscilloscope import arrays
 
@@ -93,10 +92,9 @@ def reduction(key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays
     """The measurement that applies `formula` to the arrays of one state entry."""
     check_key(key)
     layers = Layers(per_layer, paths)
-    reduce = layers.fuse(formula, lambda tree: layers.select(tree, key))
-
-    @compiled
-    def measure(state: osc.State) -> Any:
-        return reduce(state[key])
-
-    return measure
+    select = functools.partial(layers.select, key=key)
+    if callable(paths):  # It may change its answers, as when layers thaw, so it is not compiled.
+        of_chosen = layers.fuse(formula)
+        return compiled(lambda state: of_chosen(select(state[key])))
+    reduce = layers.fuse(formula, select)
+    return compiled(lambda state: reduce(state[key]))

@@ -144,10 +144,10 @@ class Engine:
     def _run_now(self, plan: Plan, state: Mapping[str, Any], computed: Computed, report: bool) -> dict[str, Any] | None:
         evaluator = self.evaluator
         outcome = evaluator.run(plan, state, computed)
-        row = evaluator.row(outcome, computed) if report and not plan.watched and outcome.values else None
-        if row is not None:
+        scalars = evaluator.row(outcome, computed) if report and not plan.watched and outcome.values else None
+        if scalars is not None:
+            row, values = scalars
             self.reporter.report_all(plan.step, row)
-            values = row.for_the_caller()
         else:
             points = evaluator.points(outcome, plan.step, computed)
             due = [point for entry, own in points.items() if entry in plan.due for point in own]

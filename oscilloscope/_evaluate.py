@@ -109,16 +109,18 @@ class Evaluator:
             mark = now
         return outcome
 
-    def row(self, outcome: Outcome, computed: Computed) -> Row | None:
-        """The values as a row, if they can be one. An adapter's need no copy, so stacking them would gain nothing."""
+    def row(self, outcome: Outcome, computed: Computed) -> tuple[Row, dict[str, Any]] | None:
+        """The values as a row and by name, if they can be a row. An adapter's need no copy, and so are not stacked."""
         names = tuple(map(_name_of, outcome.values))
         if names != self._last_row and any(self._owners.get(name, name) != name for name in names):
             return None
-        row = row_of(names, list(outcome.values.values()), stack=not computed)
-        if row is not None and names != self._last_row:
+        made = row_of(names, list(outcome.values.values()), stack=not computed)
+        if made is None:
+            return None
+        if names != self._last_row:
             self._owners.update(zip(names, names, strict=True))
             self._last_row = names
-        return row
+        return made[0], dict(zip(names, made[1], strict=True))
 
     def points(self, outcome: Outcome, step: int, computed: Computed) -> dict[Entry, list[Point]]:
         """The values of each entry, checked, flattened and snapshotted."""

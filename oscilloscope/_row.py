@@ -1,6 +1,6 @@
 """A quick way for the usual report, in which each name has one scalar.
 
-Making and fetching a JAX array costs the same whatever its size, so JAX scalars are snapshotted as one vector.
+Holding and fetching a JAX array costs the same whatever its size, so JAX scalars are queued as one vector.
 """
 
 import functools
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from oscilloscope._deferred import Deferred
 from oscilloscope._logging import logging
 from oscilloscope._storable import Point, is_real
 from oscilloscope._values import POINT_BYTES, Snapshot, Values
@@ -66,19 +65,9 @@ class Row(Snapshot):
                 numbers[place] = number
         return {name: x for name, x in zip(self._names, numbers, strict=True) if x is not None}
 
-    def for_the_caller(self) -> dict[str, Any]:
-        """The values by name, as the arrays that they were."""
-        return Deferred.of(self._names, self._unstacked) if self._stacks else self._unstacked()
 
-    def _unstacked(self) -> dict[str, Any]:
-        values = dict(zip(self._names, self._scalars, strict=True))
-        for places, vector in self._stacks.items():
-            values.update(zip([self._names[place] for place in places], _compiled()[1](vector), strict=True))
-        return values
-
-
-def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> Row | None:
-    """The values as a row, or None if they need the checks and copies that suit any value.
+def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> tuple[Row, list[Any]] | None:
+    """The values as a row, and as snapshots for the caller; or None if they need the checks that suit any value.
 
     Without `stack`, only values on the host make a row.
     """
@@ -87,41 +76,37 @@ def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> Row | None
         return None
     others = types - ON_HOST
     if not others:
-        return Row(names, values, {})
+        return Row(names, values, {}), values
     if not stack or len(others) > 1 or not is_concrete_jax(cls := others.pop()):
         return None
-    on_host, on_device = [None] * len(values), values
-    if len(types) > 1:
-        on_host = [None if type(x) is cls else x for x in values]
-        on_device = [x if type(x) is cls else None for x in values]
-    if any(map(_shape_of, values if len(types) == 1 else [x for x in on_device if x is not None])):
+    mixed = len(types) > 1
+    on_device = [x if type(x) is cls else None for x in values] if mixed else values
+    if any(map(_shape_of, [x for x in values if type(x) is cls] if mixed else values)):
         return None
     try:
-        stacks = _compiled()[0](*on_device)
+        stacks, copies = _stacker()(*on_device)
     except (ValueError, RuntimeError):  # They are on different devices, or one is deleted.
         return None
-    return None if stacks is None else Row(names, on_host, stacks)
+    if not stacks:
+        return None
+    if not mixed:
+        return Row(names, [None] * len(values), stacks), copies
+    row = Row(names, [None if type(x) is cls else x for x in values], stacks)
+    return row, [x if copy is None else copy for x, copy in zip(values, copies, strict=True)]
 
 
 @functools.cache
-def _compiled() -> tuple[Any, Any]:
+def _stacker() -> Any:
     jax = sys.modules["jax"]
 
-    def snapshot(*scalars: Any) -> _Stacks | None:
+    def snapshot(*scalars: Any) -> tuple[_Stacks, list[Any]]:
         places: dict[Any, list[int]] = {}
         for place, scalar in enumerate(scalars):
             if scalar is not None:
                 places.setdefault(scalar.dtype, []).append(place)
         if not all(map(is_real, places)):
-            return None
-        return {tuple(alike): jax.numpy.stack([scalars[place] for place in alike]) for alike in places.values()}
+            return {}, []
+        stacks = {tuple(alike): jax.numpy.stack([scalars[place] for place in alike]) for alike in places.values()}
+        return stacks, jax.tree.map(jax.numpy.copy, list(scalars))
 
-    def unstack(vector: Any) -> list[Any]:
-        return list(vector)
-
-    jax.tree_util.register_pytree_with_keys(
-        Deferred,
-        lambda values: ([(jax.tree_util.DictKey(name), x) for name, x in values.items()], tuple(values)),
-        lambda names, entries: dict(zip(names, entries, strict=True)),
-    )
-    return jax.jit(snapshot), jax.jit(unstack)
+    return jax.jit(snapshot)

@@ -101,7 +101,7 @@ class Board:
         width, ascii_only = console.width - 1, console.options.ascii_only
 
         def grid(*columns: int) -> Any:
-            table = Table.grid(padding=(0, 2, 0, 0))
+            table = Table.grid()
             for column in columns:
                 table.add_column(width=column, no_wrap=True, overflow="crop" if ascii_only else "ellipsis")
             return table
@@ -113,7 +113,7 @@ class Board:
         room = min(40, width - len(position) - len(pace) - 4)
         head = text(f"{position}  {pace}")
         if self._total is not None and room >= 5:
-            head = grid(len(position), room, len(pace))
+            head = grid(len(position) + 2, room + 2, len(pace))
             head.add_row(text(position), ProgressBar(self._total, self.step or 0, room), text(pace))
 
         names = _foremost(self._points, max(1, min(_MAX_ROWS, console.height - 5)))

@@ -1,5 +1,6 @@
 """Compiles a function of trees into TensorFlow graphs."""
 
+import inspect
 import itertools
 import sys
 import time
@@ -65,11 +66,14 @@ class GraphFunction:
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
         self._traces: dict[Any, Any] = {}
+        parameters = () if signature is None else signature.parameters.values()
+        # A trace that is called directly does not fill in defaults.
+        self._has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
 
     def call_flat(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Skeleton]:
         tf = sys.modules["tensorflow"]
         usual = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
-        signature = _signature((args, kwargs)) if usual else None
+        signature = _signature((args, kwargs)) if usual and not self._has_defaults else None
         # To find its trace, a tf.function takes a fifth of a small step's time, and more than all that we add.
         function = self._traces.get(signature, self._function)
         traces, start = len(self._skeletons), time.perf_counter()

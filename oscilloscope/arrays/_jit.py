@@ -51,15 +51,15 @@ def _holds_only_jax(args: tuple[Any, ...]) -> bool:
     return bool(args)
 
 
-def _is_jax_tree(tree: Any) -> bool:
-    """Whether JAX can take a tree of any shape apart, and finds only its own arrays."""
-    if type(tree) not in (dict, list, tuple) or "jax" not in sys.modules:
+def _is_plain_jax(node: Any) -> bool:
+    """Whether this is JAX arrays in plain containers. Other containers may hold what `jax.jit` cannot compare."""
+    if type(node) is dict and set(map(type, node)) == {str}:
+        node = node.values()
+    elif (type(node) is not list and type(node) is not tuple) or not node:
         return False
-    try:
-        types = set(map(type, sys.modules["jax"].tree_util.tree_leaves(tree)))
-    except (TypeError, ValueError):  # Its keys cannot be sorted.
-        return False
-    return len(types) == 1 and is_concrete_jax(types.pop())
+    if all(map(is_concrete_jax, set(map(type, node)))):
+        return True
+    return all(is_concrete_jax(child.__class__) or _is_plain_jax(child) for child in node)
 
 
 def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
@@ -90,7 +90,7 @@ def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = 
     def call(*args: Any) -> Any:
         if prepare is not None:
             [tree] = args
-            if _holds_only_jax(args) or _is_jax_tree(tree):
+            if _is_plain_jax(tree):
                 return for_jax_trees(prepare)(tree).unpack()
             args = (prepare(tree),)
         if _holds_only_jax(args):

@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -78,28 +75,11 @@ def test_a_step_of_scalars_keeps_each_type_and_its_order_through_donation():
     assert {name: returned[name].dtype for name in types} == types
 
 
-@pytest.mark.parametrize(
-    "read",
-    [
-        dict,
-        lambda values: {**values},
-        lambda values: {} | values,
-        lambda values: values | {},
-        lambda values: dict(zip("ab", values.values(), strict=True)),
-        lambda values: {name: values.get(name) for name in "ab"},
-        lambda values: {name: values.pop(name) for name in "ab"},
-        lambda values: values.update(a=1) or values,
-        lambda values: values.copy(),
-        lambda values: pickle.loads(pickle.dumps(values)),
-        copy.deepcopy,
-        jax.device_get,
-        osc.Values.of,
-    ],
-)
-def test_what_record_returns_is_a_dict_however_it_is_first_read(read):
-    values = scope_of_values("ab").scope.record(1, {"a": jnp.float32(1), "b": jnp.float32(2)})
-    assert isinstance(values, dict)
-    assert read(values) == {"a": 1, "b": 2}
+def test_record_returns_a_plain_dict_of_arrays():
+    values = scope_of_values("ba").scope.record(1, {"a": jnp.asarray(1.0), "b": jnp.float32(2)})
+    assert type(values) is dict
+    assert jax.tree.map(jnp.add, {"a": 1, "b": 1}, values) == {"a": 2, "b": 3}
+    assert values["a"].weak_type
 
 
 @pytest.mark.parametrize(

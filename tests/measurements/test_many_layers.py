@@ -1,5 +1,7 @@
 """Many small layers of one shape, which JAX does together. Each must keep its own value."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,26 @@ def test_a_jax_tree_may_have_keys_that_cannot_be_sorted_and_arrays_that_are_not_
     tree = {"a": tree[1], "b": tree["b"]}
     tree["b"].delete()
     assert once(measurements.norm("x", paths="a"), {"x": tree}) == pytest.approx(np.linalg.norm(WEIGHTS[0]))
+
+
+def test_a_function_of_paths_is_asked_on_every_call():
+    thawed, tree = {"0"}, convert("jax", WEIGHTS[:2])
+    norm = measurements.norm("x", paths=lambda path: path in thawed)
+    assert once(norm, {"x": tree}) == pytest.approx(np.linalg.norm(WEIGHTS[0]))
+    thawed.add("1")
+    assert once(norm, {"x": tree}) == pytest.approx(np.linalg.norm(WEIGHTS[:2]))
+
+
+def test_what_a_container_holds_beside_its_arrays_is_not_compared():
+    import jax
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Layer:
+        weights: jax.Array
+        mask: np.ndarray = dataclasses.field(metadata={"static": True})
+
+    norm = measurements.norm("x")
+    for weights in WEIGHTS[:2]:
+        layers = [Layer(convert("jax", weights), np.arange(3))]
+        assert once(norm, {"x": layers}) == pytest.approx(np.linalg.norm(weights))

@@ -241,3 +241,17 @@ def test_the_weights_can_be_measured_after_the_step_itself_fails():
     with pytest.raises(KeyError, match="that step failed"):
         recorded.scope.finish()
     recorded.assert_matches(EXPECTED, [1], names=["weight_norm"])
+
+
+def test_defaults_are_read_on_every_call():
+    settings = {"scale": 1.0}
+
+    def train_step(batch, settings=settings, *, offset=tf.constant(0.5)):  # noqa: B008
+        return {"loss": batch[0] * settings["scale"] + offset}
+
+    recorded = Recorded()
+    recorded.add("loss", osc.every(1), measurements.value("loss"))
+    step = instrument(train_step, recorded.scope)
+    for settings["scale"] in (1.0, 1.0, 1.0, 2.0, 2.0, 2.0):
+        step((tf.constant(3.0), tf.constant(0.0)))
+    assert list(recorded.series("loss").values()) == [3.5] * 3 + [6.5] * 3
