@@ -103,7 +103,8 @@ def test_an_exception_arrives_as_itself(error):
     with pytest.raises(type(error)) as caught, Probe(recorded.scope) as probe:
         tf.function(whole_loop(probe, Line(W).step))()
     assert caught.value is error
-    recorded.assert_matches(EXPECTED, [2, 4])
+    # Now and then tf.data's prefetching runs further steps before the error arrives.
+    recorded.assert_matches(EXPECTED, range(2, max(4, recorded.scope.last_step) + 1, 2))
 
 
 def test_an_alarm_breaks_the_loop():

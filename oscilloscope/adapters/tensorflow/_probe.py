@@ -100,7 +100,7 @@ class Probe:
             try:
                 return function(*args)
             except BaseException as error:
-                self._error = error
+                self._error = self._error or error  # A prefetching loop may run on, and fail again.
                 # Passed on as it is, a StopIteration would end the loop silently.
                 raise RuntimeError(f"{error!r}. Run the loop inside `with probe:` to get this as itself.") from error
 
