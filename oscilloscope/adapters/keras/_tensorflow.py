@@ -4,6 +4,7 @@ That trace always returns the loss and gradients, which exist anyway. It stays o
 so that a later `fit`, with or without the callback, goes on with the same stream.
 """
 
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -158,7 +159,7 @@ class TensorFlowRunner(_Uncaptured):
             # For its updates, the last batch has to run alone, if it is known which one that is.
             size = max(1, min(left, certain - (total - left)) - 1) if with_updates else left
             size = size if self.window.size == 1 else 1
-            count, batch = self._advance(iterator, size, with_updates and size == 1)
+            count, batch = self._advance(iterator, size, with_updates and size == 1, certain >= total)
             if count:
                 self.window.pass_over(count - 1)
                 self.window.add(batch, bool(capture))
@@ -169,8 +170,8 @@ class TensorFlowRunner(_Uncaptured):
             raise StopIteration
         return self.logs
 
-    def _advance(self, iterator: Any, limit: int, with_updates: bool) -> tuple[int, Batch]:
-        """Runs up to `limit` batches. Returns how many there were, and the last."""
+    def _advance(self, iterator: Any, limit: int, with_updates: bool, expected: bool = False) -> tuple[int, Batch]:
+        """Runs up to `limit` batches. Returns how many there were, and the last. `expected`: all should exist."""
         traces, start = self._traces, time.perf_counter()
         output: Any = None
         count, data, before = 0, None, {}
@@ -182,8 +183,8 @@ class TensorFlowRunner(_Uncaptured):
             if count := int(ran):
                 output, data = last.get_value()
         else:
-            while count < limit and (upcoming := iterator.get_next_as_optional()).has_value():
-                data = upcoming.get_value()
+            while count < limit and (upcoming := _next_batch(iterator, expected)):
+                [data] = upcoming
                 if with_updates:
                     before = self._weights_before(lambda data=data: self._trace(data))  # type: ignore[misc]
                 output = _opened(self._keras([data]))
@@ -224,6 +225,14 @@ class TensorFlowRunner(_Uncaptured):
 
         self._spy.before_apply = read_new_weights
         return before
+
+
+def _next_batch(iterator: Any, expected: bool) -> list[Any]:
+    """A list of the next batch, or an empty one. `next` is one operation in place of three, but logs at the end."""
+    if expected and isinstance(iterator, tf.data.Iterator):
+        return list(itertools.islice(iterator, 1))
+    upcoming = iterator.get_next_as_optional()
+    return [upcoming.get_value()] if upcoming.has_value() else []
 
 
 def _opened(output: Any) -> tuple[Any, tuple[Seen, ...]]:
