@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +37,33 @@ def points_in_event_files(directory: Path, prefix: str = "scalar") -> int:
     return sum(value.tag.startswith(prefix) for event in events for value in event.summary.value)
 
 
+def _arrival(uri: str, run_id: str, step: int) -> float:
+    """Points are sent in order, so all are there once each name has its last."""
+    import mlflow
+
+    client, deadline = mlflow.MlflowClient(uri), time.perf_counter() + 120
+    while [metric.step for metric in client.get_run(run_id).data.to_proto().metrics] != [step] * len(NAMES):
+        assert time.perf_counter() < deadline
+        time.sleep(0.05)
+    return time.perf_counter()
+
+
 def _floats(values: dict[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
 @contextlib.contextmanager
-def ours(directory: Path, uri: str | None = None, down: bool = False) -> Opened:
+def ours(directory: Path, uri: str | None = None, down: bool = False, arrivals: list[float] | None = None) -> Opened:
+    """`arrivals` gets the time at which MLflow had every point. Closing goes on to draw and upload a plot."""
     options = {"mlflow": uri is not None, "tracking_uri": uri, "mlflow_timeout": 2 if down else 60}
-    with reporters.start_run(directory, **options) as run:
+    with ThreadPoolExecutor() as pool, reporters.start_run(directory, **options) as run:
         scope = osc.MetricCallback(reporter=run)
         for name in NAMES:
             scope.add_measurement(name, osc.every(1), measurements.value(name))
         run_id = run.mlflow_run_id  # Waits until the feeding process has started, and has reached MLflow or failed to.
         yield scope.record, lambda: points_in_mlflow(uri, run_id) if uri and not down else points_in_log(directory)
+        if arrivals is not None:
+            pool.submit(lambda: arrivals.append(_arrival(uri, run_id, run.last_step)))
 
 
 @contextlib.contextmanager

@@ -44,34 +44,36 @@ class Race:
 
     def run(
         self, label: str, contender: Callable[..., Any], steps: int, pairs: int, at_most: float | None = None
-    ) -> list[float]:
-        """Reports the loop's time, and returns the seconds that each trial took until all was stored."""
-        ratios, stored, bare_times = [], [], []
+    ) -> tuple[list[float], list[float]]:
+        """Reports the loop's time. Returns when each loop began, and the seconds from then until it was closed."""
+        ratios, starts, stored, bare_times = [], [], [], []
         bare = functools.partial(self._loop, lambda step, values: None, steps)
         for _ in range(harness.scaled(pairs, least=2)):
             with tempfile.TemporaryDirectory() as directory:
                 before = bare()
                 with contender(Path(directory)) as (log, count):
                     loop = self._loop(log, steps)
-                    loop_ended = time.perf_counter()
-                stored.append(loop + time.perf_counter() - loop_ended)
+                    starts.append(time.perf_counter() - loop)
+                stored.append(time.perf_counter() - starts[-1])
                 bare_times.append((before + bare()) / 2)
                 assert count() == steps * len(contenders.NAMES), f"{label} stored {count()} points"
             ratios.append(loop / bare_times[-1])
         whole = statistics.median(a / b for a, b in zip(stored, bare_times, strict=True))
         note = f"closed after {whole:.2f}×; bare step {statistics.median(bare_times) / steps * 1000:.2f} ms"
         harness.report(f"{label}, {self._model}", ratios, at_most=at_most, note=note)
-        return stored
+        return starts, stored
 
 
 def against_mlflow(race: Race, store: str, uri: str) -> None:
     steps = harness.scaled(2000, least=100)
     label = f"Log and MLflow on {store}"
-    ours = race.run(label, functools.partial(contenders.ours, uri=uri), steps, 12, at_most=1.15)
+    arrivals: list[float] = []
+    starts, _ = race.run(label, functools.partial(contenders.ours, uri=uri, arrivals=arrivals), steps, 20, at_most=1.15)
+    ours = [arrival - start for start, arrival in zip(starts, arrivals, strict=True)]
     client = functools.partial(contenders.mlflow_client, uri=uri)
     theirs = race.run(f"Peer: `mlflow.log_metrics` on {store}", functools.partial(client, synchronous=True), steps, 2)
     later = race.run("Peer: the same, `synchronous=False`", functools.partial(client, synchronous=False), steps, 2)
-    best = min(statistics.median(theirs), statistics.median(later))
+    best = min(statistics.median(theirs[1]), statistics.median(later[1]))
     label = f"How much sooner {store} holds {10 * steps:,} points than with MLflow's faster mode"
     harness.report(label, [best / seconds for seconds in ours], at_least=4, note=f"MLflow's client {best:.1f} s")
 
