@@ -34,7 +34,7 @@ class Row(Snapshot):
         self._numbers: dict[str, Any] | None = None
 
     def is_ready(self) -> bool:
-        return all([vector.is_ready() for vector in self._stacks.values()])  # noqa: C419
+        return all(vector.is_ready() for vector in self._stacks.values())
 
     def size(self) -> int:
         return POINT_BYTES * len(self._names)

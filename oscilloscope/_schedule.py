@@ -100,12 +100,8 @@ class Schedule:
     def changed(self) -> None:
         self.version += 1
         self.quiet_until = 0
-        entries = self.entries.values()
-        self.fired.intersection_update(entries)
-        # Where all entries are simple, each distinct trigger is asked once, and the answers select a known plan.
-        simple = entries if all(entry.is_simple for entry in entries) else ()
-        triggers = [one for entry in simple for one in (entry.trigger, entry.watch) if one is not None]
-        self._triggers = list({repr(trigger): trigger for trigger in triggers}.values())
+        self.fired = {entry for entry in self.fired if self.entries.get(entry.name) is entry}
+        self._triggers: list[Trigger] | None = None
         self._known: dict[tuple[bool, ...], tuple[list[Entry], set[Entry], set[Entry]]] = {}
 
     def restart(self) -> None:
@@ -135,8 +131,10 @@ class Schedule:
         if on_step and self.quiet_from <= first and step < self.quiet_until:
             return None
         moment = Moment(step, event, self.clock() if now is None else now)
+        if self._triggers is None:
+            self._triggers = self._distinct_triggers()
         if self._triggers and on_step and first == step:
-            return self._simple_plan(moment)
+            return self._simple_plan(moment, self._triggers)
         plan = Plan(moment, [], set(), set())
         quiet_until = math.inf
         for entry in self.entries.values():
@@ -149,9 +147,18 @@ class Schedule:
             self.quiet_from, self.quiet_until = first, quiet_until
         return plan if plan.entries else None
 
-    def _simple_plan(self, moment: Moment) -> Plan | None:
+    def _distinct_triggers(self) -> list[Trigger]:
+        """Each trigger once, if all entries are simple; else none."""
+        entries = self.entries.values()
+        if not all(entry.is_simple for entry in entries):
+            return []
+        triggers = [one for entry in entries for one in (entry.trigger, entry.watch) if one is not None]
+        return list({repr(trigger): trigger for trigger in triggers}.values())
+
+    def _simple_plan(self, moment: Moment, triggers: list[Trigger]) -> Plan | None:
+        """The triggers' answers select a plan that was made before."""
         step = moment.step
-        coming = [trigger._earliest(step) for trigger in self._triggers]
+        coming = [trigger._earliest(step) for trigger in triggers]
         if step not in coming:
             self.quiet_from, self.quiet_until = step, min(coming)
             return None
