@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint bench
+.PHONY: demo test test-quick test-oldest lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/oscilloscope demo
@@ -11,6 +11,9 @@ test: .venv/dev.installed
 
 test-quick: .venv/dev.installed
 	$(BIN)/pytest -n 2 -m "not slow"
+
+test-oldest: .venv/oldest/installed
+	.venv/oldest/bin/pytest -n 2 --dist loadscope -m "oldest or not slow"
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check . .ci
@@ -29,4 +32,9 @@ $(BIN)/uv:
 # many processes that the tests start could spend seconds compiling the frameworks.
 .venv/%.installed: setup.cfg constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+.venv/oldest/installed: setup.cfg constraints-oldest.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --constraint constraints-oldest.txt --editable '.[test]'
 	touch $@
