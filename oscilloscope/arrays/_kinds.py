@@ -25,7 +25,9 @@ def kind(x: Any) -> Kind | None:
 def _classify(x: Any) -> Kind | None:
     if isinstance(x, np.ndarray | np.generic):
         return "numpy"
-    if is_a(x, "keras", "Variable") or is_a(x, "flax.nnx", "Variable"):
+    # Before Flax 0.11, a State holds a VariableState in place of each variable. Later, asking for that name warns.
+    is_state = type(x).__name__ == "VariableState" and type(x).__module__.startswith("flax")
+    if is_state or is_a(x, "keras", "Variable") or is_a(x, "flax.nnx", "Variable"):
         return "variable"
     if is_a(x, "jax", "Array") or is_a(x, "jax.core", "Tracer"):
         return "jax"
@@ -40,6 +42,11 @@ def is_a(x: Any, module: str, name: str) -> bool:
     for part in name.split("."):
         cls = getattr(cls, part, None)
     return cls is not None and isinstance(x, cls)
+
+
+def is_nnx_object(x: Any) -> bool:
+    """Whether `x` is an NNX module, optimizer, metric or set of random streams."""
+    return is_a(x, "flax.nnx", "Pytree") or is_a(x, "flax.nnx", "Object")
 
 
 def is_array(x: Any) -> bool:

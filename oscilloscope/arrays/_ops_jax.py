@@ -1,5 +1,6 @@
 """The array operations in JAX. Imported only once JAX arrays have been seen."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,21 @@ def _replicated(x: Any) -> Any:
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()) if explicit else None
 
 
+def _bincount(x: Any, length: int) -> Any:
+    def count(x: Any, **options: Any) -> Any:
+        return jnp.zeros(length, "int32").at[x].add(1, **options)
+
+    sharding = _replicated(x)
+    if sharding is None:
+        return count(x)
+    if "out_sharding" in inspect.signature(x.at[0].add).parameters:
+        return count(x, out_sharding=sharding)
+    from jax.experimental.shard import auto_axes  # JAX 0.6.
+
+    with jax._src.mesh.use_abstract_mesh(sharding.mesh):
+        return auto_axes(count, out_shardings=sharding.spec)(x)
+
+
 class JaxOps(Ops):
     _xp = jnp
 
@@ -39,8 +55,7 @@ class JaxOps(Ops):
         return "int32" if sum(x.size for x in xs) < 2**31 else "float32"  # Rounding is better than wrapping round.
 
     def bincount(self, indices: Sequence[Any], length: int) -> Any:
-        zeros = jnp.zeros(length, "int32")
-        return sum(zeros.at[x].add(1, out_sharding=_replicated(x)).astype(self._counter(indices)) for x in indices)
+        return sum(_bincount(x, length).astype(self._counter(indices)) for x in indices)
 
     def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
         rows = list(zip(*lists, strict=True))

@@ -1,79 +1,12 @@
-"""Walks trees of arrays, giving a leaf the same path in every framework.
-
-No one tree library knows JAX's registry, TensorFlow's tracked containers and NumPy object arrays alike, so the
-containers that all share are opened here, and JAX is asked about the classes registered with it.
-"""
+"""Walks trees of arrays, giving a leaf the same path in every framework."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from oscilloscope.arrays._containers import open_container, open_variable
 from oscilloscope.arrays._kinds import is_a, is_array, kind, unwrap
 from oscilloscope.arrays._scalars import Scalars
-
-# How to rebuild a container: a function, and the hashable argument that it takes before the children.
-_Recipe = tuple[Callable[[Any, list[Any]], Any], Any]
-_Opened = tuple[Sequence[Any], Sequence[Any], _Recipe]
-
-
-def _mapping(keys: Any, children: list[Any]) -> Any:
-    return dict(zip(keys, children, strict=True))
-
-
-def _sequence(cls: Any, children: list[Any]) -> Any:
-    return cls(*children) if hasattr(cls, "_fields") else cls(children)
-
-
-def _registered(treedef: Any, children: list[Any]) -> Any:
-    return treedef.unflatten(children)
-
-
-def _dataclass(cls: Any, children: list[Any]) -> Any:
-    made = object.__new__(cls)
-    for field, child in zip(dataclasses.fields(cls), children, strict=True):
-        object.__setattr__(made, field.name, child)
-    return made
-
-
-def _scalars(names: Any, children: list[Any]) -> Any:
-    return Scalars(names, *children)
-
-
-def _open_registered(node: Any) -> _Opened | None:
-    util = getattr(sys.modules.get("jax"), "tree_util", None)
-    if util is None or util.all_leaves([node]):
-        return None
-    pairs, treedef = util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
-    keys = [util.keystr(path, simple=True) for path, _ in pairs]
-    return keys, [child for _, child in pairs], (_registered, treedef)
-
-
-def _open(node: Any) -> _Opened | None:
-    """The keys and children of a container, or None for a leaf."""
-    cls = type(node)
-    if cls is dict:
-        return tuple(node), tuple(node.values()), (_mapping, tuple(node))
-    if cls is list or cls is tuple:
-        return range(len(node)), node, (_sequence, cls)
-    if cls is np.ndarray and node.dtype == object:
-        return range(node.size), list(node.flat), (_sequence, list)
-    if node is None or is_array(node):
-        return None
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return node._fields, node, (_sequence, node.__class__)
-    if opened := _open_registered(node):
-        return opened
-    if isinstance(node, Mapping):
-        return _open(dict(node.items()))
-    if isinstance(node, list | tuple):
-        return _open(list(node) if isinstance(node, list) else tuple(node))
-    if dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(cls)]
-        return names, [getattr(node, name) for name in names], (_dataclass, cls)
-    return None
 
 
 def _walk(node: Any, path: str, found: dict[str, Any], strict: bool) -> None:
@@ -87,7 +20,7 @@ def _walk(node: Any, path: str, found: dict[str, Any], strict: bool) -> None:
         return
     elif strict and (is_a(node, "tensorflow", "RaggedTensor") or is_a(node, "jax.experimental.sparse", "JAXSparse")):
         raise TypeError(f"The {type(node).__name__} at {path!r} is not supported here. Make it dense first.")
-    elif opened := _open(node):
+    elif opened := open_container(node):
         pairs = zip(opened[0], opened[1], strict=True)
     else:
         return
@@ -107,7 +40,7 @@ def leaves(tree: Any, *, strict: bool = False) -> dict[str, Any]:
 
 
 def _replace(node: Any, path: str, new: Mapping[str, Any]) -> Any:
-    opened = _open(node)
+    opened = open_container(node)
     if opened is not None:
         keys, children, (build, argument) = opened
         paths = [f"{path}/{key}" if path else str(key) for key in keys]
@@ -162,14 +95,20 @@ def _fill(node: Any, arrays: Iterator[Any]) -> Any:
     return build(argument, [_fill(child, arrays) for child in children])
 
 
+def _scalars(names: Any, children: list[Any]) -> Any:
+    return Scalars(names, *children)
+
+
 def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bool) -> Any:
     own = kind(node)
     if (own == "jax" or own == "tensorflow") and take(node):
         taken.append(node)
         return None
-    opened = ((0,), (node.vector,), (_scalars, node.names)) if compact and type(node) is Scalars else _open(node)
+    opened = (
+        ((0,), (node.vector,), (_scalars, node.names)) if compact and type(node) is Scalars else open_container(node)
+    )
     if opened is None and own == "variable":
-        opened = _open_registered(node)  # Flax's modules need their boxes back.
+        opened = open_variable(node)
     if opened is not None:
         return opened[2], tuple([_strip(child, take, taken, compact) for child in opened[1]])
     if take(node):

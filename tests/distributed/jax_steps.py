@@ -13,6 +13,11 @@ from oscilloscope.adapters.jax import instrument, scan
 from tests.distributed.jobs import LABELS, LOGITS, XS, YS, W, scenario
 from tests.support import RATE
 
+try:
+    from jax import shard_map
+except ImportError:  # JAX 0.6.0.
+    from jax.experimental.shard_map import shard_map
+
 
 def placed(array, mesh, *axes):
     return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P(*axes)), lambda index: array[index])
@@ -35,7 +40,7 @@ def run_scenarios():
     engines = {
         "jit": (train_step, placed(padded, mesh, "data")),
         "shard_map": (
-            jax.shard_map(per_shard, mesh=mesh, in_specs=(P(), P("data")), out_specs=P()),
+            shard_map(per_shard, mesh=mesh, in_specs=(P(), P("data")), out_specs=P()),
             placed(padded, mesh),
         ),
     }

@@ -36,6 +36,7 @@ def assert_two_processes(directory, codes, printed):
     assert list(reporters.read_run(directory / "failing").series("loss")[0]) == [1, 2, 3]
 
 
+@pytest.mark.oldest
 def test_jax_on_four_devices(tmp_path):
     codes, printed = run_job("tests.distributed.jax_devices_job", tmp_path, isolated=False)
     assert codes == [0], printed[-4000:]
@@ -49,6 +50,7 @@ def test_jax_on_two_processes(tmp_path):
     assert_two_processes(tmp_path, codes, printed)
 
 
+@pytest.mark.oldest
 def test_mirrored_strategy(tmp_path):
     codes, printed = run_job("tests.distributed.mirrored_job", tmp_path, isolated=False)
     assert codes == [0], printed[-4000:]

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import pytest
 
@@ -9,9 +11,9 @@ def loop(request):
     return LOOPS[request.param]
 
 
-@pytest.fixture
-def compilations():
-    """A list that grows by one with each XLA compilation."""
+@functools.cache
+def _compilations():
+    """One listener serves all tests, since JAX 0.6 has no public way to remove one."""
     seen = []
 
     def note(event, seconds, **details):
@@ -19,5 +21,11 @@ def compilations():
             seen.append(details)
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(note)
+    return seen
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each XLA compilation."""
+    _compilations().clear()
+    return _compilations()

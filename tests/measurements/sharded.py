@@ -19,7 +19,7 @@ def main():
     x = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
     cases = problem.cases()
     for axis_type in (AxisType.Auto, AxisType.Explicit):
-        mesh = jax.make_mesh((2,), ("devices",), (axis_type,))
+        mesh = jax.make_mesh((2,), ("devices",), axis_types=(axis_type,))
         columns, rows = (NamedSharding(mesh, PartitionSpec(*spec)) for spec in ([None, "devices"], ["devices"]))
         split = jax.device_put(x, columns)
         program = jax.jit(reduce_all).lower(split).compile()
@@ -33,7 +33,7 @@ def main():
 
         state = problem.STATES[-1] | {"loss_fun": problem.loss_fun, "batch": jax.device_put(problem.BATCHES[-1], rows)}
         state["params"] = jax.device_put(state["params"], NamedSharding(mesh, PartitionSpec()))
-        with jax.set_mesh(mesh):
+        with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
             for name in ("sharpness", "norm_test"):
                 np.testing.assert_allclose(once(cases[name].measurement, state), cases[name].expected, rtol=1e-4)
         print(axis_type.name)

@@ -19,6 +19,7 @@ def run(*arguments, **environment):
     return done.stdout
 
 
+@pytest.mark.oldest
 def test_sharded_arrays_are_reduced_where_they_live():
     output = run("-m", "tests.measurements.sharded", XLA_FLAGS="--xla_force_host_platform_device_count=2")
     assert output.split() == ["Auto", "Explicit"]
