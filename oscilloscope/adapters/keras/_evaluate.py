@@ -44,18 +44,17 @@ def evaluate(
     return measure
 
 
-def shielded(model: Any) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def shielded(model: Any) -> Iterator[None]:
     """Gives the same care to a measurement that calls `model.evaluate` or `model.test_on_batch` itself."""
 
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _restored(model):
             return original(*args, **kwargs)
 
-    return _internals.shadowed(
-        model,
-        evaluate=functools.partial(call, model.evaluate),
-        test_on_batch=functools.partial(call, model.test_on_batch),
-    )
+    methods = {name: functools.partial(call, getattr(model, name)) for name in ("evaluate", "test_on_batch")}
+    with _internals.shadowed(model, **methods), _internals.shardings_kept(model):
+        yield
 
 
 @contextlib.contextmanager
@@ -72,6 +71,7 @@ def _restored(model: Any) -> Iterator[None]:
             stack.callback(lambda: cache.update(test_function=model.test_function))
         saved = arrays.snapshot(variables)
         try:
+            model.reset_metrics()  # Before Keras 3.15, `test_on_batch` would add to the epoch's running means.
             yield
         finally:
             _internals.sync(model)

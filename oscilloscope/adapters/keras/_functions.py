@@ -61,7 +61,7 @@ class Functions:
 
             with jax.ensure_compile_time_eval():
                 if self._refs is None:
-                    self._refs = [jax.new_ref(ops.copy(variable.value)) for variable in self._others]
+                    self._refs = [_internals.new_jax_ref(ops.copy(variable.value)) for variable in self._others]
                 else:
                     for ref, variable in zip(self._refs, self._others, strict=True):
                         ref[...] = variable.value

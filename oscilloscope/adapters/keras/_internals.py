@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,19 @@ from typing import Any
 import keras
 
 _ABSENT = object()
+_JAX_SHARDINGS = (
+    "_trainable_variable_shardings",
+    "_non_trainable_variable_shardings",
+    "_optimizer_variable_shardings",
+    "_metrics_variable_shardings",
+)
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
+
+VERSION = tuple(int(part) for part in re.findall(r"\d+", keras.__version__)[:2])
+# With several steps an execution, `fit` on JAX draws them from its iterator as one item. It used to draw each.
+JAX_STACKS_BATCHES = VERSION >= (3, 16)
+# With one step an execution, `fit` on TensorFlow draws the batch eagerly. It used to do so in a `tf.function`.
+TENSORFLOW_DRAWS_EAGERLY = VERSION >= (3, 16)
 
 
 @contextlib.contextmanager
@@ -94,8 +107,28 @@ def mask_of(output: Any) -> Any:
 
 def sync(model: Any) -> None:
     """Puts the weights back into the variables, which Keras empties during an epoch on JAX."""
-    if hasattr(model, "state_sync"):
-        model.state_sync()
+    if method := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+        method()
+
+
+def shardings_kept(model: Any) -> contextlib.AbstractContextManager[None]:
+    """In Keras 3.10 on JAX, `evaluate` and `predict` forget the shardings, without which `fit` cannot compile again."""
+    own = vars(model)
+    return shadowed(model, **{name: own[name] for name in _JAX_SHARDINGS if name in own})
+
+
+def new_jax_ref(value: Any) -> Any:
+    """A mutable array, by whichever name this version of JAX has for one."""
+    import jax
+
+    return (getattr(jax, "new_ref", None) or jax._src.core.mutable_array)(value)
+
+
+def jax_trace_state() -> Any:
+    """Compares equal only within one trace."""
+    import jax.extend
+
+    return (getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state)("nnx")
 
 
 def publish_jax_state(model: Any, state: Sequence[Any]) -> None:
@@ -105,7 +138,8 @@ def publish_jax_state(model: Any, state: Sequence[Any]) -> None:
 
 def lend_jax_state(model: Any, variables: Sequence[Sequence[Any]], state: Sequence[Sequence[Any]]) -> None:
     """Makes the variables readable until the next step, far more cheaply than `sync`."""
-    if keras.config.is_nnx_enabled() or not all(hasattr(group[0], "_value") for group in variables if group):
+    with_nnx = VERSION >= (3, 11) and keras.config.is_nnx_enabled()
+    if with_nnx or not all(hasattr(group[0], "_value") for group in variables if group):
         sync(model)
         return
     for group, values in zip(variables, state, strict=False):
@@ -121,7 +155,8 @@ def unstacked_batches(execution: Any) -> list[Any] | None:
 def has_seeded_trace(function: Callable[..., Any]) -> bool:
     """Whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
-    traces: list[Any] = getattr(getattr(step, "__wrapped__", None), "_list_all_concrete_functions", list)()
+    step = inspect.unwrap(step or function, stop=lambda inner: hasattr(inner, "get_concrete_function"))
+    traces: list[Any] = getattr(step, "_list_all_concrete_functions", list)()
     for trace in traces:
         graph = trace.graph.as_graph_def()
         for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)):

@@ -1,10 +1,10 @@
 """On JAX, a step with nothing due is Keras's own; a captured one is a second compilation that returns more."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 from absl import logging
 
@@ -19,13 +19,12 @@ class _Outlet:
     """Mutable arrays, which an inner trace may write to. They must be made before it starts."""
 
     def __init__(self, like: Seen) -> None:
-        self._level = jax.extend.core.get_opaque_trace_state()
-        usable = like if hasattr(jax, "new_ref") else {}
-        self._refs = {key: jax.new_ref(jnp.zeros_like(value)) for key, value in usable.items()}
+        self._level = _internals.jax_trace_state()
+        self._refs = {key: _internals.new_jax_ref(jnp.zeros_like(value)) for key, value in like.items()}
         self._written: dict[str, None] = {}
 
     def is_nested(self) -> bool:
-        return bool(jax.extend.core.get_opaque_trace_state() != self._level)
+        return bool(_internals.jax_trace_state() != self._level)
 
     def write(self, values: Seen, counter: str) -> bool:
         if not values.keys() <= self._refs.keys():
@@ -53,6 +52,7 @@ class JaxRunner(Runner):
     def __init__(self, model: Any, function: Any, reason: str | None) -> None:
         super().__init__(model, function, reason)
         self._per_execution = model.steps_per_execution
+        self._stacked = _internals.JAX_STACKS_BATCHES and self._per_execution > 1
         self._state: Any = None
         self._variables: list[Any] = []
         self._step = model.train_step
@@ -60,7 +60,7 @@ class JaxRunner(Runner):
         if reason is None:
             self.why = self._spy.why
             self._capturing = _internals.train_function(model, train_step=self._watched_step, steps_per_execution=1)
-        if reason is None and self._per_execution > 2:
+        if reason is None and self._stacked and self._per_execution > 2:
             self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
 
     def prepare(self) -> None:
@@ -86,16 +86,34 @@ class JaxRunner(Runner):
 
     def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
         state, iterator = args
-        execution = next(iterator)
         if self._per_execution == 1:
-            self._single(state, execution, bool(capture))
-            return self.logs, self._state
+            self._single(state, next(iterator), bool(capture))
+        elif self._stacked:
+            self._run_stacked(state, next(iterator), capture)
+        else:
+            self._run_in_turn(state, iterator, capture)
+        return self.logs, self._state
+
+    def _run_in_turn(self, state: Any, iterator: Iterator[Any], capture: Capture) -> None:
+        """Runs an execution whose batches are drawn one by one, and may run out before it is full."""
+        if not capture or "all" in self.why:
+            drawn = itertools.count()
+            self._note(*self.function(state, (data for data, _ in zip(iterator, drawn, strict=False))))
+            self.window.pass_over(next(drawn))
+            return
+        self._state, data = state, next(iterator)
+        for upcoming in itertools.islice(iterator, self._per_execution - 1):
+            self._single(self._state, data, self.window.size > 1)
+            data = upcoming
+        self._single(self._state, data, True)
+
+    def _run_stacked(self, state: Any, execution: Any, capture: Capture) -> None:
         batches = _internals.unstacked_batches(execution)
         count = len(jax.tree.leaves(execution)[0]) if batches is None else len(batches)
         if not capture or "all" in self.why:
             self._note(*self.function(state, iter([execution])))
             self.window.pass_over(count)
-            return self.logs, self._state
+            return
         self._state = state
         if batches is None and count > 2 and self.window.size == 1:
             head, last = _split_off_last(execution)
@@ -104,7 +122,6 @@ class JaxRunner(Runner):
             batches = [last]
         for data in _unstack(execution) if batches is None else batches:
             self._single(self._state, data, True)
-        return self.logs, self._state
 
     def _single(self, state: Any, data: Any, capture: bool) -> None:
         if capture and "all" not in self.why:
@@ -130,11 +147,7 @@ class JaxRunner(Runner):
             self._plain(state, data)
 
     def _plain(self, state: Any, data: Any) -> None:
-        if self._per_execution > 1:
-            stacked = jax.tree.map(lambda x: x[None], data)
-            self._note(*self.function(state, iter([stacked])))
-        else:
-            self._note(*self.function(state, iter([data])))
+        self._note(*self.function(state, iter([jax.tree.map(lambda x: x[None], data) if self._stacked else data])))
         self.window.add(Batch([data]), "all" in self.why)
 
     def _in_order(self, values: Seen, prefix: str = "") -> Seen:

@@ -103,6 +103,7 @@ class TensorFlowRunner(_Uncaptured):
         # Given a list of one batch, it runs one step, whatever steps_per_execution is.
         self._keras = _internals.train_function(model, train_step=self._watched_step)
         self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
+        self._draw_and_step = tf.function(self._traced_step, autograph=False, reduce_retracing=True)
 
     def _unwatched_function(self) -> Callable[[Any], Any]:
         def train_function(iterator: Any) -> Any:
@@ -129,6 +130,12 @@ class TensorFlowRunner(_Uncaptured):
             self._shared = []
             raise
         return {"logs": logs, SEEN: shared}
+
+    def _traced_step(self, iterator: Any) -> tuple[Any, Any]:
+        """Where Keras draws the batch in the graph, one trace serves batches of every size."""
+        self._traces += 1
+        data = iterator.get_next()
+        return _opened(self._keras([data])), data
 
     def _traced_loop(self, iterator: Any, limit: Any) -> tuple[Any, Any]:
         """Keras's loop over an execution, but with a length that may change without a new trace."""
@@ -182,6 +189,10 @@ class TensorFlowRunner(_Uncaptured):
             ran, last = self._loop(iterator, limit)
             if count := int(ran):
                 output, data = last.get_value()
+        elif not (self._eager or _internals.TENSORFLOW_DRAWS_EAGERLY):
+            if with_updates:
+                before = self._weights_before(lambda: self._draw_and_step.get_concrete_function(iterator))
+            count, (output, data) = 1, self._draw_and_step(iterator)
         else:
             while count < limit and (upcoming := _next_batch(iterator, expected)):
                 [data] = upcoming
