@@ -1,4 +1,4 @@
-"""These tests run on the backend that KERAS_BACKEND selects; test_backends.py runs them again on JAX."""
+"""These tests run on the backend that KERAS_BACKEND selects; test_processes.py runs them again on JAX."""
 
 import pathlib
 

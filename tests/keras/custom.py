@@ -34,9 +34,12 @@ class Custom(keras.Model):
     def update(self, optimizer, grads, weights):
         return self.optimizer.stateless_apply(optimizer, grads, weights)
 
+    def loss_of(self, y, predicted):
+        return self.compute_loss(y=y, y_pred=predicted)
+
     def tensorflow_step(self, data):
         with tf.GradientTape() as tape:
-            loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
+            loss = self.loss_of(data[1], self(data[0], training=True))
         self.apply(tape.gradient(loss, self.trainable_variables))
         return self.report(loss)
 
@@ -85,13 +88,44 @@ class UnlistedTracker(Custom):
         return {"loss": self.unlisted.result()}
 
 
-class Sums(Custom):
+class OwnFormula(Custom):
+    """Computes its loss without Keras, so that only what it logs tells which value that is."""
+
+    def loss_of(self, y, predicted):
+        return keras.ops.mean((predicted - y) ** 2)
+
+
+class Sums(OwnFormula):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.tracker = keras.metrics.Sum(name="sum")
 
 
-class Opaque(Custom):
+class AveragesASum(Sums):
+    def report(self, loss):
+        return {"loss": super().report(loss)["loss"] / 6}
+
+
+class AveragesByHand(OwnFormula):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._tracker.unlock()
+        self.average = self.add_weight((), "zeros", trainable=False)
+
+    def report(self, loss):
+        average = 0.9 * self.average + 0.1 * loss
+        self.average.assign(average)
+        return {"loss": average}
+
+
+class TracksAMean(OwnFormula):
+    """Gives the metric named "loss" a running mean."""
+
+    def report(self, loss):
+        return NamedTracker.report(self, super().report(loss)["loss"])
+
+
+class Opaque(OwnFormula):
     """Updates the weights by hand, and shows only a sum of running means."""
 
     def report(self, loss):

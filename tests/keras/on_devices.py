@@ -9,13 +9,14 @@ import pytest
 import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.keras import evaluate
-from tests.keras import custom, reference
+from tests.keras import custom, reference, test_guides, test_weighting
 from tests.keras.reference import RATE, X, Y, batches, train
 from tests.keras.support import (
     ON_JAX,
     assert_close,
     assert_recorded,
     assert_same_weights,
+    assert_unavailable,
     fit,
     network,
     only_jax,
@@ -145,6 +146,58 @@ def test_a_train_step_of_the_models_own():
     with parallel():
         fit(network(custom.Custom), scope := watch(), batch_size=8)
     assert_recorded(scope, train(batches(8)))
+
+
+def test_a_masked_loss_is_weighted_by_the_tokens_of_each_replica():
+    with parallel():
+        model = test_weighting.standing_still(test_weighting.token_model(), parts=None)
+        fit(model, scope := watch(keys=["loss"]), test_weighting.TOKENS, test_weighting.ZEROS)
+    assert_close(scope.reporter.values["loss"][1], 2.6)
+
+
+@only_tensorflow
+@pytest.mark.parametrize("log", [test_guides.as_the_guide, test_guides.through_the_shim])
+def test_a_loss_object_in_a_train_step_of_the_models_own(log):
+    with parallel():
+        fit(network(test_guides.step_that(log, test_guides.by_object)), scope := watch(), batch_size=8)
+    assert_recorded(scope, train(batches(8)))
+
+
+@only_tensorflow
+@pytest.mark.parametrize("own", [True, False])
+def test_a_loss_that_may_not_be_divided_among_the_replicas_is_refused(own):
+    with parallel():
+        model = network(custom.OwnFormula) if own else network(loss=keras.losses.MeanSquaredError(reduction=None))
+        fit(model, scope := watch(osc.never()), batch_size=8)
+    assert_unavailable(scope, "loss", "already divided among the replicas")
+
+
+@pytest.mark.parametrize(
+    ("loss", "times"),
+    [(lambda y, predicted: keras.ops.mean((y - predicted) ** 2), 1), (keras.losses.MeanSquaredError("sum"), len(X))],
+)
+def test_loss_fun_does_not_depend_on_the_number_of_replicas(loss, times):
+    scope = watch(keys=[])
+    scope.add_measurement("loss_fun", osc.at(1), lambda s: s["loss_fun"](s["params"], (X, Y)))
+    with parallel():
+        fit(network(optimizer=keras.optimizers.SGD(0.0), loss=loss), scope, batch_size=24)
+    assert_close(scope.reporter.values["loss_fun"][1], times * reference.loss_and_grads(reference.WEIGHTS, X, Y)[0])
+
+
+@only_tensorflow
+def test_keras_2():
+    from tests.keras import test_keras2
+
+    scope = test_keras2.watch()
+    scope.add_measurement("test", osc.at(2), evaluate(X[:8], Y[:8]))
+    with parallel():
+        model = test_keras2.network()
+    history, expected = fit(model, scope, batch_size=8).history, train(batches(8))
+    assert_recorded(scope, expected, keys=test_keras2.KEYS)
+    assert_close(history["loss"], [np.mean([state["loss"] for state in expected.values()])])
+    assert_close(
+        scope.reporter.values["test"][2]["loss"], reference.loss_and_grads(expected[2]["params"], X[:8], Y[:8])[0]
+    )
 
 
 @only_jax

@@ -76,6 +76,11 @@ def assert_recorded(scope, expected, steps=None, keys=KEYS, tolerance=2e-5):
         assert_close(scope.reporter.values[key], {step: expected[step][key] for step in steps}, tolerance)
 
 
+def assert_unavailable(scope, key, reason):
+    with pytest.raises(KeyError, match=f"(?s)'{key}'.*not available.*{reason}"):
+        scope.measure(measurement_list=[key])
+
+
 def assert_same_weights(model, other):
     for ours, theirs in zip(model.variables, other.variables, strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())

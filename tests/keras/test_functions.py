@@ -49,6 +49,7 @@ def test_loss_fun_is_differentiable_twice_and_stays_one_object():
     assert len(functions) == 4 and len(set(functions)) == 1
 
 
+@pytest.mark.oldest
 def test_a_compiled_loss_fun_follows_the_moving_statistics_and_changes_nothing():
     def by_hand(state):
         kernel, bias, gamma, beta, mean, variance, out_kernel, out_bias = state["model"].get_weights()
@@ -79,6 +80,7 @@ def test_acc_fun(metrics):
         assert_close(scope.reporter.values["accuracy"][step], right.mean())
 
 
+@pytest.mark.oldest
 def test_acc_fun_without_a_metric_leaves_out_padding():
     tokens, labels = np.array([[1, 2, 0, 0], [2, 2, 1, 0]]), np.array([[1, 2, 0, 0], [2, 1, 0, 0]])
     echo = keras.layers.Embedding(3, 3, embeddings_initializer=keras.initializers.Constant(np.eye(3)), mask_zero=True)
@@ -91,6 +93,7 @@ def test_acc_fun_without_a_metric_leaves_out_padding():
     assert_close(scope.reporter.values, {"eager": {1: 3 / 5}, "compiled": {1: 3 / 5}})
 
 
+@pytest.mark.oldest
 def test_a_measurement_that_tests_on_a_batch_leaves_history_alone():
     scope = watch(keys=[])
     scope.add_measurement("test", osc.at(3), lambda s: s["model"].test_on_batch(X, Y))

@@ -27,14 +27,28 @@ def run(*arguments, backend=None, timeout=500):
     return done.stdout
 
 
-def run_tests(path, **options):
-    run("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp=child", path, **options)
+def run_tests(*arguments, **options):
+    run("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp=child", *arguments, **options)
 
 
 @only_tensorflow
+@pytest.mark.oldest
 @pytest.mark.timeout(1300)
-def test_all_of_this_directory_on_jax():
-    run_tests(HERE, backend="jax", timeout=1200)
+def test_all_of_this_directory_on_jax(request):
+    run_tests(HERE, "-m", request.config.option.markexpr, backend="jax", timeout=1200)
+
+
+@only_tensorflow
+def test_a_keras_that_is_too_old_is_named():
+    program = """
+import keras
+keras.__version__ = "3.9.2"
+try:
+    import oscilloscope.adapters.keras
+except ImportError as error:
+    print(error)
+"""
+    assert "needs Keras 3.10 or later, but 3.9 is installed" in run("-c", program)
 
 
 def test_data_parallelism():

@@ -34,6 +34,7 @@ def test_start_step_overrides_for_the_first_fit():
     assert scope.reporter.steps["epoch"] == [3, 6, 33, 36, 39, 42]
 
 
+@pytest.mark.oldest
 def test_a_compile_in_the_middle_of_a_fit():
     def recompile(epoch, logs):
         model.compile(keras.optimizers.SGD(RATE / 2), "mse")

@@ -8,16 +8,20 @@ import oscilloscope as osc
 from oscilloscope.adapters.keras import KerasCallback
 from tests.keras import custom
 from tests.keras.reference import RATE, X, Y, batches, train
-from tests.keras.support import assert_close, assert_recorded, fit, network, only_jax, only_tensorflow, watch
+from tests.keras.support import (
+    assert_close,
+    assert_recorded,
+    assert_unavailable,
+    fit,
+    network,
+    only_jax,
+    only_tensorflow,
+    watch,
+)
 
 
 def accumulating(rate=RATE, parts=2):
     return keras.optimizers.SGD(rate, gradient_accumulation_steps=parts)
-
-
-def assert_unavailable(scope, key, reason):
-    with pytest.raises(KeyError, match=f"(?s)'{key}'.*not available.*{reason}"):
-        scope.measure(measurement_list=[key])
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
@@ -69,6 +73,7 @@ def test_the_train_step_accumulates(options):
     assert_recorded(scope, train(batches(8) * 2, parts=2))
 
 
+@pytest.mark.oldest
 def test_an_untold_factor_is_an_error_and_not_a_stale_gradient():
     with pytest.raises(KeyError, match="accumulation_steps"):
         fit(network(custom.Accumulating), scope := watch(osc.at(2, 3), ["grads"]))
@@ -103,9 +108,11 @@ def test_what_a_train_step_hides_is_an_error_and_the_rest_works():
     assert_unavailable(scope, "loss", "does not show its loss")
 
 
-def test_a_running_sum_is_not_taken_for_the_loss():
-    fit(network(custom.Sums), scope := watch(osc.never()))
-    assert_unavailable(scope, "loss", "does not show its loss")
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
+@pytest.mark.parametrize("cls", [custom.Sums, custom.AveragesASum, custom.AveragesByHand, custom.TracksAMean])
+def test_a_running_value_is_not_taken_for_the_loss(cls, options):
+    fit(network(cls, **options), scope := watch(osc.never()))
+    assert_unavailable(scope, "loss", "Pass the loss once to a keras.metrics.Mean named 'loss'")
 
 
 def test_two_gradients_of_one_weight_are_an_error():

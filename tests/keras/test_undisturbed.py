@@ -19,6 +19,7 @@ from tests.keras.support import (
     assert_same_weights,
     fit,
     network,
+    of_unknown_length,
     only_jax,
     only_tensorflow,
     watch,
@@ -64,6 +65,7 @@ def test_dropout_and_batch_norm_end_bit_identical(options):
 
 @only_tensorflow
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}, {"run_eagerly": True}])
+@pytest.mark.oldest
 def test_the_tf_random_stream_goes_on_across_fits_with_and_without_the_callback(options):
     def three_fits(scope):
         model = stochastic(Noise, **options)
@@ -77,6 +79,7 @@ def test_the_tf_random_stream_goes_on_across_fits_with_and_without_the_callback(
 
 
 @only_tensorflow
+@pytest.mark.oldest
 def test_a_tf_random_stream_that_began_without_the_callback_is_not_restarted():
     def two_fits(scope):
         model = stochastic(Noise)
@@ -132,6 +135,7 @@ def test_evaluating_mid_epoch_leaves_logs_history_and_random_state_untouched(cap
     assert scope.reporter.steps["own"] == [3, 6, 9, 12]
 
 
+@pytest.mark.oldest
 def test_measurements_that_use_the_model_see_this_steps_weights():
     model, scope = network(metrics=["mae"]), watch(osc.every(2))
     scope.add_measurement("closure", osc.every(2), lambda s: model.predict(X[:2], verbose=0))
@@ -145,6 +149,14 @@ def test_measurements_that_use_the_model_see_this_steps_weights():
         assert_close(scope.reporter.values["test"][step], {"loss": np.mean(error**2), "mae": np.mean(abs(error))})
         assert_close(scope.reporter.values["closure"][step], error[:2] + Y[:2])
         assert_close(scope.reporter.values["kernel"][step], expected[step]["params"]["out/kernel"])
+
+
+@pytest.mark.oldest
+def test_a_short_batch_is_compiled_after_a_measurement_has_used_the_model():
+    scope = watch(osc.at(1), ["params"])
+    scope.add_measurement("test", osc.at(1), evaluate(X, Y))
+    fit(model := network(), scope, of_unknown_length(batches(10)), None)
+    assert_close({weight.path: weight.numpy() for weight in model.weights}, train(batches(10))[3]["params"])
 
 
 def test_evaluate_refuses_data_that_would_be_used_up():

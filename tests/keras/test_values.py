@@ -116,6 +116,7 @@ def test_mixed_precision_gradients_are_unscaled(scaling):
     assert_recorded(scope, train(batches(4)), tolerance=3e-2)
 
 
+@pytest.mark.oldest
 def test_an_update_that_loss_scaling_skips_is_a_step():
     x = X.copy()
     x[5] = np.nan
@@ -154,6 +155,7 @@ def test_layers_of_one_name_get_distinct_paths():
 
 @pytest.mark.parametrize("known_length", [True, False])
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
+@pytest.mark.oldest
 def test_a_due_measurement_fires_once_an_execution_at_the_step_reached(known_length, options):
     data = batches(2, X[:20], Y[:20])
     arguments = (

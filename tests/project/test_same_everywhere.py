@@ -13,6 +13,7 @@ from tests.support import descend
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_every_adapter_records_the_same_series():
     environment = os.environ | {"KERAS_BACKEND": "jax", "PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-m", ways.__name__, "keras-jax.jsonl"], env=environment, check=True, timeout=300)

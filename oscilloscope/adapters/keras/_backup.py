@@ -7,10 +7,10 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import keras
 import orjson
 
 from oscilloscope._processes import current_process
+from oscilloscope.adapters.keras import _internals
 
 # A backup is at most two epochs old, when Keras falls back on the one before the last.
 _KEPT = 4
@@ -28,11 +28,12 @@ class Marks:
     """A small file in the backup directory, which Keras deletes along with the backup."""
 
     def __init__(self, callbacks: Sequence[Any], number: int) -> None:
-        directories = [str(c.backup_dir) for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+        backup = next((c for c in callbacks if isinstance(c, _internals.callback_types("BackupAndRestore"))), None)
         self._path = None
-        if directories and "://" not in directories[0]:
-            # Two callbacks may count their steps differently.
-            self._path = pathlib.Path(directories[0], f"oscilloscope_steps_{number}.json")
+        if backup is not None and "://" not in str(backup.backup_dir):
+            # Keras 2 deletes only this subdirectory. Two callbacks may count their steps differently.
+            within = "chief" if _internals.is_keras2(backup.model) else ""
+            self._path = pathlib.Path(backup.backup_dir, within, f"oscilloscope_steps_{number}.json")
         self._marks: list[Mark] = []
 
     def restored(self, iterations: int) -> Mark:

@@ -23,7 +23,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Runs a scope's measurements during `model.fit`.
 
     They can read `loss`, `grads`, `params`, `updates`, `batch`, `learning_rate`, `epoch`, `logs`, `model`,
-    `loss_fun` and `acc_fun`. A step is one optimizer update.
+    `loss_fun` and `acc_fun`. A step is one optimizer update. A model of Keras 2 (`tf_keras`) gives no `loss`,
+    `grads`, `batch`, `loss_fun` or `acc_fun`.
 
     Args:
         scope: The measurements, and where they go.
@@ -46,6 +47,17 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._peers: Sequence[Any] = ()
         self._marks = Marks((), 0)
         self._applied_before: int | None = None
+
+    # Keras 2 asks every callback these. Without the first, it would fetch the logs from the device on every batch.
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -119,7 +131,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fit is None:
             model, scope = self.model, self._scope
             applied = _internals.applications(model)
-            iterations = applied // (_optimizer_factor(model) or 1)
+            iterations = applied // (_internals.optimizer_factor(model) or 1)
             restored = self._marks.restored(iterations) if self._applied_before not in (None, applied) else None
             runner = self._runner(model, restored)
             if self._start_step is not None:
@@ -143,7 +155,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         runner = runner_of(model)
         runner.prepare()
         given = next((peer._factor for peer in self._peers if isinstance(peer, KerasCallback) and peer._factor), None)
-        given, optimizers = self._factor or given, _optimizer_factor(model)
+        given, optimizers = self._factor or given, _internals.optimizer_factor(model)
         if given and optimizers and given != optimizers:
             raise ValueError(
                 f"accumulation_steps={given} contradicts the optimizer's gradient_accumulation_steps={optimizers}. "
@@ -170,7 +182,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if window.size > 1 or self._marks.wanted:
             window.taken = _internals.applications(model)
         if self._marks.wanted:
-            self._marks.add(Mark(window.taken // (_optimizer_factor(model) or 1), fit.step, window.open.size))
+            self._marks.add(Mark(window.taken // (_internals.optimizer_factor(model) or 1), fit.step, window.open.size))
 
 
 class _Last(keras.callbacks.Callback):  # type: ignore[misc]
@@ -192,15 +204,9 @@ class _Last(keras.callbacks.Callback):  # type: ignore[misc]
             call()
 
 
-def _optimizer_factor(model: Any) -> int | None:
-    return getattr(_internals.inner_optimizer(model), "gradient_accumulation_steps", None)
-
-
 def _may_stop_on_a_batch(callback: Any) -> bool:
-    harmless = (keras.callbacks.ProgbarLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
-    if type(callback) in (*harmless, keras.callbacks.TensorBoard, KerasCallback):
+    harmless = _internals.callback_types("ProgbarLogger", "ModelCheckpoint", "BackupAndRestore", "TensorBoard")
+    if type(callback) in (*harmless, KerasCallback):
         return False
-    base = keras.callbacks.Callback
-    return any(
-        getattr(getattr(callback, hook, None), "__func__", None) is not getattr(base, hook) for hook in _BATCH_HOOKS
-    )
+    defaults = [getattr(base, hook) for base in _internals.callback_types("Callback") for hook in _BATCH_HOOKS]
+    return any(getattr(getattr(callback, hook, None), "__func__", None) not in defaults for hook in _BATCH_HOOKS)

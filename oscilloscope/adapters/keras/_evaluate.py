@@ -6,10 +6,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
+from absl import logging
 
 from oscilloscope import arrays
 from oscilloscope._state import State
 from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._hooks import hooked
+from oscilloscope.adapters.keras._loss import MISFED
+from oscilloscope.adapters.keras._trackers import Trackers
+from oscilloscope.arrays._kinds import unwrap
+
+_UNTRACKED = (
+    "does not average its loss over the batches. Pass the loss to a keras.metrics.Mean named 'loss' that is among "
+    "model.metrics, and return that metric's result."
+)
 
 
 def evaluate(
@@ -19,6 +30,8 @@ def evaluate(
 
     The arguments are those of `model.evaluate`. The progress bar, History, the logs of other callbacks and the
     model's random state stay as they would be without it. It reads `model`, and waits for the device.
+
+    If a `test_step` of the model's own logs something else as "loss", that entry is left out, with a warning.
     """
     if isinstance(x, Iterator):
         raise TypeError(
@@ -26,22 +39,69 @@ def evaluate(
             "a tf.data.Dataset or a keras.utils.PyDataset."
         )
 
+    options = {"sample_weight": sample_weight, "batch_size": batch_size, "steps": steps}
+    warn = functools.cache(functools.partial(logging.warning, "evaluate() records no loss: the model's test_step %s"))
+
     def measure(state: State) -> dict[str, Any]:
         model = state["model"]
+        run = functools.partial(type(model).evaluate, model, x, y, verbose=0, return_dict=True, **options)
         with _restored(model):
-            results: dict[str, Any] = type(model).evaluate(
-                model,
-                x,
-                y,
-                sample_weight=sample_weight,
-                batch_size=batch_size,
-                steps=steps,
-                verbose=0,
-                return_dict=True,
-            )
-        return results
+            if _internals.made_by_keras(model.test_step):
+                return dict(run())
+            cache = _internals.kept(model.train_function)
+            results, fault = cache.setdefault("test_step", _CheckedTestStep(model)).evaluate(run)
+        if fault is not None:
+            warn(fault)
+        return {name: value for name, value in results.items() if fault is None or name != "loss"}
 
     return measure
+
+
+class _CheckedTestStep:
+    """Runs a `test_step` of the model's own, and tells whether what it logs as "loss" is the loss of the whole set."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # A step under its own tf.function shows nothing once validation has traced it.
+        self._step = getattr(model.test_step, "python_function", model.test_step)
+        self._function = None
+        self._is_misfed = False
+
+    def evaluate(self, run: Callable[..., Any]) -> tuple[dict[str, Any], str | None]:
+        """The results, and what is wrong with their loss, if anything."""
+        model, batches = self._model, []
+        is_keras2 = _internals.is_keras2(model)
+        counter = _internals.callback_types("LambdaCallback")[-1 if is_keras2 else 0]()
+        counter.on_test_batch_end = lambda _, logs: batches.append(logs.get("loss"))
+        watched = {} if is_keras2 else {"test_step": self._watched, "test_function": self._function}
+        with _internals.shadowed(model, **watched):
+            results = run(callbacks=[counter])
+            self._function = model.test_function
+        if "loss" not in results:
+            return results, None
+        if self._is_misfed:
+            return results, MISFED
+        _internals.sync(model)
+        trackers = [metric for metric in model.metrics if _shows(metric.result(), results["loss"])]
+        trackers = [metric for metric in trackers if metric.name == "loss"] or trackers
+        was_updated = any(arrays.to_numpy(variable).any() for metric in trackers for variable in metric.variables)
+        # With several steps an execution, the hook is called once for all of them.
+        is_one_batch = len(batches) == 1 and arrays.to_numpy(model.steps_per_execution) == 1
+        is_right = was_updated if trackers else is_one_batch and _shows(batches, results["loss"])
+        return results, None if is_right else _UNTRACKED
+
+    def _watched(self, *args: Any) -> Any:
+        trackers = Trackers(self._model, args[-1])
+        with hooked([*trackers.hooks(), trackers.call_hook()]):
+            result = self._step(*args)
+        logs = result[0] if keras.config.backend() == "jax" else result
+        self._is_misfed |= bool(trackers.of_loss(logs) & trackers.misfed)
+        return result
+
+
+def _shows(result: Any, loss: Any) -> bool:
+    values = [arrays.to_numpy(leaf) for leaf in keras.tree.flatten(result) if leaf is not None]
+    return any(value.shape == np.shape(loss) and np.allclose(value, loss, atol=0, equal_nan=True) for value in values)
 
 
 @contextlib.contextmanager
@@ -53,18 +113,22 @@ def shielded(model: Any) -> Iterator[None]:
             return original(*args, **kwargs)
 
     methods = {name: functools.partial(call, getattr(model, name)) for name in ("evaluate", "test_on_batch")}
-    with _internals.shadowed(model, **methods), _internals.shardings_kept(model):
+    with _internals.shadowed(model, **methods, **_internals.jax_shardings(model)):
         yield
 
 
 @contextlib.contextmanager
 def _restored(model: Any) -> Iterator[None]:
     _internals.sync(model)
-    variables = [*model.metrics_variables, *model.non_trainable_variables]
+    is_keras2 = _internals.is_keras2(model)
+    metrics = [part for metric in model.metrics for part in metric.variables] if is_keras2 else model.metrics_variables
+    variables = [*metrics, *model.non_trainable_variables]
     with contextlib.ExitStack() as stack:
-        if keras.config.backend() == "tensorflow":
+        if is_keras2:
+            stack.enter_context(_internals.shadowed(model, history=model.history))  # Its `evaluate` makes a new one.
+        if is_keras2 or keras.config.backend() == "tensorflow":
             # Each replica keeps its own part of a metric.
-            variables = [part for variable in variables for part in getattr(variable.value, "values", [variable.value])]
+            variables = [part for whole in map(unwrap, variables) for part in getattr(whole, "values", [whole])]
             # Sharing the function that validation uses would advance its tf.random stream.
             cache = _internals.kept(model.train_function)
             stack.enter_context(_internals.shadowed(model, test_function=cache.get("test_function")))

@@ -11,7 +11,6 @@ from oscilloscope._schedule import Entry, Plan
 from oscilloscope._state import Lazy, MissingState, lazy
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import shielded
-from oscilloscope.adapters.keras._functions import functions_of, has_summed_loss
 from oscilloscope.adapters.keras._runner import Capture, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
@@ -55,7 +54,7 @@ class Fit:
 
     def _decide(self) -> Capture:
         schedule, window = self.engine.schedule, self.runner.window
-        count = self.runner.model.steps_per_execution
+        count = self.runner.per_execution
         self._foreseen = self._now = None
         if not schedule.entries:
             return Capture.NOTHING
@@ -132,10 +131,10 @@ class Fit:
     def _state(self, on_host: bool) -> dict[str, Any]:
         runner = self.runner
         model = runner.model
-        if not self._functions and model.built:
-            self._functions.update(functions_of(model).entries)
+        if not self._functions:
+            self._functions.update(runner.functions())
         return {
-            **runner.window.last.entries(runner.why, lambda: has_summed_loss(model)),
+            **runner.entries(),
             "params": lazy(lambda: runner.params(on_host)),
             "model": lazy(lambda: _synced(model)),
             "logs": lazy(runner.running_logs) if self.logs is None else dict(self.logs),
@@ -166,7 +165,7 @@ class Execution:
 
     def __call__(self, *args: Any) -> Any:
         runner = self.runner
-        if _internals.called_by("train_on_batch"):
+        if _internals.keras_caller() == "train_on_batch":
             return runner.function(*args)
         self.withdraw()
         if runner.model.history is not self.history:
@@ -175,14 +174,19 @@ class Execution:
         for fit in self.fits:
             capture = max(capture, fit.wants_capture())
         before = runner.window.completed
-        result = runner.run(args, capture, max(0, self.fits[0].left))
-        if updates := runner.window.completed - before:
-            _advance(self.fits, updates)
+        try:
+            result = runner.run(args, capture, max(0, self.fits[0].left))
+        except runner.out_of_data:
+            _advance(self.fits, runner.window.completed - before)
+            raise
+        _advance(self.fits, runner.window.completed - before)
         return result
 
 
 def _advance(fits: list[Fit], updates: int) -> None:
     """One scope's failing measurement costs the others nothing."""
+    if not updates:
+        return
     try:
         fits[0].advance(updates)
     finally:

@@ -19,11 +19,6 @@ _ACCURACIES = (
 )
 
 
-def has_summed_loss(model: Any) -> bool:
-    """Whether the loss is a sum over the examples, not a mean."""
-    return any(getattr(loss, "reduction", None) == "sum" for loss in keras.tree.flatten(model.loss))
-
-
 def functions_of(model: Any) -> "Functions":
     """The same object for as long as possible, because measurements cache compiled code on its functions."""
     cache = _internals.kept(model.train_function)
@@ -87,8 +82,9 @@ class Functions:
         mode = {"training": False} if "training" in inspect.signature(model.compute_loss).parameters else {}
 
         def loss_fun(params: Mapping[str, Any], batch: Any) -> Any:
-            with self._forward(params, batch) as arguments:
-                return _undivided(model, model.compute_loss(*arguments, **mode))
+            # Inside `strategy.scope()`, Keras would divide some kinds of loss by the number of replicas.
+            with _internals.outside_strategy(), self._forward(params, batch) as arguments:
+                return model.compute_loss(*arguments, **mode)
 
         return loss_fun
 
@@ -132,15 +128,3 @@ def _masked_mean(values: Any, mask: Any) -> Any:
         values = ops.mean(values, axis=-1)
     mask = ops.reshape(ops.cast(mask, values.dtype), ops.shape(values))
     return ops.divide_no_nan(ops.sum(values * mask), ops.sum(mask))
-
-
-def _undivided(model: Any, loss: Any) -> Any:
-    """Inside `strategy.scope()`, Keras divides a mean loss by the number of replicas."""
-    if keras.config.backend() != "tensorflow":
-        return loss
-    import tensorflow as tf
-
-    replicas = tf.distribute.get_strategy().num_replicas_in_sync
-    if replicas > 1 and has_summed_loss(model):
-        raise ValueError("loss_fun cannot evaluate a summed loss inside strategy.scope(). Call fit outside it.")
-    return loss if replicas == 1 else loss * replicas

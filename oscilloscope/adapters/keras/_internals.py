@@ -1,13 +1,17 @@
 """What this adapter assumes of Keras beyond its documented API. A probe gives None once Keras has changed."""
 
 import contextlib
+import importlib
 import inspect
 import re
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+
+from oscilloscope import arrays
 
 _ABSENT = object()
 _JAX_SHARDINGS = (
@@ -23,6 +27,10 @@ VERSION = tuple(int(part) for part in re.findall(r"\d+", keras.__version__)[:2])
 JAX_STACKS_BATCHES = VERSION >= (3, 16)
 # With one step an execution, `fit` on TensorFlow draws the batch eagerly. It used to do so in a `tf.function`.
 TENSORFLOW_DRAWS_EAGERLY = VERSION >= (3, 16)
+# Keras's functions that give a batch's loss to its running mean, and the one that gives every mean the predictions.
+LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
+LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
+_KERAS = ("keras.", "tf_keras.")
 
 
 @contextlib.contextmanager
@@ -42,7 +50,22 @@ def shadowed(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 def made_by_keras(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("keras.")
+    return str(getattr(function, "__module__", "")).startswith(_KERAS)
+
+
+def is_keras2(model: Any) -> bool:
+    return "tf_keras" in sys.modules and isinstance(model, sys.modules["tf_keras"].Model)
+
+
+def callback_types(*names: str) -> tuple[type[Any], ...]:
+    """The classes of these names in `keras.callbacks`, and in `tf_keras.callbacks` if that is in use."""
+    packages = [sys.modules[name] for name in ("keras", "tf_keras") if sys.modules.get(name)]
+    return tuple(getattr(package.callbacks, name) for package in packages for name in names)
+
+
+def loss_module() -> Any:
+    """Where every `keras.losses.Loss` finds `apply_mask` and `reduce_values`."""
+    return sys.modules.get(keras.losses.Loss.__module__)
 
 
 def train_function(model: Any, **attributes: Any) -> Any:
@@ -64,20 +87,19 @@ def running_callbacks() -> list[Any] | None:
     while frame is not None:
         if frame.f_code.co_name.startswith("on_"):
             caller = frame.f_locals.get("self")
-            if isinstance(caller, keras.callbacks.CallbackList) and isinstance(caller.callbacks, list):
+            if isinstance(caller, callback_types("CallbackList")) and isinstance(caller.callbacks, list):
                 return caller.callbacks
         frame = frame.f_back
     return None
 
 
-def called_by(name: str, within: int = 1) -> bool:
-    """Whether the nearest function of that name above the caller, at most `within` calls up, is Keras's own."""
-    frame = sys._getframe(1).f_back
-    while frame is not None and within:
-        if frame.f_code.co_name == name:
-            return bool(frame.f_globals.get("__name__", "").startswith("keras."))
-        frame, within = frame.f_back, within - 1
-    return False
+def keras_caller() -> str | None:
+    """The name of the function that called into this package, if it is one of Keras's own."""
+    frame: types.FrameType | None = sys._getframe(1)
+    # TensorFlow's frames are those of AutoGraph's wrappers.
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("oscilloscope.", "tensorflow.")):
+        frame = frame.f_back
+    return frame.f_code.co_name if frame and frame.f_globals.get("__name__", "").startswith(_KERAS) else None
 
 
 def inner_optimizer(model: Any) -> Any:
@@ -85,23 +107,51 @@ def inner_optimizer(model: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def optimizer_factor(model: Any) -> int | None:
+    """The batches in an update, if the optimizer accumulates."""
+    return getattr(inner_optimizer(model), "gradient_accumulation_steps", None)
+
+
 def applications(model: Any) -> int:
     """How often the optimizer was applied. Unlike `iterations`, it counts each micro-batch. Waits for the device."""
     optimizer = inner_optimizer(model)
     counter = getattr(optimizer, "_iterations", None)
     if counter is None:
-        counter = getattr(optimizer, "iterations", 0) * (getattr(optimizer, "gradient_accumulation_steps", None) or 1)
-    return int(keras.ops.convert_to_numpy(counter))
+        counter = getattr(optimizer, "iterations", 0) * (optimizer_factor(model) or 1)
+    return int((arrays.to_numpy if is_keras2(model) else keras.ops.convert_to_numpy)(counter))
 
 
-def optimized_variables(optimizer: Any) -> Sequence[Any] | None:
+def keras2_awaits_build(model: Any) -> bool:
+    """Whether Keras 2 would raise if it were asked for the model's weights."""
+    return is_keras2(model) and not model.built and "build" in vars(type(model))
+
+
+def keras2_batches(model: Any) -> int:
+    """How many batches the train function of Keras 2 has run in this `fit`. Waits for the device."""
+    return int(model._train_counter.numpy())
+
+
+def keras2_learning_rate(model: Any, iteration: int) -> Any:
+    """The rate of the update that an optimizer of Keras 2 has just made, as number `iteration` from 0."""
+    import tensorflow as tf
+
+    optimizer = inner_optimizer(model)
+    # A current optimizer shows a schedule's last value, and a legacy one the schedule.
+    rate = getattr(optimizer, "learning_rate", None)
+    if rate is None:
+        return None
+    rate = tf.convert_to_tensor(rate(tf.constant(float(iteration))) if callable(rate) else rate)
+    return rate / (1 + getattr(optimizer, "_initial_decay", 0.0) * iteration)
+
+
+def optimized_variables(model: Any) -> Sequence[Any] | None:
     """The variables that gradients stand for when the optimizer is handed none."""
-    return getattr(optimizer, "_trainable_variables", None)
+    return getattr(inner_optimizer(model), "_trainable_variables", None)
 
 
 def mask_of(output: Any) -> Any:
     """The mask that came through the model with an output, if any."""
-    read = getattr(sys.modules.get("keras.src.backend.common"), "get_keras_mask", None)
+    read = getattr(sys.modules.get("keras.src.backend.common.masking"), "get_keras_mask", None)
     return getattr(output, "_keras_mask", None) if read is None else read(output)
 
 
@@ -111,10 +161,30 @@ def sync(model: Any) -> None:
         method()
 
 
-def shardings_kept(model: Any) -> contextlib.AbstractContextManager[None]:
-    """In Keras 3.10 on JAX, `evaluate` and `predict` forget the shardings, without which `fit` cannot compile again."""
+def jax_shardings(model: Any) -> dict[str, Any]:
+    """The attributes without which Keras 3.10 cannot trace a step on JAX. Its `evaluate` and `predict` clear them."""
     own = vars(model)
-    return shadowed(model, **{name: own[name] for name in _JAX_SHARDINGS if name in own})
+    shardings = {name: own[name] for name in _JAX_SHARDINGS if name in own}
+    if None in shardings.values():
+        with shadowed(model, **shardings):
+            sync(model)
+            model._record_training_state_sharding_spec()
+            return {name: own[name] for name in shardings}
+    return shardings
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Leaves the scope of a `tf.distribute` strategy for a while, if the caller is in one."""
+    if keras.config.backend() != "tensorflow":
+        yield
+        return
+    distribute = importlib.import_module("tensorflow.python.distribute.distribute_lib")
+    distribute._push_per_thread_mode(distribute._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute._pop_per_thread_mode()
 
 
 def new_jax_ref(value: Any) -> Any:

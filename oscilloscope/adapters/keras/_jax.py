@@ -1,5 +1,6 @@
 """On JAX, a step with nothing due is Keras's own; a captured one is a second compilation that returns more."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,20 +12,28 @@ from absl import logging
 from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import SEEN, Capture, Runner
-from oscilloscope.adapters.keras._spy import APPLIED, GRADS, TRACKED, Seen, Spy
+from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, Seen
+from oscilloscope.adapters.keras._spy import Spy
 from oscilloscope.adapters.keras._update import Batch
 
 
-class _Outlet:
-    """Mutable arrays, which an inner trace may write to. They must be made before it starts."""
+class _Trace:
+    """Inner traces write to mutable arrays, which must be made before they start."""
 
-    def __init__(self, like: Seen) -> None:
+    def __init__(self, model: Any, state: Any, like: Seen) -> None:
+        self._model = model
+        self._state = state
         self._level = _internals.jax_trace_state()
         self._refs = {key: _internals.new_jax_ref(jnp.zeros_like(value)) for key, value in like.items()}
         self._written: dict[str, None] = {}
 
     def is_nested(self) -> bool:
         return bool(_internals.jax_trace_state() != self._level)
+
+    def can_return(self, value: Any) -> bool:
+        # Under `grad`, what does not depend on the weights still belongs to the step's trace.
+        owners = (None, *(getattr(leaf, "_trace", None) for leaf in jax.tree.leaves(self._state)[:1]))
+        return any(getattr(value, "_trace", None) is owner for owner in owners)
 
     def write(self, values: Seen, counter: str) -> bool:
         if not values.keys() <= self._refs.keys():
@@ -36,6 +45,21 @@ class _Outlet:
 
     def read(self) -> Seen:
         return {key: self._refs[key][...] for key in self._written}
+
+    def logs_of(self, result: Any) -> Any:
+        return result[0]
+
+    def is_of_this_batch(self, value: Any, result: Any, losses: Sequence[Any]) -> bool:
+        """A running mean needs a number that the step changes and passes on, and all of those are in its state."""
+        model, (_, weights, _, metrics), (_, new_weights, _, new_metrics) = self._model, self._state, result[1]
+        # These compare labels with predictions, and so are not given a loss.
+        scores = [metric for metric in model.metrics if "y_pred" in inspect.signature(metric.update_state).parameters]
+        exempt = {id(variable) for metric in scores for variable in metric.variables}
+        variables = [*model.non_trainable_variables, *model.metrics_variables]
+        return not any(
+            new is not old and not old.ndim and jnp.issubdtype(old.dtype, jnp.floating) and id(variable) not in exempt
+            for variable, old, new in zip(variables, [*weights, *metrics], [*new_weights, *new_metrics], strict=True)
+        )
 
 
 @arrays.jit
@@ -55,6 +79,7 @@ class JaxRunner(Runner):
         self._stacked = _internals.JAX_STACKS_BATCHES and self._per_execution > 1
         self._state: Any = None
         self._variables: list[Any] = []
+        self._shardings: dict[str, Any] = {}
         self._step = model.train_step
         self._spy = Spy(model)
         if reason is None:
@@ -66,6 +91,7 @@ class JaxRunner(Runner):
     def prepare(self) -> None:
         super().prepare()
         model = self.model
+        self._shardings = _internals.jax_shardings(model)
         optimizer_variables = getattr(model.optimizer, "variables", [])
         self._variables = [
             model.trainable_variables,
@@ -79,8 +105,11 @@ class JaxRunner(Runner):
         like: Seen = {}
         if not _internals.made_by_keras(self._step):
             like = {GRADS + path: weight for path, weight in before.items()}
-            like |= dict.fromkeys(("loss", "learning_rate", "scale", APPLIED, TRACKED), 0.0)
-        (logs, state), seen = self._spy.watch(lambda: self._step(state, data), lambda result: result[0], _Outlet(like))
+            like |= dict.fromkeys(("loss", "learning_rate", "scale", APPLIED, TRACKED), 0.0) | {WEIGHTS: jnp.zeros(1)}
+        # The step may change the lists that it is given.
+        trace = _Trace(self.model, [list(group) for group in state], like)
+        with _internals.shadowed(self.model, **self._shardings):
+            (logs, state), seen = self._spy.watch(lambda: self._step(state, data), data, trace)
         updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
         return {"logs": logs, SEEN: (seen, updates)}, state
 

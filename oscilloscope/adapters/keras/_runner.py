@@ -7,6 +7,8 @@ from typing import Any
 import keras
 
 from oscilloscope.adapters.keras import _internals, _weights
+from oscilloscope.adapters.keras._functions import functions_of
+from oscilloscope.adapters.keras._loss import has_summed_loss
 from oscilloscope.adapters.keras._update import Window
 
 SEEN = "oscilloscope"
@@ -28,7 +30,10 @@ class Runner:
         why: The reasons for what cannot be had: by key, or "all".
         window: The model's updates.
         logs: Those of the last batch.
+        out_of_data: The exceptions that `run` may raise after it has added batches to the window.
     """
+
+    out_of_data: tuple[type[Exception], ...] = ()
 
     def __init__(self, model: Any, function: Any, reason: str | None = None) -> None:
         self.model = model
@@ -42,16 +47,23 @@ class Runner:
         """Called before each `fit`, while the variables hold their values."""
         self._trainable = None
 
+    @property
+    def per_execution(self) -> int:
+        """The most batches that the next call of `run` may take."""
+        count: int = self.model.steps_per_execution
+        return count
+
     def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
         """Stands in for one call of the train function, and adds its batches to the window.
 
         `certain` is how many batches the data is known to have left, or 0.
         """
-        several = self.model.steps_per_execution > 1
-        before = _internals.applications(self.model) if several else 0
+        most = self.per_execution
+        before = _internals.applications(self.model) if most > 1 else 0
         self.logs = self.function(*args)
-        count = _internals.applications(self.model) - before if several else 1
-        self.window.pass_over(count or min(certain or self.model.steps_per_execution, self.model.steps_per_execution))
+        count = _internals.applications(self.model) - before if most > 1 else 1
+        # A step may apply the optimizer twice, or never.
+        self.window.pass_over(count if 0 < count <= most else min(certain or most, most))
         return self.logs
 
     def lend(self) -> None:
@@ -60,6 +72,14 @@ class Runner:
     def applications(self) -> int:
         self.lend()
         return _internals.applications(self.model)
+
+    def entries(self) -> dict[str, Any]:
+        """The state entries of the last update."""
+        return self.window.last.entries(self.why, lambda: has_summed_loss(self.model))
+
+    def functions(self) -> Mapping[str, Any]:
+        """The entries `loss_fun` and `acc_fun`, once the model is built."""
+        return functions_of(self.model).entries if self.model.built else {}
 
     def running_logs(self) -> Any:
         return self.logs
@@ -87,7 +107,11 @@ def runner_of(model: Any) -> Runner:
     reason = None
     if not _internals.made_by_keras(function):
         reason = "the model has a train function of its own, which cannot be seen into."
-    if backend == "jax":
+    if _internals.is_keras2(model):
+        from oscilloscope.adapters.keras._keras2 import Keras2Runner
+
+        found = Keras2Runner(model, function)
+    elif backend == "jax":
         from oscilloscope.adapters.keras._jax import JaxRunner
 
         found = JaxRunner(model, function, reason)

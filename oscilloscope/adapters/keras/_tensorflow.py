@@ -10,14 +10,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import SEEN, Capture, Runner
-from oscilloscope.adapters.keras._spy import APPLIED, TRACKED, Seen, Spy
+from oscilloscope.adapters.keras._seen import APPLIED, TRACKED, Seen
+from oscilloscope.adapters.keras._spy import Spy
 from oscilloscope.adapters.keras._update import Batch
 from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays._kinds import unwrap
 
 # A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
 _SLOTS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -32,11 +35,11 @@ def runner_for(model: Any, function: Any, reason: str | None) -> Runner:
             "the model draws from a seeded tf.random stream and has already trained without the callback, so "
             "capturing would restart the stream. Compile it again, or give the first fit the callback too."
         )
-    return TensorFlowRunner(model) if reason is None else _Uncaptured(model, function, reason)
+    return TensorFlowRunner(model) if reason is None else Uncaptured(model, function, reason)
 
 
-class _Outlet:
-    """Variables, which an inner graph may assign to."""
+class _Trace:
+    """Inner graphs assign to variables."""
 
     def __init__(self, slots: dict[str, Any] | None) -> None:
         self._graph = tf.compat.v1.get_default_graph()
@@ -44,6 +47,9 @@ class _Outlet:
 
     def is_nested(self) -> bool:
         return tf.compat.v1.get_default_graph() is not self._graph
+
+    def can_return(self, value: Any) -> bool:
+        return not self.is_nested()
 
     def write(self, values: Seen, counter: str) -> bool:
         if self._slots is None:
@@ -70,16 +76,47 @@ class _Outlet:
             slots[counter].assign(0.0)
         return seen
 
+    def logs_of(self, result: Any) -> Any:
+        return result
+
+    def is_of_this_batch(self, value: Any, result: Any, losses: Sequence[Any]) -> bool:
+        """In a graph, it must be made of what went into the losses. Eagerly there is only its value to go by."""
+        if tf.executing_eagerly():
+            losses = [loss for loss in losses if isinstance(loss, tf.Tensor) and not tf.is_symbolic_tensor(loss)]
+            means = [np.mean(loss) for loss in losses]
+            known = [*means, *map(np.sum, losses), *([sum(means)] if means else [])]
+            return bool(np.isclose(np.mean(value), known, rtol=1e-6, atol=0, equal_nan=True).any())
+        if not tf.is_symbolic_tensor(value):
+            return False
+        forward = _operations_behind([loss for loss in losses if getattr(loss, "graph", None) is self._graph], set())
+        inputs = [tensor for operation in _operations_behind([value], forward) for tensor in operation.inputs]
+        reads_variables = any(tensor.dtype == tf.resource for tensor in inputs)
+        return not reads_variables and any(tensor.op in forward for tensor in (value, *inputs))
+
+
+def _operations_behind(tensors: Sequence[Any], stop: set[Any]) -> set[Any]:
+    """The operations that the tensors are computed by, as far back as those in `stop`."""
+    found, pending = set(), [tensor.op for tensor in tensors]
+    while pending:
+        if (operation := pending.pop()) not in found and operation not in stop:
+            found.add(operation)
+            pending += [tensor.op for tensor in operation.inputs]
+    return found
+
+
+def updates_between(before: dict[str, Any], after: dict[str, Any]) -> Callable[[], dict[str, Any]] | None:
+    return (lambda: _difference(after, before)) if after.keys() == before.keys() else None
+
 
 @arrays.jit
 def _difference(after: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     return {path: after[path] - before[path] for path in after}
 
 
-class _Uncaptured(Runner):
+class Uncaptured(Runner):
     def params(self, lasting: bool) -> dict[str, Any]:
         # A read shares the variable's buffer, and TensorFlow copies only if it is still held at the next write.
-        return {path: tf.convert_to_tensor(variable.value) for path, variable in self.trainable.items()}
+        return {path: tf.convert_to_tensor(unwrap(variable)) for path, variable in self.trainable.items()}
 
     def running_logs(self) -> Any:
         if self.model.distribute_strategy.num_replicas_in_sync == 1 or not isinstance(self.logs, dict):
@@ -89,7 +126,7 @@ class _Uncaptured(Runner):
         return results if results.keys() == self.logs.keys() else self.logs
 
 
-class TensorFlowRunner(_Uncaptured):
+class TensorFlowRunner(Uncaptured):
     def __init__(self, model: Any) -> None:
         super().__init__(model, self._unwatched_function())
         self._strategy = model.distribute_strategy
@@ -123,9 +160,9 @@ class TensorFlowRunner(_Uncaptured):
         shared.append({})
         if len(shared) == self._replicas:
             self._shared = []
-        outlet = _Outlet(_SLOTS.setdefault(self.model, {}) if self._replicas == 1 else None)
+        trace = _Trace(_SLOTS.setdefault(self.model, {}) if self._replicas == 1 else None)
         try:
-            logs, shared[index] = self._spy.watch(lambda: self._step(data), lambda logs: logs, outlet)
+            logs, shared[index] = self._spy.watch(lambda: self._step(data), data, trace)
         except BaseException:
             self._shared = []
             raise
@@ -208,12 +245,7 @@ class TensorFlowRunner(_Uncaptured):
         if not seen:
             self.why["all"] = "Keras did not build its train function from model.train_step."
         parts = [data] if self._replicas == 1 else self._strategy.experimental_local_results(data)
-        if not with_updates:
-            return count, Batch(parts, seen)
-        after = self.params(True)
-        return count, Batch(
-            parts, seen, (lambda: _difference(after, before)) if after.keys() == before.keys() else None
-        )
+        return count, Batch(parts, seen, updates_between(before, self.params(True)) if with_updates else None)
 
     def _trace(self, data: Any) -> None:
         tf.function(lambda data: self._keras([data]), autograph=False).get_concrete_function(data)

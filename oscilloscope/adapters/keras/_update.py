@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
 from oscilloscope import arrays
 from oscilloscope._state import MissingState, Unavailable, lazy
-from oscilloscope.adapters.keras._spy import APPLIED, GRADS, TRACKED, Seen
+from oscilloscope.adapters.keras._parts import joined_batch, joined_loss
+from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, Seen
 from oscilloscope.arrays._kinds import is_a
 
 KEYS = ("loss", "grads", "updates", "learning_rate", "batch")
@@ -58,25 +58,23 @@ class Update:
             has_grads = self.total is not None or any(key.startswith(GRADS) for key in seen)
             no_grads = Unavailable(why["grads"])
             found = {
-                "loss": lazy(lambda: self._loss(is_summed)) if has_loss else Unavailable(why["loss"]),
+                "loss": lazy(lambda: self._loss(is_summed, why)) if has_loss else Unavailable(why["loss"]),
                 "grads": lazy(self._grads) if has_grads else no_grads,
                 "learning_rate": lazy(self._learning_rate) if "learning_rate" in seen else no_grads,
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
             }
         if 0 < self.size == len(batches) and all(batch.data for batch in batches):
-            found["batch"] = lazy(lambda: _joined([part for batch in batches for part in batch.data]))
+            found["batch"] = lazy(lambda: joined_batch([part for batch in batches for part in batch.data]))
         return found
 
-    def _loss(self, is_summed: Callable[[], bool]) -> Any:
-        parts = [pair for batch in self.batches for pair in zip(batch.seen, batch.data, strict=True)]
-        for seen, _ in parts:
+    def _loss(self, is_summed: Callable[[], bool], why: Mapping[str, str]) -> Any:
+        parts = [seen for batch in self.batches for seen in batch.seen]
+        for seen in parts:
             _check_once(seen, TRACKED, "loss", "update its loss metric")
         if len(parts) == 1:
-            return parts[0][0]["loss"]
-        summed = is_summed()
-        weighted = [(seen["loss"], 1 if summed else size) for seen, data in parts if (size := _size(data))]
-        weights = np.array([weight for _, weight in weighted], np.float32)
-        return _dot([loss for loss, _ in weighted], weights / (len(parts) if summed else weights.sum()))
+            return parts[0]["loss"]
+        data = [part for batch in self.batches for part in batch.data]
+        return joined_loss(parts, data, is_summed(), why.get(WEIGHTS))
 
     def _grads(self) -> Any:
         seen = self.batches[-1].seen
@@ -195,26 +193,3 @@ def _reduced(replicas: list[Seen], total: Mapping[str, Any] | None) -> dict[str,
 @arrays.jit
 def _divided(grads: Mapping[str, Any], by: Any) -> dict[str, Any]:
     return {path: _divide(grad, by) for path, grad in grads.items()}
-
-
-@arrays.jit
-def _dot(losses: list[Any], weights: Any) -> Any:
-    return ops.sum(ops.stack(losses) * weights)
-
-
-def _size(data: Any) -> int:
-    return int(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None).shape[0])
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    parts = [part for part in parts if _size(part)] if len(parts) > 1 else parts
-    if len(parts) == 1:
-        return parts[0]
-
-    def join(*leaves: Any) -> Any:
-        if len({tuple(leaf.shape[1:]) for leaf in leaves if leaf is not None}) > 1:
-            shapes = [tuple(leaf.shape) for leaf in leaves]
-            raise MissingState(f"The entry 'batch' is not available: its parts have the unequal shapes {shapes}.")
-        return None if leaves[0] is None else ops.concatenate(list(leaves))
-
-    return keras.tree.map_structure(join, *parts)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from oscilloscope.adapters.keras import _internals
+
 
 def paths(model: Any) -> dict[int, str]:
     """A distinct path for each weight, by `id`.
@@ -9,11 +11,11 @@ def paths(model: Any) -> dict[int, str]:
     It is Keras's own path. Nested models can repeat one; the second "dense/kernel" is then "dense.2/kernel".
     """
     weights = model.weights
-    own = {weight.path for weight in weights}
+    own = {_path(weight) for weight in weights}
     found: dict[int, str] = {}
     used = set()
     for weight in weights:
-        path, number = weight.path, 1
+        path, number = _path(weight), 1
         layer, _, name = path.rpartition("/")
         while path in used or (number > 1 and path in own):
             number += 1
@@ -25,5 +27,12 @@ def paths(model: Any) -> dict[int, str]:
 
 def trainable(model: Any) -> dict[str, Any]:
     """The trainable variables by path, in Keras's order."""
+    if _internals.keras2_awaits_build(model):
+        return {}
     names = paths(model)
-    return {names.get(id(variable), variable.path): variable for variable in model.trainable_variables}
+    return {names.get(id(variable), _path(variable)): variable for variable in model.trainable_variables}
+
+
+def _path(variable: Any) -> str:
+    """Keras 2 has no paths, but names such as "dense/kernel:0"."""
+    return str(variable.path if hasattr(variable, "path") else variable.name.removesuffix(":0"))

@@ -1,0 +1,175 @@
+"""Finds a batch's loss in a `train_step`, and what the batch counts for beside the others of its update."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._hooks import Call, Hook
+from oscilloscope.adapters.keras._seen import TRACKED, WEIGHTS, Seen, Trace
+from oscilloscope.adapters.keras._trackers import Tracked, Trackers, holds_batch_loss, is_among, is_dense, rank
+
+_TRACK_IT = "Pass the loss once to a keras.metrics.Mean named 'loss', and give that metric nothing else."
+NO_LOSS = f"the model's train_step does not show its loss, or shows only what may be a running mean. {_TRACK_IT}"
+MISFED = (
+    "gives labels or predictions, or another metric's result, to the metric that is logged as 'loss', as "
+    f"compiled_metrics.update_state and metric.update_state(y, y_pred) over all of self.metrics do. {_TRACK_IT}"
+)
+_UNDIVIDED = (
+    "it is unknown whether the loss of the model's train_step is already divided among the replicas. Reduce it to "
+    "a scalar in self.compute_loss, and track that result as it is."
+)
+_MASKED = "the model's train_step masks or weights its loss where the total weight cannot be seen"
+_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+
+
+def has_summed_loss(model: Any) -> bool:
+    """Whether the compiled loss has a term that is a sum over the examples, not a mean."""
+    return any(getattr(loss, "reduction", None) == "sum" for loss in keras.tree.flatten(model.loss))
+
+
+class LossFinder:
+    """Watches one run of a step.
+
+    Args:
+        why: Gets the reason if "loss" or WEIGHTS cannot be had.
+    """
+
+    def __init__(self, model: Any, data: Any, trace: Trace, replicas: int, why: dict[str, str]) -> None:
+        self._model = model
+        self._trace = trace
+        self._replicas = replicas
+        self._why = why
+        self._is_custom = not _internals.made_by_keras(model.train_step)
+        # Otherwise an update is one batch, and its weight would be an output that nothing reads.
+        self._weighs = self._is_custom or replicas > 1 or bool(_internals.optimizer_factor(model))
+        self._trackers = Trackers(model, data, self._on_update)
+        # Updates in an inner trace, and whether each could be written out.
+        self._nested: dict[int, bool] = {}
+        # Results of Keras's loss functions. Under a strategy, each is a replica's share of the total.
+        self._shares: list[Any] = []
+        self._differentiated: list[Any] = []
+        self._scaled: list[tuple[Any, Any]] = []
+        # What each of Keras's losses divided by, or None where that is not known.
+        self._divisors: list[Any] = []
+        self._mask: Any = None
+        self._is_masked = False
+
+    def hooks(self) -> Iterator[Hook]:
+        yield from self._trackers.hooks()
+        yield Hook(self._model, "compute_loss", self._compute_loss)
+        if self._weighs:
+            yield Hook(_internals.loss_module(), "apply_mask", self._apply_mask)
+            yield Hook(_internals.loss_module(), "reduce_values", self._reduce_values)
+        if self._is_custom and keras.config.backend() == "tensorflow":
+            import tensorflow as tf
+
+            yield self._trackers.call_hook()
+            yield Hook(tf.GradientTape, "gradient", self._gradient)
+            yield Hook(getattr(self._model, "optimizer", None), "scale_loss", self._scale_loss)
+
+    def find(self, result: Any, carried: Seen) -> Seen:
+        """The entries "loss" and WEIGHTS, as far as they are known. `carried` came out of inner traces."""
+        logs = self._trace.logs_of(result)
+        means = self._trackers.of_loss(logs)
+        updates = [update for update in self._trackers.updates if update.mean in means]
+        if TRACKED in carried:
+            if not all(self._nested.get(id(update)) for update in updates):
+                return {}
+            return {"loss": carried["loss"], **self._weights(carried[WEIGHTS][0] if WEIGHTS in carried else None)}
+        shown = logs.get("loss") if isinstance(logs, Mapping) else None
+        losses = [*self._differentiated, *self._shares]
+        if len(updates) == 1 and holds_batch_loss(update := updates[0]) and id(update) not in self._nested:
+            return self._found(update.value, update)
+        if (
+            not means
+            and is_dense(shown)
+            and (is_among(self._unscaled(shown), losses) or self._trace.is_of_this_batch(shown, result, losses))
+        ):
+            return self._found(shown)
+        if len(self._differentiated) == 1 and is_among(self._differentiated[0], self._shares):
+            return self._found(self._differentiated[0])
+        if means & self._trackers.misfed:
+            self._why["loss"] = f"the model's train_step {MISFED}"
+        return {}
+
+    def _found(self, loss: Any, update: Tracked | None = None) -> Seen:
+        by_keras = update is not None and update.by_keras
+        loss = self._unscaled(loss)
+        if self._replicas > 1 and (rank(loss) or not (by_keras or is_among(loss, self._shares))):
+            self._why["loss"] = _UNDIVIDED
+            return {}
+        # Keras's own step has multiplied the share already. The weight that it gives is only its first input's length.
+        loss = _scalar(loss) if by_keras or self._replicas == 1 else _scalar(loss) * self._replicas
+        return {"loss": loss, **self._weights(None if update is None or by_keras else update.weight)}
+
+    def _weights(self, stated: Any) -> Seen:
+        """What Keras's losses divided by, or else the weight that the step gave its loss metric."""
+        divisors = self._divisors
+        if divisors and not is_among(None, divisors) and (stated is None or len(divisors) == 1):
+            return {WEIGHTS: _vector(divisors)}
+        if stated is not None:
+            return {WEIGHTS: _vector([stated])}
+        if self._is_masked:
+            self._why[WEIGHTS] = _MASKED
+        return {}
+
+    def _on_update(self, update: Tracked) -> None:
+        if self._trace.is_nested():
+            usable = update.mean.name == "loss" and holds_batch_loss(update)
+            self._nested[id(update)] = usable and self._write(update)
+
+    def _write(self, update: Tracked) -> bool:
+        stated = {} if update.weight is None or update.by_keras else {WEIGHTS: _vector([update.weight])}
+        return self._trace.write({"loss": _scalar(self._unscaled(update.value)), **stated}, TRACKED)
+
+    def _unscaled(self, loss: Any) -> Any:
+        return next((before for before, after in self._scaled if after is loss), loss)
+
+    def _compute_loss(self, call: Call, *_: Any, **__: Any) -> Any:
+        self._shares.append(call())
+        return self._shares[-1]
+
+    def _scale_loss(self, call: Call, loss: Any) -> Any:
+        self._scaled.append((loss, call()))
+        return self._scaled[-1][1]
+
+    def _gradient(self, call: Call, tape: Any, target: Any, *_: Any, **__: Any) -> Any:
+        if not self._trace.is_nested():
+            losses = map(self._unscaled, keras.tree.flatten(target))
+            self._differentiated += [loss for loss in losses if not is_among(loss, self._differentiated)]
+        return call()
+
+    def _apply_mask(self, call: Call, sample_weight: Any, mask: Any, *_: Any, **__: Any) -> Any:
+        self._mask = mask
+        return call()
+
+    def _reduce_values(self, call: Call, values: Any, sample_weight: Any = None, reduction: Any = _MEANS[0]) -> Any:
+        # Keras's metrics apply masks too, but a loss does so just before this call.
+        mask, self._mask, result = self._mask, None, call()
+        weights = sample_weight if reduction == "mean_with_sample_weight" and sample_weight is not None else mask
+        divisor = None
+        if reduction == "sum" and has_summed_loss(self._model):
+            divisor = 1.0
+        elif reduction in _MEANS and rank(values):
+            divisor = _size(values) if weights is None else ops.sum(ops.stop_gradient(ops.cast(weights, "float32")))
+        if divisor is not None and rank(values):
+            self._shares.append(result)
+        self._divisors.append(divisor if isinstance(divisor, float) or self._trace.can_return(divisor) else None)
+        self._is_masked |= weights is not None
+        return result
+
+
+def _size(values: Any) -> Any:
+    return ops.size(values) if None in tuple(values.shape) else float(math.prod(values.shape))
+
+
+def _scalar(loss: Any) -> Any:
+    return ops.mean(loss) if rank(loss) else ops.convert_to_tensor(loss)
+
+
+def _vector(numbers: list[Any]) -> Any:
+    return ops.stack([ops.cast(number, "float32") for number in numbers])

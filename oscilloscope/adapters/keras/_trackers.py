@@ -1,0 +1,109 @@
+"""Sees what a step gives to its running means, and tells a loss from labels and predictions."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+
+from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._hooks import Call, Hook
+
+
+class Tracked(NamedTuple):
+    """One call of `Mean.update_state`. `by_keras` tells whether Keras's own step made it."""
+
+    mean: Any
+    value: Any
+    weight: Any
+    by_keras: bool
+
+
+class Trackers:
+    """The running means of one run of a step.
+
+    A mean named "loss" need not hold one. `compiled_metrics.update_state` gives every mean the predictions, and a
+    loop of `metric.update_state(y, y_pred)` over `model.metrics` gives it the labels.
+
+    Args:
+        data: The batch.
+        on_update: Is told of each update that may be of a loss.
+
+    Attributes:
+        updates: Those updates.
+        misfed: The means that were given something else.
+    """
+
+    def __init__(self, model: Any, data: Any, on_update: Callable[[Tracked], None] = lambda _: None) -> None:
+        self.updates: list[Tracked] = []
+        self.misfed: set[Any] = set()
+        self._model = model
+        self._on_update = on_update
+        self._results: list[tuple[Any, Any]] = []
+        self._data = keras.tree.flatten(data)
+        self._predictions: list[Any] = []
+
+    def hooks(self) -> Iterator[Hook]:
+        # On the class, since a step may use a running mean that the model does not list.
+        yield Hook(keras.metrics.Mean, "update_state", self._update_state)
+        yield Hook(keras.metrics.Mean, "result", self._result)
+        for metric in dict.fromkeys(self._model.metrics):
+            if not _is_plain_mean(metric):
+                yield Hook(metric, "result", functools.partial(self._result, metric=metric))
+
+    def call_hook(self) -> Hook:
+        """Needed only for a step that is not Keras's own."""
+        return Hook(self._model, "call", self._call)
+
+    def of_loss(self, logs: Any) -> set[Any]:
+        """The metrics whose result is `logs["loss"]`, or else the means of that name that were updated."""
+        shown = logs.get("loss") if isinstance(logs, Mapping) else None
+        used = {update.mean for update in self.updates} | self.misfed
+        return {metric for metric, result in self._results if result is shown} or {
+            mean for mean in used if mean.name == "loss"
+        }
+
+    def _call(self, call: Call, *_: Any, **__: Any) -> Any:
+        outputs = call()
+        # A scalar output is no prediction: some models return their loss.
+        self._predictions += [leaf for leaf in keras.tree.flatten(outputs) if rank(leaf)]
+        return outputs
+
+    def _result(self, call: Call, metric: Any) -> Any:
+        result = call()
+        self._results += [(metric, leaf) for leaf in keras.tree.flatten(result)]
+        return result
+
+    def _update_state(self, call: Call, mean: Any, values: Any, sample_weight: Any = None) -> Any:
+        caller = _internals.keras_caller()
+        others = (*self._data, *self._predictions, *(result for _, result in self._results))
+        if caller == _internals.LEGACY_METRICS_UPDATE or is_among(values, others):
+            self.misfed.add(mean)
+        else:
+            self.updates.append(Tracked(mean, values, sample_weight, caller in _internals.LOSS_UPDATES))
+            self._on_update(self.updates[-1])
+        return call()
+
+
+def holds_batch_loss(update: Tracked) -> bool:
+    """Whether the mean of the update's values is what its metric would show of this batch alone."""
+    return _is_plain_mean(update.mean) and not rank(update.weight) and is_dense(update.value)
+
+
+def _is_plain_mean(metric: Any) -> bool:
+    return type(metric).result is keras.metrics.Mean.result
+
+
+def is_among(value: Any, others: Iterable[Any]) -> bool:
+    return any(value is other for other in others)
+
+
+def is_dense(value: Any) -> bool:
+    is_array = isinstance(value, int | float) or hasattr(value, "dtype")
+    return is_array and not hasattr(value, "row_splits") and not hasattr(value, "indices")
+
+
+def rank(value: Any) -> int:
+    """0 for what has no shape, or one of unknown length."""
+    shape = getattr(value, "shape", ())
+    return int(getattr(shape, "rank", None) or 0) if hasattr(shape, "rank") else len(shape)
