@@ -69,8 +69,8 @@ class _Memory(NamedTuple):
 
 
 class _DistanceFromStart(osc.Stateful):
-    # It reads no clock, but this gets the first step sampled: a resumed run that lacks its reference fails at once.
-    timed = True
+    # So that a resumed run that lacks its reference fails at once.
+    samples_first = True
     # A later sample of the same step replaces the earlier, as it must once the best weights have been restored.
     resamples = True
 

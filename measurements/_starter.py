@@ -13,6 +13,7 @@ from oscilloscope import logging
 
 def _if_supplied(name: str, measurement: Measurement, keys: list[str]) -> Measurement:
     """Records nothing, and says so once, when the loop does not supply the entries."""
+    was_supplied = False
 
     @functools.cache
     def warn(key: str) -> None:
@@ -20,11 +21,13 @@ def _if_supplied(name: str, measurement: Measurement, keys: list[str]) -> Measur
 
     @compiled
     def measure(state: osc.State) -> Any:
-        for key in keys:
-            if key not in state:
-                warn(key)
-                return {}
-        return measurement(state)
+        nonlocal was_supplied
+        lacking = next((key for key in keys if key not in state), None)
+        # One gap is usual: few loops still have all of the last step's state when they finish.
+        if lacking is not None and not was_supplied:
+            warn(lacking)
+        was_supplied = lacking is None
+        return measurement(state) if was_supplied else {}
 
     return measure
 
@@ -44,7 +47,7 @@ def add_starter_set(
 
     Args:
         scope: Where to add them. If it has one of the names already, nothing is added.
-        trigger: When to measure; by default, on step 1 and every 100 steps.
+        trigger: When to measure; by default, on step 1, every 100 steps and, but for the rates, on the last step.
         per_layer: Whether the norms and the ratio are given for each array.
         batch_size: If given, "examples_per_second" is added too.
     """
@@ -61,5 +64,8 @@ def add_starter_set(
         panel["examples_per_second"] = examples_per_second(batch_size)
     if taken := [name for name in panel if name in scope.measurements]:
         raise ValueError(f"The scope has {taken} already. Add the starter set first, then replace what you wish.")
+    for_rates = osc.at(1) | osc.every(100) if trigger is None else trigger
+    # A last rate would count the time between the last step and `finish`, over what may be a single step.
+    for_others = osc.at_last_step() | for_rates if trigger is None else trigger
     for name, measurement in panel.items():
-        scope.add_measurement(name, osc.at(1) | osc.every(100) if trigger is None else trigger, measurement)
+        scope.add_measurement(name, for_rates if isinstance(measurement, osc.Stateful) else for_others, measurement)

@@ -17,6 +17,7 @@ from oscilloscope._trigger import Moment, Trigger
 from oscilloscope._triggers import (
     at,
     at_end,
+    at_last_step,
     between,
     budget,
     epoch_end,
@@ -45,6 +46,7 @@ __all__ = [
     "as_step",
     "at",
     "at_end",
+    "at_last_step",
     "between",
     "budget",
     "current_process",

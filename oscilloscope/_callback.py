@@ -1,6 +1,7 @@
 """`MetricCallback`, the scope that holds measurements."""
 
-import dataclasses
+import functools
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -8,13 +9,14 @@ from typing import Any, Literal
 
 from oscilloscope._alarm import Action, Condition, define_alarm
 from oscilloscope._checks import as_step
-from oscilloscope._engine import Engine, check_trigger
+from oscilloscope._engine import Engine
 from oscilloscope._logging import logging
 from oscilloscope._measurement import Stateful, definition
 from oscilloscope._remote import is_remote
 from oscilloscope._reporter import Reporter
 from oscilloscope._schedule import Entry, Plan
-from oscilloscope._trigger import Event
+
+Measured = dict[str, Any] | None
 
 
 class MetricCallback:
@@ -22,6 +24,9 @@ class MetricCallback:
 
     After an adapter has run, `step` and `dynamic_state` may be left out of any call: they are then those of the
     adapter's last step.
+
+    Any thread may call it, and so may an alarm's action. A change to the measurements or alarms holds from the next
+    step, and other calls are made between two steps.
 
     Args:
         static_state: Entries that every measurement can read, such as a test set.
@@ -89,30 +94,11 @@ class MetricCallback:
                 `compiled` attribute decides, which the built-ins set.
             replace: Whether it may take the place of a measurement of that name.
         """
-        entry = Entry(definition(name, trigger, function, compiled))
-        entries = self._schedule.entries
-        if entry.name in entries:
-            if not replace:
-                raise ValueError(f"There is a measurement {entry.name!r} already. Pass replace=True to replace it.")
-            entry.watch = entries[entry.name].watch
-        check_trigger(entry.name, entry.trigger)
-        self._engine.evaluator.forget(entry.name)
-        entries[entry.name] = entry
-        self._schedule.changed()
+        self._engine.add_entry(Entry(definition(name, trigger, function, compiled)), replace)
 
     def remove_measurement(self, name: str) -> None:
         """Removes a measurement, and the alarms on it."""
-        del self._schedule.entries[self._schedule.find(name).name]
-        self._engine.evaluator.forget(name)
-        self._engine.set_alarms(
-            [
-                dataclasses.replace(alarm, capture=tuple(set(alarm.capture) - {name}))
-                if name in alarm.capture
-                else alarm
-                for alarm in self._engine.monitor.alarms
-                if alarm.measurement != name
-            ]
-        )
+        self._engine.remove_entry(name)
 
     def add_alarm(
         self,
@@ -128,10 +114,11 @@ class MetricCallback:
         """Samples a measurement on every step and, when `condition` holds, stores an event and the steps around it.
 
         Samples are judged off the training thread, at most 128 of them late. A series that was wrong cannot fire
-        again until 50 samples in a row, or `before` if that is more, have been healthy.
+        again until 50 samples in a row, or `before` if that is more, have been healthy. An alarm that cannot fire
+        logs an error that says why, on the first step that shows it.
 
         Args:
-            name: The measurement to watch. If its value is a mapping, each entry is judged on its own.
+            name: The measurement to watch. Each entry of a mapping or an array is judged on its own.
             condition: One of `oscilloscope.alarms`, or a function from a host value to a bool.
             before: How many samples from before the fault to store.
             after: How many to store after it: by default 5, or none if `before` is 0.
@@ -141,15 +128,14 @@ class MetricCallback:
             sample: A trigger for the steps to sample besides the due ones, in place of every step. For a costly
                 measurement, use `never()`.
         """
-        alarm = define_alarm(name, condition, before, after, capture, action, sample)
-        self._engine.set_alarms([*self._engine.monitor.alarms, alarm])
+        self._engine.add_alarm(define_alarm(name, condition, before, after, capture, action, sample))
 
     def measure(
         self,
         step: Any = None,
         dynamic_state: Mapping[str, Any] | None = None,
         measurement_list: Iterable[str] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Measured:
         """Returns `{name: value}` of what is due, or None if nothing is. It reports nothing.
 
         With `measurement_list`, exactly those measurements run, whatever their triggers say. The values are
@@ -162,28 +148,24 @@ class MetricCallback:
         step: Any = None,
         dynamic_state: Mapping[str, Any] | None = None,
         measurement_list: Iterable[str] | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Measured:
         """Like `measure`, and hands the values to the reporter."""
         return self._on_step(step, dynamic_state, measurement_list, True)
 
-    def end_epoch(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+    def end_epoch(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> Measured:
         """Records what `epoch_end()` selects."""
-        return self._on_event("epoch_end", step, dynamic_state)
+        return self._in_turn("end_epoch", self._end_epoch, step, dynamic_state)
 
-    def finish(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
-        """Records what `at_end()` selects, flushes the reporter, and warns of measurements that never fired."""
-        try:
-            values = self._on_event("end", step, dynamic_state)
-        finally:
-            self._engine.finish()
-        entries, fired = self._schedule.entries.values(), self._schedule.fired
-        if silent := [entry.name for entry in entries if entry.trigger.events and entry not in fired]:
-            logging.warning("These measurements never fired, so check their triggers: %s.", silent)
-        return values
+    def finish(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> Measured:
+        """Records what `at_end()` and `at_last_step()` select, and flushes the reporter.
+
+        It returns the values of the former, and warns of measurements that never fired.
+        """
+        return self._in_turn("finish", self._finish, step, dynamic_state)
 
     def rewind(self, step: Any) -> None:
         """Goes back to `step`: windows, timers and alarms start afresh, and the reporter is rewound."""
-        self._engine.reporter.rewind(step)
+        self._engine.in_turn("rewind", functools.partial(self._engine.reporter.rewind, as_step(step)))
 
     def copy(self, *, reporter: Reporter | None = None) -> "MetricCallback":
         """A scope with the same static state, measurements and alarms, fresh memory, and the given reporter."""
@@ -192,33 +174,80 @@ class MetricCallback:
         scope = MetricCallback(evaluator.static_state, reporter=reporter, on_error=on_error, clock=self._schedule.clock)
         for spec in self.measurements.values():
             scope.add_measurement(spec)
-        scope._engine.set_alarms(self._engine.monitor.alarms)
+        for alarm in self._engine.monitor.alarms:
+            scope._engine.add_alarm(alarm)
         return scope
 
-    def _on_step(self, step: Any, state: Any, names: Iterable[str] | None, report: bool) -> dict[str, Any] | None:
+    def _on_step(self, step: Any, state: Any, names: Iterable[str] | None, report: bool) -> Measured:
         engine, schedule = self._engine, self._schedule
-        if type(step) is not int or step < 0:
-            step = self._step(step)
-        # A loop may be built on `measure`, unless an adapter is the loop.
-        peek = not report and (names is not None or engine.driven)
         if names is not None:
-            plan = schedule.forced(as_step(step), names)
-            if report and not engine.driven:
-                self._advance(step)
-        else:
-            if step != engine.step and not peek:
+            entries = schedule.named(names)
+            force = functools.partial(self._force, report, entries)
+            # What brings its own state and changes no memory need not hold up the loop, as an evaluation would.
+            if report and (state is None or any(entry.stateful for entry in entries)):
+                return self._in_turn("record", force, step, state)
+            return force(self._step(step), state)
+        # A loop may be built on `measure`, unless an adapter is the loop.
+        if not report and engine.driven:
+            if (plan := schedule.plan_aside(self._step(step), "step")) is not None:
+                plan.peek = True
+            return self._run(plan, state, False)
+        if step is not None:
+            if type(step) is not int or step < 0:
+                step = as_step(step)
+            if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict and step > (engine.step or 0):
                 engine.move_to(step)
-            if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict:
+                if schedule.wants_last:
+                    engine.hold_scalars(step, state)
                 return None
-            plan = schedule.plan(as_step(step))
-        if plan is not None:
-            plan.peek = peek
+            if engine.turns.loop_id in (threading.get_ident(), None):
+                return self._follow(report, as_step(step), state)
+        return self._in_turn("record" if report else "measure", functools.partial(self._follow, report), step, state)
+
+    def _in_turn(self, name: str, call: Callable[[int, Any], Measured], step: Any, state: Any) -> Measured:
+        """Checks the arguments now, and makes the call between two steps, where it learns a step that is left out."""
+        engine = self._engine
+        step = None if step is None else as_step(step)
+        state = None if state is None else _as_state(state, "dynamic_state")
+        needs_step = name == "record" and step is None and state is None and not engine.driven
+        values: Measured = engine.in_turn(name, lambda: call(self._step(step), state), needs_step)
+        return values
+
+    def _follow(self, report: bool, step: int, state: Any) -> Measured:
+        """One step of a loop that counts its own."""
+        engine, schedule = self._engine, self._schedule
+        if state is not None and type(state) is not dict:
+            _as_state(state, "dynamic_state")
+        if step != engine.step:
+            engine.move_to(step)
+        plan = schedule.plan(step)
+        if schedule.wants_last:
+            engine.hold_scalars(step, state)
+        if plan is None:
+            engine.turns.in_step = False
+            return None
         return self._run(plan, state, report)
 
-    def _on_event(self, event: Event, step: Any, state: Any) -> dict[str, Any] | None:
-        step = self._step(step)
+    def _force(self, report: bool, entries: list[Entry], step: int, state: Any) -> Measured:
+        if report and not self._engine.driven:
+            self._advance(step)
+        return self._run(self._schedule.forced(step, entries, peek=not report), state, report)
+
+    def _end_epoch(self, step: int, state: Any) -> Measured:
         self._advance(step)
-        return self._run(self._schedule.plan(step, event), state, True)
+        return self._run(self._schedule.plan_aside(step, "epoch_end"), state, True)
+
+    def _finish(self, step: int, state: Any) -> Measured:
+        try:
+            self._advance(step)
+            self._engine.record_last_step(step, state)
+            values = self._run(self._schedule.plan_aside(step, "end"), state, True)
+        finally:
+            self._engine.finish(state)
+        entries, fired = self._schedule.entries.values(), self._schedule.fired
+        if silent := [entry.name for entry in entries if entry.trigger.events and entry not in fired]:
+            logging.warning("These measurements never fired, so check their triggers: %s.", silent)
+        return values
 
     def _step(self, step: Any) -> int:
         if step is None and (step := self.last_step) is None:
@@ -229,11 +258,12 @@ class MetricCallback:
         if self._engine.step is None or step > self._engine.step:
             self._engine.step, self._engine.last_state = step, None
 
-    def _run(self, plan: Plan | None, state: Any, report: bool) -> dict[str, Any] | None:
+    def _run(self, plan: Plan | None, state: Any, report: bool) -> Measured:
         engine = self._engine
         if state is None and plan is not None and engine.last_state is not None and plan.step == engine.step:
             state = engine.last_state()
-        state = _as_state(state, "dynamic_state")
+        if type(state) is not dict:
+            state = _as_state(state, "dynamic_state")
         return None if plan is None else engine.run(plan, state, report=report)
 
 

@@ -1,5 +1,6 @@
 """The working parts of a scope, which `MetricCallback` shows to users and adapters drive directly."""
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 
 from oscilloscope._abandon import abandon_job_if_fatal
 from oscilloscope._alarm import Alarm
+from oscilloscope._alarm_checks import AlarmChecks
 from oscilloscope._checks import as_step
 from oscilloscope._combinators import ForwardingReporter
 from oscilloscope._evaluate import Computed, Evaluator
@@ -16,9 +18,10 @@ from oscilloscope._monitor import Monitor
 from oscilloscope._processes import current_process
 from oscilloscope._remote import fetched, holds_remote
 from oscilloscope._reporter import Reporter
-from oscilloscope._schedule import Plan, Schedule
+from oscilloscope._row import ON_HOST
+from oscilloscope._schedule import PAUSE, Entry, Plan, Schedule
 from oscilloscope._trigger import Trigger
-from oscilloscope._triggers import never
+from oscilloscope._triggers import every, never
 from oscilloscope._values import Snapshot, nest
 from oscilloscope._worker import Worker
 
@@ -47,6 +50,9 @@ class _OneAtATime(ForwardingReporter):
 class Engine:
     """An adapter calls `begin` once; then, for each step, `schedule.plan`, `run` if there is a plan, and `reach`.
 
+    Measurements and alarms may be changed from any thread, which the next plan takes up. All else that a thread other
+    than the loop's asks for goes through `in_turn`.
+
     Attributes:
         step: The last step reached, or None.
         last_state: Gives the dynamic state of that step, for calls that bring none.
@@ -59,7 +65,8 @@ class Engine:
         self, static_state: Mapping[str, Any], reporter: Reporter | None, warn: bool, clock: Callable[[], float]
     ) -> None:
         self.evaluator = Evaluator(static_state, warn, clock)
-        self.schedule = Schedule(clock, self.evaluator.fail)
+        self.schedule = Schedule(clock, self._trigger_failed, self._check_triggers)
+        self.turns = self.schedule.turns
         self.step: int | None = None
         self.last_state: Callable[[], Mapping[str, Any]] | None = None
         self.should_stop = False
@@ -67,7 +74,10 @@ class Engine:
         self.adapter_cache: dict[Any, Any] = {}
         self.reporter = _OneAtATime(*([] if reporter is None else [reporter]))
         self.reporter._add_feeder(self)
-        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
+        self._alarm_checks = AlarmChecks(self.reporter)
+        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True), self._alarm_checks)
+        self._changing = threading.RLock()
+        self._scalars: tuple[int | None, dict[str, Any]] = (None, {})
         self._remote: Worker | None = None
         self._remote_error: Exception | None = None
         self.driven = False
@@ -84,6 +94,9 @@ class Engine:
 
         `defaults` are state entries beneath the user's static state.
         """
+        with self.turns.lock:
+            self.turns.note_loop()
+            self.schedule.refresh()
         self.check_processes()
         self.evaluator.defaults = defaults or {}
         self.driven = True
@@ -121,25 +134,78 @@ class Engine:
         """Notes that training got to `step`. `state` is called only if a final measurement needs it."""
         self.step = step
         self.last_state = state
+        self.turns.in_step = False
+
+    def hold_scalars(self, step: int, state: Any) -> None:
+        """Keeps what is small of a step that may be the last. To keep its trees would add to the peak of memory."""
+        if isinstance(state, dict):
+            small = {key: x for key, x in state.items() if type(x) in ON_HOST or getattr(x, "shape", None) == ()}
+            self._scalars = (step, small)
+
+    def in_turn(self, name: str, call: Callable[[], Any], needs_step: bool = False) -> Any:
+        """Makes a call between two steps, and returns its result, or None if it is left to the loop's next step.
+
+        An alarm's action never waits, since the loop may be waiting for the alarms. With `needs_step`, the call
+        reads a state that only the loop has.
+        """
+        if self.monitor.is_judging_here() or (needs_step and not self._finished and self.turns.loop_is_elsewhere()):
+            return self.turns.defer(name, call)
+        return self.turns.call(name, call, insist=name == "finish")
 
     def run(
         self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed = _NOTHING_COMPUTED, report: bool = True
     ) -> dict[str, Any] | None:
         """Evaluates a plan and reports what is due. A measurement's error is raised after the rest is reported."""
-        if self._checked_version != self.schedule.version:
-            self.check_processes()
-        plan.commit()
-        self.schedule.fired |= plan.due
-        if holds_remote(dynamic_state):
-            if report:
-                self._run_later(plan, dynamic_state)
-                return None
-            dynamic_state = fetched(dynamic_state)
-        if self._remote is not None:
-            self._remote.drain()
-        values = self._run_now(plan, dynamic_state, computed, report)
-        self._raise_remote_error()
-        return values
+        turns = self.turns
+        try:
+            if turns.open_plan is plan and turns.loop_id != threading.get_ident():
+                turns.note_loop()  # TensorFlow plans and runs a Probe's step on different threads.
+            if plan.entries and plan.entries[-1] is PAUSE:
+                values = self.run(dataclasses.replace(plan, entries=plan.entries[:-1]), dynamic_state, computed, report)
+                self._serve(dynamic_state)
+                return values
+            if self._checked_version != self.schedule.version:
+                self.check_processes()
+            plan.commit()
+            self.schedule.fired |= plan.due
+            if holds_remote(dynamic_state):
+                if report:
+                    self._run_later(plan, dynamic_state)
+                    return None
+                dynamic_state = fetched(dynamic_state)
+            if self._remote is not None:
+                self._remote.drain()
+            values = self._run_now(plan, dynamic_state, computed, report)
+            self._raise_remote_error()
+            return values
+        finally:
+            if turns.open_plan is plan:
+                turns.in_step, turns.open_plan = False, None
+
+    def _serve(self, state: Mapping[str, Any] | None) -> None:
+        """Makes the calls that other threads have left. Without an adapter, they borrow this step's state."""
+        lends = self.last_state is None and state is not None
+        if lends:
+            self.last_state = lambda: state or {}
+        try:
+            self.turns.serve()
+        finally:
+            if lends:
+                self.last_state = None
+
+    def record_last_step(self, step: int, given: Mapping[str, Any] | None) -> None:
+        """Records what `at_last_step()` selects, from what is left of that step."""
+        if (plan := self.schedule.plan_last_step(step)) is None:
+            return
+        try:
+            state: Mapping[str, Any] = self._scalars[1] if self._scalars[0] == step else {}
+            if self.last_state is not None and step == self.step:
+                state = self.last_state()
+            if given is not None:
+                state = {**state, **given} if type(state) is type(given) is dict else given
+            self.run(plan, state)
+        except Exception as error:
+            logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)
 
     def _run_now(self, plan: Plan, state: Mapping[str, Any], computed: Computed, report: bool) -> dict[str, Any] | None:
         evaluator = self.evaluator
@@ -154,6 +220,11 @@ class Engine:
             if due and report:
                 self.reporter.report_all(plan.step, Snapshot(due))
             if plan.watched and not plan.peek:
+                for entry in plan.watched:
+                    if own := points.get(entry):
+                        self._alarm_checks.got(entry.name, plan.step, own)
+                    elif outcome.error is None:
+                        self._got_nothing(entry, plan.step, is_empty=own is not None)
                 watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
                 self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due if report})
             values = nest(due, {})
@@ -161,6 +232,20 @@ class Engine:
             abandon_job_if_fatal()
             raise outcome.error
         return values or None
+
+    def _got_nothing(self, entry: Entry, step: int, is_empty: bool = False) -> None:
+        failure, lack = self.evaluator.failure(entry.name, step), self.evaluator.lack(entry.name)
+        why = "the measurement gives no value." + (f" It looked for {lack}" if lack else "")
+        if failure is not None:
+            why = f"the measurement failed with {failure}."
+        self._alarm_checks.missed(entry.name, step, why, may_be_warming_up=not is_empty and failure is None)
+
+    def _trigger_failed(self, entry: Entry, step: int, error: Exception) -> None:
+        self.evaluator.fail(entry, step, error)
+        self._got_nothing(entry, step)
+
+    def _check_triggers(self, step: int) -> None:
+        self._alarm_checks.check_triggers(self.schedule.entries, step)
 
     def _run_later(self, plan: Plan, state: Any) -> None:
         """Measures remote values on a thread, so that the caller goes on scheduling."""
@@ -182,31 +267,57 @@ class Engine:
             self._remote_error = None
             raise error
 
-    def finish(self) -> None:
-        """Waits for all work in the background, and flushes the reporter."""
+    def finish(self, state: Mapping[str, Any] | None) -> None:
+        """Waits for all work in the background, makes the calls that it has left, and flushes the reporter."""
+        self._drain()
+        self._serve(state)
         self._finished = True
+        self._scalars = (None, {})
+        self.turns.end_step()
         if self._remote is not None:
             self._remote.stop()
         self.monitor.worker.stop()
+        self._alarm_checks.summarize()
         if self.step is not None:
             self.reporter._reached(self.step)
         self.reporter.flush()
         self.evaluator.failures.summarize()
         self.monitor.failures.summarize()
+        self.turns.failures.summarize()
         self._raise_remote_error()
 
-    def set_alarms(self, alarms: list[Alarm]) -> None:
-        """Arms exactly these alarms, and has the measurements that they name sampled."""
-        for alarm in alarms:
+    def add_entry(self, entry: Entry, replace: bool) -> None:
+        _check_trigger(entry.name, entry.trigger)
+        with self._changing:
+            entries = self.schedule.entries
+            if entry.name in entries and not replace:
+                raise ValueError(f"There is a measurement {entry.name!r} already. Pass replace=True to replace it.")
+            self.evaluator.forget(entry.name)
+            entry.watch = _watch(entry, self.monitor.alarms)
+            self.schedule.entries = {**entries, entry.name: entry}
+            self.schedule.changed()
+
+    def remove_entry(self, name: str) -> None:
+        """Removes a measurement, and the alarms on it."""
+        with self._changing:
+            gone = self.schedule.find(name)
+            self.schedule.entries = {key: entry for key, entry in self.schedule.entries.items() if entry is not gone}
+            self.evaluator.forget(name)
+            self._set_alarms([alarm.without(name) for alarm in self.monitor.alarms if alarm.measurement != name])
+
+    def add_alarm(self, alarm: Alarm) -> None:
+        _check_alarm(alarm)
+        with self._changing:
             for name in alarm.names:
                 self.schedule.find(name)
-            _check_alarm(alarm)
-        for entry in self.schedule.entries.values():
-            triggers = [alarm.sample for alarm in alarms if entry.name in alarm.names]
-            if triggers and entry.stateful is not None and entry.stateful.timed:
-                triggers = [never()]  # A rate over a step or two is noise, and under scan is not known at all.
-            entry.watch = functools.reduce(operator.or_, triggers)._fresh() if triggers else None
+            self._set_alarms([*self.monitor.alarms, alarm])
+
+    def _set_alarms(self, alarms: list[Alarm]) -> None:
+        """Arms exactly these alarms, and has the measurements that they name sampled."""
+        self._alarm_checks.set_alarms(alarms)
         self.monitor.set_alarms(alarms)
+        for entry in self.schedule.entries.values():
+            entry.watch = _watch(entry, alarms)
         self.schedule.changed()
 
     def check_processes(self) -> None:
@@ -214,7 +325,7 @@ class Engine:
         if self.evaluator.warn and current_process().world_size > 1:
             raise ValueError(f'on_error="warn" is refused: after a failure on one of them, {_DEADLOCK}.')
         for entry in self.schedule.entries.values():
-            check_trigger(entry.name, entry.trigger)
+            _check_trigger(entry.name, entry.trigger)
         for alarm in self.monitor.alarms:
             _check_alarm(alarm)
         self._checked_version = self.schedule.version
@@ -223,9 +334,10 @@ class Engine:
         """Forgets what was remembered of steps that no longer count."""
         self._drain()
         self.restarts += 1
-        self.schedule.restart()
-        self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
-        self.last_state = None
+        with self._changing:
+            self.schedule.restart()
+            self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
+        self.last_state, self._scalars = None, (None, {})
         self.should_stop = False
 
     def _drain(self) -> None:
@@ -236,11 +348,22 @@ class Engine:
             self.monitor.worker.drain()
 
     def _rewound(self, step: int) -> None:
-        self.restart()
-        self.step = step
+        def go_back() -> None:
+            self.restart()
+            self.step = step
+
+        self.in_turn("rewind", go_back)
 
 
-def check_trigger(name: str, trigger: Trigger) -> None:
+def _watch(entry: Entry, alarms: list[Alarm]) -> Trigger | None:
+    """The steps on which the alarms sample a measurement, besides those on which it is due."""
+    triggers = [every(1) if alarm.sample is None else alarm.sample for alarm in alarms if entry.name in alarm.names]
+    if triggers and entry.is_rate:
+        return never()  # A rate over a step or two is noise, and under scan is not known at all.
+    return functools.reduce(operator.or_, triggers)._fresh() if triggers else None
+
+
+def _check_trigger(name: str, trigger: Trigger) -> None:
     if trigger.uses_clock and current_process().world_size > 1:
         raise ValueError(
             f"Measurement {name!r}: the trigger {trigger!r} reads the clock. Clocks differ, so {_DEADLOCK}. "
@@ -249,7 +372,8 @@ def check_trigger(name: str, trigger: Trigger) -> None:
 
 
 def _check_alarm(alarm: Alarm) -> None:
-    check_trigger(alarm.measurement, alarm.sample)
+    if alarm.sample is not None:
+        _check_trigger(alarm.measurement, alarm.sample)
     if "stop" in alarm.actions and current_process().world_size > 1:
         raise ValueError(
             f'The alarm on {alarm.measurement!r} cannot "stop": each process would notice on a different step, so '

@@ -49,13 +49,15 @@ class Evaluator:
         self._clock = clock
         self._costs: dict[str, float] = {}
         self._costs_view = MappingProxyType(self._costs)
+        self._lacks: dict[str, str] = {}
+        self._last_failures: dict[str, tuple[int, str]] = {}
         self._owners: dict[str, str] = {}
         self._last_names: dict[str, tuple[Any, ...]] = {}
         self._last_row: tuple[str, ...] = ()
 
     def state(self, step: Any, dynamic_state: Mapping[str, Any], reader: str = "") -> State:
         state = State(step, dynamic_state, self.static_state, self.defaults, costs=self._costs_view)
-        state._reader = reader
+        state._reader, state._lacks = reader, self._lacks
         return state
 
     def fail(self, entry: Entry, step: int, error: Exception) -> None:
@@ -68,12 +70,24 @@ class Evaluator:
         if not self.warn:
             raise error
         self.failure_counts[entry.name] = self.failure_counts.get(entry.name, 0) + 1
+        self._last_failures[entry.name] = (step, repr(error))
         self.failures.add(f"Measurement {entry.name!r}", error)
 
+    def failure(self, name: str, step: int) -> str | None:
+        """The error with which a measurement, or its trigger, failed on this step under on_error="warn"."""
+        failed_at, error = self._last_failures.get(name, (None, None))
+        return error if failed_at == step else None
+
+    def lack(self, name: str) -> str | None:
+        """The entry that a measurement last looked for and did not find, with the reason."""
+        return self._lacks.get(name)
+
     def forget(self, name: str) -> None:
-        self._owners = {flat: owner for flat, owner in self._owners.items() if owner != name}
-        self._costs.pop(name, None)
-        self._last_names.pop(name, None)
+        for flat, owner in self._owners.copy().items():  # The loop may be adding to it on another thread.
+            if owner == name:
+                self._owners.pop(flat, None)
+        for known in (self._costs, self._last_names, self._lacks, self._last_failures):
+            known.pop(name, None)
         self._last_row = ()
 
     def run(self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed) -> Outcome:

@@ -24,13 +24,15 @@ class Stateful(abc.ABC):
     Attributes:
         compiled: Whether `sample` is pure array code, which an adapter may trace. The other methods always run
             on the host, with arrays that may still be on the device.
-        timed: Whether it reads the clock. It is then also sampled on the first step, and `scan` ends a chunk
-            where it is due.
+        samples_first: Whether the first step that the scope sees is sampled, whatever `wants` says.
+        timed: Whether it is a rate, which reads the clock. Its first step is then sampled, `scan` ends a chunk
+            where it is due, and alarms judge it on due steps only.
         resamples: Whether a step that is measured again, as by `finish`, is sampled again. `update` must then
             replace that step's sample, not add to it.
     """
 
     compiled: bool = False
+    samples_first: bool = False
     timed: bool = False
     resamples: bool = False
 
@@ -39,7 +41,7 @@ class Stateful(abc.ABC):
         return None
 
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
-        """Whether to sample a step that is not due; by default, all. `may_be_due` asks the trigger about any step."""
+        """Whether to sample a step that is not due; by default, all. `may_be_due` tells if any step may be read."""
         return True
 
     @abc.abstractmethod

@@ -2,10 +2,14 @@
 
 import collections
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from oscilloscope._alarm import Alarm, Detector
+import numpy as np
+
+from oscilloscope._alarm import MAX_ENTRIES, Alarm, Detector, entries_of
+from oscilloscope._alarm_checks import AlarmChecks
 from oscilloscope._blame import first_wrong
 from oscilloscope._failures import Failures
 from oscilloscope._logging import logging
@@ -45,19 +49,25 @@ class _Watch:
 
 
 class Monitor:
-    def __init__(self, reporter: Reporter, stop: Callable[[], None]) -> None:
+    def __init__(self, reporter: Reporter, stop: Callable[[], None], checks: AlarmChecks) -> None:
         self.worker = Worker(MAX_LAG)
         self.failures = Failures()
         self._watches: list[_Watch] = []
         self._reporter = reporter
         self._stop = stop
+        self._checks = checks
+        self._judging_thread: int | None = None
+
+    def is_judging_here(self) -> bool:
+        """Whether the caller is an alarm's condition or action."""
+        return self._judging_thread == threading.get_ident()
 
     @property
     def alarms(self) -> list[Alarm]:
         return [watch.alarm for watch in self._watches]
 
     def set_alarms(self, alarms: list[Alarm], keep_memory: bool = True) -> None:
-        self.worker.drain()
+        """Holds for the samples that are submitted from now on."""
         kept = {watch.alarm: watch for watch in self._watches if keep_memory}
         self._watches = [kept.get(alarm) or _Watch(alarm) for alarm in alarms]
 
@@ -67,15 +77,21 @@ class Monitor:
             watch.quiet_until, watch.last_wrong = 0, {}
 
     def submit(self, step: int, points: list[Point], stored: set[str]) -> None:
-        snapshot = Snapshot(points)
-        self.worker.submit(lambda: self._see(_Row(step, snapshot.time, snapshot.host_points(), stored)), snapshot)
+        snapshot, watches = Snapshot(points), self._watches
+        self.worker.submit(
+            lambda: self._see(watches, _Row(step, snapshot.time, snapshot.host_points(), stored)), snapshot
+        )
 
-    def _see(self, row: _Row) -> None:
-        for watch in self._watches:
-            try:
-                self._judge(watch, row)
-            except Exception as error:
-                self.failures.add(f"The {watch.alarm.condition.name} alarm on {watch.alarm.measurement!r}", error)
+    def _see(self, watches: list[_Watch], row: _Row) -> None:
+        self._judging_thread = threading.get_ident()
+        try:
+            for watch in watches:
+                try:
+                    self._judge(watch, row)
+                except Exception as error:
+                    self.failures.add(watch.alarm.label, error)
+        finally:
+            self._judging_thread = None
 
     def _judge(self, watch: _Watch, row: _Row) -> None:
         alarm = watch.alarm
@@ -92,7 +108,7 @@ class Monitor:
             watch.still_to_store -= 1
             self._store(alarm, row)
         watch.ring.append(row)
-        wrong = {name: value for name, _, value in own if watch.detectors[name](row.step, value)}
+        wrong = self._faults(watch, row.step, own)
         watch.samples += 1
         if wrong:
             now, calm = watch.samples, max(_MIN_CALM, alarm.before)
@@ -102,6 +118,23 @@ class Monitor:
             if fresh and now > watch.quiet_until:
                 watch.quiet_until = now + calm
                 self._fire(watch, row.step, fresh)
+
+    def _faults(self, watch: _Watch, step: int, points: list[Point]) -> dict[str, Any]:
+        """The wrong values by name. A series that cannot be judged keeps no other from it."""
+        alarm, wrong, judged = watch.alarm, {}, False
+        for name, _, value in points:
+            try:
+                for ending, found in watch.detectors[name](step, value).items():
+                    wrong[name + ending] = found
+                judged = True
+            except Exception as error:
+                if (why := alarm.condition.objection(value)) is None:
+                    why = f"its condition failed with {error!r}."
+                    self.failures.add(alarm.label, error)
+                self._checks.cannot_fire(alarm, step, why, series=name if len(points) > 1 else None)
+        if judged:
+            self._checks.judged(alarm)
+        return wrong
 
     def _store(self, alarm: Alarm, row: _Row) -> None:
         names = set(alarm.names) - row.stored
@@ -135,9 +168,15 @@ def _details(watch: _Watch, wrong: dict[str, Any]) -> dict[str, Any]:
     layers = collections.defaultdict(list)
     for row in watch.ring:
         for name, keys, value in row.points:
-            if len(keys) > 1 and keys[0] in alarm.names and isinstance(value, int | float):
+            if keys[0] not in alarm.names:
+                continue
+            if isinstance(value, np.ndarray) and value.size <= MAX_ENTRIES:
+                for ending, entry in entries_of(value).items():
+                    layers[name + ending].append((row.step, float(entry)))
+            elif len(keys) > 1 and isinstance(value, int | float):
                 layers[name].append((row.step, float(value)))
     first_step, first_layers = first_wrong(layers)
+    first_layers = first_layers or [name for name in wrong if name != alarm.measurement]
     return {
         "measurement": alarm.measurement,
         "condition": alarm.condition.name,

@@ -39,12 +39,19 @@ class MissingState(KeyError):
         return str(self.args[0])  # KeyError would show the message in quotes, escaped.
 
 
+def _missing(key: str, found: Unavailable | None) -> str:
+    return f"{key!r}, which " + (f"is not available: {found.reason}" if found else "is not in the state.")
+
+
 class State(Mapping[str, Any]):
     """What a measurement function receives: dynamic state over static state, plus "step". It is read-only.
 
     Attributes:
         costs: The seconds that each measurement has so far taken on the training thread.
     """
+
+    # Where to note, for each measurement, the last key that it asked after in vain, and why that was not there.
+    _lacks: dict[str, str] | None = None
 
     def __init__(self, step: Any, *layers: Mapping[str, Any], costs: Mapping[str, float] = _EMPTY) -> None:
         self.costs = costs
@@ -73,8 +80,8 @@ class State(Mapping[str, Any]):
         found = self._entry(key)
         if type(found) is not tuple:
             at = f" at step {self._step}" if isinstance(self._step, int) else ""
-            why = f"is not available: {found.reason}" if found else f"is not in the state. {suggestion(key, self)}"
-            raise MissingState(f"Measurement {self._reader!r}{at} read {key!r}, which {why}")
+            hint = "" if found else f" {suggestion(key, self)}"
+            raise MissingState(f"Measurement {self._reader!r}{at} read {_missing(key, found)}{hint}")
         [entry] = found
         if type(entry) is not Lazy:
             return entry
@@ -83,7 +90,13 @@ class State(Mapping[str, Any]):
         return self._computed[key]
 
     def __contains__(self, key: object) -> bool:
-        return key == "step" or (isinstance(key, str) and type(self._entry(key)) is tuple)
+        if not isinstance(key, str):
+            return False
+        if key == "step" or type(found := self._entry(key)) is tuple:
+            return True
+        if self._lacks is not None:
+            self._lacks[self._reader] = _missing(key, found)
+        return False
 
     def get(self, key: str, default: Any = None) -> Any:
         # Mapping.get would also swallow a KeyError raised inside a lazy entry.
@@ -91,7 +104,7 @@ class State(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         keys = dict.fromkeys(key for layer in (*self._layers, ("step",)) for key in layer)
-        return (key for key in keys if key in self)
+        return (key for key in keys if key == "step" or type(self._entry(key)) is tuple)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

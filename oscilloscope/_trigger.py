@@ -41,6 +41,8 @@ class Trigger(abc.ABC):
     _timed = False
     # Whether it keeps no state, fires on exactly the steps that `_earliest` gives, and is told apart by its repr.
     _exact = False
+    # Whether `at_last_step()` is a part of it.
+    _wants_last = False
 
     @abc.abstractmethod
     def due(self, moment: Moment) -> bool:
@@ -81,6 +83,10 @@ class Trigger(abc.ABC):
 
     def _fires(self, moment: Moment) -> bool:
         return moment.event in self.events and bool(self.due(moment))
+
+    def _fires_last(self, moment: Moment) -> bool:
+        """Whether it fires on a step that has turned out to be the last."""
+        return False
 
     def _may_fire(self, step: int) -> bool:
         """Whether it could fire on this step, whatever the clock says."""
@@ -127,6 +133,7 @@ class _Combined(Trigger):
         self.events = frozenset().union(*(trigger.events for trigger in triggers))
         self.uses_clock = any(trigger.uses_clock for trigger in triggers)
         self._timed = any(trigger._timed for trigger in triggers)
+        self._wants_last = any(trigger._wants_last for trigger in triggers)
 
     def start(self) -> None:
         self._triggers = tuple(trigger._fresh() for trigger in self._triggers)
@@ -152,6 +159,9 @@ class _Any(_Combined):
         # Each part keeps to its own events: every(10) | at_end() is not due at the end of an epoch.
         return any(trigger._fires(moment) for trigger in self._triggers)
 
+    def _fires_last(self, moment: Moment) -> bool:
+        return any(trigger._fires_last(moment) for trigger in self._triggers)
+
     def _may_fire(self, step: int) -> bool:
         return any(trigger._may_fire(step) for trigger in self._triggers)
 
@@ -170,6 +180,9 @@ class _All(_Combined):
 
     def due(self, moment: Moment) -> bool:
         return all(trigger.due(moment) for trigger in self._triggers)
+
+    def _fires_last(self, moment: Moment) -> bool:
+        return all(part._fires_last(moment) if part._wants_last else part.due(moment) for part in self._triggers)
 
     def _may_fire(self, step: int) -> bool:
         return all(trigger._may_fire(step) for trigger in self._triggers)

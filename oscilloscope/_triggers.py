@@ -107,6 +107,37 @@ def at_end() -> Trigger:
     return _OnEvent("at_end()", "end")
 
 
+class _LastStep(Trigger):
+    # It has no event, so that no adapter keeps state on every step for its sake.
+    events = frozenset()
+    uses_clock = False
+    _wants_last = True
+
+    def start(self) -> None:
+        self._recorded: int | None = None
+
+    def due(self, moment: Moment) -> bool:
+        return False
+
+    def fired(self, moment: Moment) -> None:
+        self._recorded = moment.step
+
+    def _fires_last(self, moment: Moment) -> bool:
+        return moment.step != self._recorded
+
+    def __repr__(self) -> str:
+        return "at_last_step()"
+
+
+def at_last_step() -> Trigger:
+    """Completes a curve: fires in `MetricCallback.finish`, unless the measurement was due on the last step anyway.
+
+    Unlike `at_end`, it makes no loop keep state for it, and so costs the other steps nothing. The measurement gets
+    what is left of the last step. If it fails for that or any other reason, `finish` warns and does not raise.
+    """
+    return _LastStep()
+
+
 class _EverySeconds(Trigger):
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from oscilloscope._alarm import Condition, Detector
+from oscilloscope._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
 from oscilloscope._checks import as_count, as_real
 from oscilloscope._histogram import Histogram
+from oscilloscope.arrays._kinds import is_array
 
 __all__ = ["above", "below", "nonfinite", "plateau", "spike"]
 
@@ -19,36 +20,92 @@ _WARM_UP = 40
 # Without a floor, the smallest rise of a smooth series would be a spike.
 _MIN_NOISE = 0.05
 
+# Judges one number, sample by sample: (step, number) -> whether the condition holds.
+_Test = Callable[[int, Any], bool]
 
-def _unless_all(name: str, healthy: Callable[[Any], Any]) -> Condition:
-    def detect(step: int, value: Any) -> bool:
+
+def _not_numbers(value: Any) -> str | None:
+    if isinstance(value, str):
+        return "the value is text. Give add_alarm a function of the text as its condition."
+    return "the value is an empty array." if is_array(value) and 0 in tuple(value.shape) else None
+
+
+def _or_histograms(detect: Detector, statistic: str | None) -> Detector:
+    """Judges a histogram by one of the numbers in its summary. Values that are in no bin are always wrong."""
+
+    def detect_any(step: int, value: Any) -> Faults:
+        if not isinstance(value, Histogram):
+            return detect(step, value)
+        faults = {"/nonfinite": value.nonfinite} if value.nonfinite else {}
+        if statistic is not None and (number := value.summary().get(statistic)) is not None and detect(step, number):
+            faults[f"/{statistic}"] = number
+        return faults
+
+    return detect_any
+
+
+def _elementwise(
+    name: str,
+    healthy: Callable[[Any], Any],
+    statistic: str | None,
+    objection: Callable[[Any], str | None] = _not_numbers,
+) -> Condition:
+    def detect(step: int, value: Any) -> Faults:
         verdict = healthy(value)
-        return not (verdict if type(verdict) is bool else verdict.all())
+        return {} if verdict is True else faults_of(value, np.logical_not(verdict))
 
-    return Condition(name, lambda: detect)
+    return Condition(name, lambda: _or_histograms(detect, statistic), objection)
+
+
+def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condition:
+    """A condition that follows each entry of an array as a series of its own."""
+
+    def objection(value: Any) -> str | None:
+        if is_array(value) and (size := math.prod(value.shape)) > MAX_ENTRIES:
+            return f"the value has {size:,} entries, and {name}() follows {MAX_ENTRIES:,} at most. Watch a norm of it."
+        if isinstance(value, Histogram) and statistic == "mean" and value.mean is None:
+            return f"{name}() judges a histogram by its mean, which this one does not state."
+        return _not_numbers(value)
+
+    def start_each() -> Detector:
+        tests: dict[str, _Test] = collections.defaultdict(start)
+
+        def detect(step: int, value: Any) -> Faults:
+            if not isinstance(value, np.ndarray):
+                return faults_of(value, tests[""](step, value))
+            if (why := objection(value)) is not None:
+                raise ValueError(why)
+            return {ending: x for ending, x in entries_of(value).items() if tests[ending](step, x)}
+
+        return _or_histograms(detect, statistic)
+
+    return Condition(name, start_each, objection)
 
 
 def nonfinite() -> Condition:
     """Holds for NaN or an infinity, and for an array or histogram that has one."""
 
     def finite(value: Any) -> Any:
-        if type(value) is float:
-            return math.isfinite(value)
-        return value.nonfinite == 0 if isinstance(value, Histogram) else np.isfinite(value)
+        return math.isfinite(value) if type(value) is float else np.isfinite(value)
 
-    return _unless_all("nonfinite", finite)
+    def objection(value: Any) -> str | None:
+        if is_array(value) and value.dtype.name.startswith(("int", "uint", "bool")):
+            return f"the value is of type {value.dtype.name}, which is always finite. On a count, use above(0)."
+        return _not_numbers(value)
+
+    return _elementwise("nonfinite", finite, None, objection)
 
 
 def above(threshold: float) -> Condition:
-    """Holds for a value, or any element of one, that is greater than `threshold` or is NaN."""
+    """Holds for a value, an entry of one or a histogram's maximum, that is greater than `threshold` or is NaN."""
     threshold = as_real(threshold, "threshold of above()")
-    return _unless_all("above", lambda value: value <= threshold)
+    return _elementwise("above", lambda value: value <= threshold, "max")
 
 
 def below(threshold: float) -> Condition:
-    """Holds for a value, or any element of one, that is less than `threshold` or is NaN."""
+    """Holds for a value, an entry of one or a histogram's minimum, that is less than `threshold` or is NaN."""
     threshold = as_real(threshold, "threshold of below()")
-    return _unless_all("below", lambda value: value >= threshold)
+    return _elementwise("below", lambda value: value >= threshold, "min")
 
 
 def _sign(choice: str, what: str, signs: dict[str, int]) -> int:
@@ -90,29 +147,31 @@ class _Spike:
 
 
 def spike(factor: float = 6.0, *, window: int = 500, direction: Literal["up", "down"] = "up") -> Condition:
-    """Holds when a scalar jumps by `factor` times more than it has lately, or is not finite.
+    """Holds when a number jumps by `factor` times more than it has lately, or is not finite.
 
     The jump is the distance from the median of the 9 samples before. It is compared with the largest such distance
     in the last `window` samples, spikes left out, and with 5% of that median. The largest is used, not a standard
     deviation, because mini-batch losses have heavy tails. The first 40 finite samples only set the scale.
+    Each entry of an array is judged on its own, and a histogram by its maximum, or for "down" its minimum.
     """
     factor, window = as_real(factor, "factor of spike()", above=1), as_count(window, "window of spike()")
     sign = _sign(direction, "direction of spike()", {"up": 1, "down": -1})
-    return Condition("spike", lambda: _Spike(factor, window, sign))
+    return _with_memory("spike", lambda: _Spike(factor, window, sign), "max" if sign > 0 else "min")
 
 
 def plateau(
     patience: int, *, min_delta: float = 0.0, mode: Literal["min", "max"] = "min", smooth: int = 1
 ) -> Condition:
-    """Holds when a scalar has not bettered its best by more than `min_delta` for `patience` steps.
+    """Holds when a number has not bettered its best by more than `min_delta` for `patience` steps.
 
     `mode` says which way is better. With `smooth`, the mean of that many samples is judged, not each one.
+    Each entry of an array is judged on its own, and a histogram by its mean.
     """
     patience, smooth = as_count(patience, "patience of plateau()"), as_count(smooth, "smooth of plateau()")
     min_delta = abs(as_real(min_delta, "min_delta of plateau()"))
     sign = _sign(mode, "mode of plateau()", {"min": 1, "max": -1})
 
-    def start() -> Detector:
+    def start() -> _Test:
         recent: collections.deque[float] = collections.deque(maxlen=smooth)
         best, best_step = math.inf, -1
 
@@ -129,4 +188,4 @@ def plateau(
 
         return detect
 
-    return Condition("plateau", start)
+    return _with_memory("plateau", start, "mean")

@@ -59,6 +59,7 @@ class Stepper(abc.ABC):
     def _next_call(self) -> Plan | None:
         """The plan of the update that the next call belongs to."""
         engine = self._engine
+        engine.turns.begin_step()  # Before the count is read, which another thread may be rewinding.
         step = (engine.step or 0) + 1
         if step != self._step or engine.restarts != self._restarts:
             self._calls = 0  # If the scope was rewound in the middle of an update, that update is abandoned.

@@ -187,12 +187,102 @@ def test_looking_at_a_value_leaves_no_hole_in_the_capture():
     assert recorded.steps("loss") == [1, 2, 3, 4]
 
 
-def test_a_rate_is_judged_on_due_steps_only():
+def test_a_rate_is_judged_on_due_steps_only(caplog):
     clock, seen, recorded = Clock(), [], Recorded()
     recorded.add("rate", osc.every(4), measurements.steps_per_second(clock=clock))
-    recorded.scope.add_alarm("rate", seen.append)
+    recorded.scope.add_alarm("rate", seen.append, sample=osc.every(1))
     for step in range(1, 9):
         clock.now += 0.5
         recorded.scope.record(step, {"loss": np.ones(())})
     recorded.scope.finish()
     assert seen == [2, 2]
+    assert caplog.text.count("ignores sample=every(1)") == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: measurements.window(inner, "max")])
+def test_a_distance_is_judged_on_every_step(wrap):
+    seen, recorded = [], Recorded()
+    recorded.add("distance", osc.every(4), wrap(measurements.distance()))
+    recorded.scope.add_alarm("distance", seen.append, sample=osc.every(1))
+    for step in range(7):
+        recorded.scope.record(step, {"params": step * np.array([3.0, 4.0])})
+    recorded.scope.finish()
+    assert seen == [5 * step for step in range(7)]
+    assert recorded.series("distance") == {0: 0, 4: 20}
+
+
+def test_a_cosine_sees_the_step_before_each_that_an_alarm_samples():
+    seen, recorded = [], Recorded()
+    recorded.add("cosine", osc.never(), measurements.successive_cosine())
+    recorded.scope.add_alarm("cosine", seen.append, sample=osc.every(3))
+    for step in range(1, 10):
+        recorded.scope.record(step, {"grads": np.array([math.cos(step), math.sin(step)])})
+    recorded.scope.finish()
+    assert seen == pytest.approx([math.cos(1)] * 3)
+
+
+def fault_at_95(shape, index, wrong, falling=False):
+    """Entries near 1 that fall for ever if asked to; from step 95 on, one of them is `wrong`."""
+    values = [np.full(shape, 1 - step * 1e-3 * falling) for step in range(1, 101)]
+    for value in values[94:]:
+        value[index] = wrong
+    return values
+
+
+@pytest.mark.parametrize("before", [0, 20])
+@pytest.mark.parametrize(("shape", "index", "name"), [(4, 2, "loss/2"), ((2, 3), (1, 2), "loss/1/2")])
+@pytest.mark.parametrize(
+    ("condition", "wrong"),
+    [
+        (alarms.above(100), 1e4),
+        (alarms.below(0), -1e4),
+        (alarms.nonfinite(), math.inf),
+        (alarms.spike(), 1e4),
+        (alarms.spike(direction="down"), -1e4),
+        (alarms.plateau(1), 1e4),
+        (lambda value: value > 100, 1e4),
+    ],
+)
+def test_the_event_names_the_entry_of_an_array(condition, wrong, shape, index, name, before):
+    [event] = watch(fault_at_95(shape, index, wrong, falling=True), condition, before=before).memory.events
+    details = event["details"]
+    assert (event["step"], details["first_step"]) == (95, 95)
+    assert (details["values"], details["layers"]) == ({name: wrong}, [name])
+
+
+def test_the_entries_of_a_captured_vector_are_blamed_too():
+    recorded = Recorded()
+    recorded.add("loss", osc.never(), measurements.value("loss"))
+    recorded.add("logit", osc.never(), measurements.value("logit"))
+    recorded.scope.add_alarm("loss", alarms.nonfinite(), before=20, capture=["logit"])
+    for step, logit in enumerate(fault_at_95(4, 2, 1e4), start=1):
+        recorded.scope.record(step, {"loss": NAN if step == 98 else 1.0, "logit": logit})
+    recorded.scope.finish()
+    [event] = recorded.memory.events
+    assert (event["step"], event["details"]["first_step"], event["details"]["layers"]) == (98, 95, ["logit/2"])
+
+
+def test_one_entrys_lasting_fault_hides_no_later_one_in_another():
+    values = [np.array([NAN, NAN if step == 200 else 1.0]) for step in range(1, 301)]
+    assert alarm_steps(values, alarms.nonfinite()) == [1, 200]
+
+
+@pytest.mark.parametrize(
+    ("condition", "wrong", "expected"),
+    [
+        (alarms.above(100), 1e4, {"loss/max": 1e4}),
+        (alarms.below(0), -1e4, {"loss/min": -1e4}),
+        (alarms.spike(), 1e4, {"loss/max": 1e4}),
+        (alarms.spike(direction="down"), -1e4, {"loss/min": -1e4}),
+        (alarms.plateau(1), 1e4, {"loss/mean": (1e4 + 3 * 0.905) / 4}),
+        (alarms.nonfinite(), NAN, {"loss/nonfinite": 1}),
+        (alarms.above(100), NAN, {"loss/nonfinite": 1}),
+    ],
+)
+def test_the_event_names_what_is_wrong_in_a_histogram(condition, wrong, expected):
+    def histogram(x):
+        finite = x[np.isfinite(x)]
+        return osc.Histogram(*np.histogram(finite), x.size - finite.size, finite.mean(), finite.std())
+
+    [event] = watch(map(histogram, fault_at_95(4, 2, wrong, falling=True)), condition).memory.events
+    assert (event["step"], event["details"]["values"]) == (95, pytest.approx(expected))
