@@ -7,8 +7,18 @@ from typing import Any
 _LOCAL = re.compile(r"(sqlite(\+\w+)?|file):")
 # Up to the last "@": people paste passwords that hold "/", "#" or "@" unescaped.
 _REMOTE = re.compile(r"(?P<scheme>[\w+.-]+://)?(?:(?P<user>.*)@)?(?P<place>[^?#]*)(?P<query>.*)", re.DOTALL)
-_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@")
-_SECRET_QUERY = re.compile(r"(?i)([?&;]\w*(?:password|pwd|token|secret)=)[^\s&;]+")
+# What follows "://", up to a space or the next URI, if it begins like "user:".
+_AFTER_SCHEME = re.compile(r"(?<=://)(?<!file://)(?P<first>[^\s/:\[]*):(?P<rest>(?:(?!://)\S)*)")
+_HOST = r"(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:\d)|\[[\w:.]+\])(?::\d+)?"
+# A port, or a template for one, and what shows that it is not the start of a password.
+_PORT = re.compile(rf"""(?:\d+|\$?\{{[\w.:]*\}}|\$[A-Z_]+)(?:[/"']|[?;][\w.-]+=|,{_HOST}[,/?])""")
+_DIGEST = re.compile(r"@sha\d+:[0-9a-fA-F]")
+_UP_TO_HOST = re.compile(rf"[^/?#]*@(?={_HOST}[/?#])")
+# A tokenizer's special tokens, and switches such as use_token=true, are no secrets.
+_SECRET_QUERY = re.compile(
+    r"(?i)([?&;](?!(?:bos|eos|pad|unk|sep|cls|mask)_token=)\w*(?:password|pwd|token|secret)=)"
+    r"(?!(?:true|false)(?![^\s&;]))[^\s&;]+"
+)
 
 
 def _parts(uri: str) -> re.Match[str] | None:
@@ -21,6 +31,22 @@ def public_uri(uri: str) -> str:
     return uri if parts is None else (parts["scheme"] or "") + parts["place"].rstrip("/")
 
 
+def _masked(match: re.Match[str]) -> str:
+    """Hides "user:password" before an "@". Text that could be either a password or not is taken for one."""
+    rest = match["rest"]
+    if _PORT.match(rest) or (re.fullmatch(_HOST, match["first"]) and re.match(r"\d+[?#]", rest)):
+        return match[0]
+    digest = _DIGEST.search(rest)
+    end = rest.rfind("@", 0, digest.start() if digest else None)
+    # With a user already named, as in git@host:team/repo@v1, what follows the colon may be a path.
+    if end < 0 or ("@" in match["first"] and "/" in rest.partition("@")[0]):
+        return match[0]
+    # An "@" in the path, as in host.org/repo@v1, is not the password's if a plain host name comes before it.
+    if up_to_host := _UP_TO_HOST.match(rest):
+        end = min(end, up_to_host.end() - 1)
+    return "***" + rest[end:]
+
+
 def without_passwords(item: Any) -> Any:
     """Plain data in which no URI has a password: a config often names its own tracking server."""
     if isinstance(item, dict):
@@ -28,7 +54,7 @@ def without_passwords(item: Any) -> Any:
     if isinstance(item, list):
         return [without_passwords(child) for child in item]
     if isinstance(item, str) and "://" in item:
-        return _SECRET_QUERY.sub(r"\1***", _PASSWORD.sub("***@", item))
+        return _SECRET_QUERY.sub(r"\1***", _AFTER_SCHEME.sub(_masked, item))
     return item
 
 

@@ -53,6 +53,10 @@ class _Events(osc.Reporter):
         self._step = step
         self._pending: Points = {}
         self._params: dict[str, Any] = {}
+        # The params that were reported on the latest step to have any, and that step.
+        self._new_params: dict[str, Any] = {}
+        self._params_step: int | None = None
+        self._params_unwritten = False
         self._arrays: set[str] = set()
 
     @property
@@ -69,6 +73,7 @@ class _Events(osc.Reporter):
 
     def report_all(self, step: int, values: Mapping[str, Any]) -> None:
         values = osc.Values.of(values)
+        self._step = max(step, self._step or 0)
         for name, value in values.flat().items():
             if isinstance(value, int | float):
                 self._add(name, step, values.time, {"simple_value": float(value)})
@@ -81,8 +86,21 @@ class _Events(osc.Reporter):
                 logging.warning("TensorBoard is not given %r, which is an array. Record a histogram of it.", name)
 
     def report_params(self, params: Mapping[str, Any]) -> None:
-        self._params = merged(self._params, storable(params))
-        self._add("params", self._step or 0, time.time(), _text(_json(self._params)))
+        """Each step's text has only what is new, or the files would grow with the square of the steps."""
+        new, step = storable(params), self._step or 0
+        if step != self._params_step:
+            self._add_params()
+            self._new_params, self._params_step = {}, step
+        self._params, self._new_params = merged(self._params, new), merged(self._new_params, new)
+        self._params_unwritten = True
+
+    def _add_params(self) -> None:
+        if self._params_unwritten:
+            self._params_unwritten = False
+            self._add("params", self._params_step or 0, time.time(), _text(_json(self._new_params)))
+
+    def _repeat_params(self, step: int) -> None:
+        self._new_params, self._params_step, self._params_unwritten = self._params, step, True
 
     def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
         self._add(f"events/{name}", step, time.time(), _text(_json(details or {})))
@@ -92,14 +110,23 @@ class _Events(osc.Reporter):
         self._step = step
         if self._files is not None:
             self._files.rewind(step)
+        if self._params_step is not None and self._params_step > step:
+            self._repeat_params(step)
 
     def idle(self) -> None:
+        self._add_params()
         pending, self._pending = self._pending, {}
         if pending and self._files is not None:
             self._files.write(pending)
 
     def flush(self) -> None:
         self.idle()
+
+    def close(self) -> None:
+        # TensorBoard shows a sample of a tag's texts, but always the last.
+        if self._params_step is not None:
+            self._repeat_params(self._params_step)
+        super().close()
 
 
 def _resumed(folder: Path, held: int | None, resume_from: ResumeFrom) -> int | None:

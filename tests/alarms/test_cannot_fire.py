@@ -10,7 +10,7 @@ import measurements
 import oscilloscope as osc
 from oscilloscope import alarms
 from tests.loops import LOOPS
-from tests.support import Recorded
+from tests.support import Clock, Recorded
 
 
 def errors(caplog):
@@ -96,11 +96,11 @@ def test_nothing_is_said_of_an_alarm_that_can_fire(options, caplog):
 
 
 def test_a_measurement_with_memory_gets_a_few_steps_to_start(caplog):
-    scope = armed(measurements.successive_cosine()).scope
-    for step in (1, 3, 5):
-        scope.record(step, {"grads": np.ones(2)})
+    scope = armed(measurements.process_cpu(clock=Clock()), trigger=osc.every(1)).scope  # No time passes for a rate.
+    for step in range(1, 6):
+        scope.record(step, {})
     [message] = errors(caplog)
-    assert "as of step 5" in message
+    assert "as of step 3" in message
 
 
 def test_a_value_that_goes_away_is_noticed(caplog):

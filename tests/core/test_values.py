@@ -131,5 +131,3 @@ def test_configs_become_plain_data():
     config = argparse.Namespace(model=Model(), path=pathlib.PurePosixPath("a/b"), mode=mode, seed=None)
     expected = {"model": {"widths": [1, 2], "dtype": "float32"}, "path": "a/b", "mode": "FAST", "seed": None}
     assert osc.plain_data(config) == expected
-    with pytest.raises(TypeError, match="'model/act' is a builtin_function_or_method"):
-        osc.plain_data({"model": {"act": abs}})

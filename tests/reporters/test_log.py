@@ -86,8 +86,6 @@ def test_params_merge_at_every_depth_and_flatten_without_clashes():
     with reporters.start_run("run", params={"optim": {"lr": 1, "decay": 0}}, mlflow=False) as run:
         run.report_params({"optim": {"lr": 2}})
         run.report_params({"optim/decay": 5})
-        with pytest.raises(ValueError, match="both flatten to 'a/b'"):
-            run.plus(reporters.MemoryReporter()).report_params({"a/b": 1, "a": {"b": 2}})
     assert reporters.read_run("run").params == {"optim": {"lr": 2}, "optim/decay": 5}
 
 

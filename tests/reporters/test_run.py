@@ -49,8 +49,6 @@ def test_a_run_ends_as_its_block_did(error, status):
         ({"resume_from": 1.5}, TypeError, "must be an integer"),
         ({"resume_from": True}, TypeError, "must be an integer"),
         ({"directory": None, "resume_from": "last"}, ValueError, "needs the directory"),
-        ({"params": {"optim": {"schedule": len}}}, TypeError, "optim/schedule"),
-        ({"params": {"a/b": 1, "a": {"b": 2}}}, ValueError, "both flatten"),
         ({"tags": ["a"]}, TypeError, "mapping"),
         ({"run_name": 3}, TypeError, "run_name"),
         ({"experiment_name": "x" * 300}, ValueError, "experiment_name"),

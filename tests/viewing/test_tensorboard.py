@@ -3,10 +3,13 @@
 import html
 import json
 import math
+import os
 import re
+import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,6 +88,21 @@ def text_of(tag):
     return [(x.step, x.tensor_proto.string_val[0].decode()) for x in as_tensors().Tensors(tag)]
 
 
+def point(tag, step, value):
+    return {"step": step, "summary": {"value": [{"tag": tag, "simple_value": value}]}}
+
+
+def write_events(name, events):
+    """By TensorBoard's own writer."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    Path("tb").mkdir()
+    with open(f"tb/{name}", "wb") as file:
+        for event in [{"file_version": "brain.Event:2"}, *events]:
+            RecordWriter(file).write(Event(wall_time=1, **event).SerializeToString())
+
+
 def test_scalars_keep_their_names_steps_and_times():
     before = time.time()
     with TensorBoardReporter("tb") as board:
@@ -157,6 +175,7 @@ def test_the_late_steps_of_an_alarm_displace_nothing(scalars):
     assert scalars() == {"loss": [(step, 99 if step == 45 else step) for step in [10, 20, *range(25, 48), 50, 60]]}
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_reports_rewinds_and_restarts_matches_a_dictionary(scalars, seed, monkeypatch):
     monkeypatch.setattr("reporters._tensorboard_files._MARK_BYTES", 200)
@@ -181,6 +200,116 @@ def test_any_order_of_reports_rewinds_and_restarts_matches_a_dictionary(scalars,
             board.report(key[1], key[0], expected[key])
     board.close()
     assert scalars() == {tag: sorted((at, x) for (name, at), x in expected.items() if name == tag) for tag in "ab"}
+
+
+@pytest.mark.oldest
+def test_another_writers_points_outlast_our_start_late_points_and_rewinds(scalars):
+    write_events("events.out.tfevents.0000000001.host", [point("theirs", step, step) for step in range(10)])
+    with TensorBoardReporter("tb") as board:
+        for step in (1, 4, 6, 2):
+            board.report(step, "ours", step)
+            board.flush()
+    with TensorBoardReporter("tb", resume_from=4) as board:
+        board.report(5, "ours", 50)
+    assert scalars() == {"theirs": [(step, step) for step in range(10)], "ours": [(1, 1), (2, 2), (4, 4), (5, 50)]}
+
+
+@pytest.mark.oldest
+def test_beside_the_files_of_tf_summary_and_keras():
+    script = """
+import keras, numpy as np, tensorflow as tf
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+model.compile(keras.optimizers.SGD(0.25), "mse")
+model.fit(np.ones((1, 1)), np.zeros((1, 1)), epochs=3, verbose=0, callbacks=[keras.callbacks.TensorBoard("logs")])
+with tf.summary.create_file_writer("logs/train", filename_suffix=".own").as_default():
+    tf.summary.scalar("own", 7, step=2)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"KERAS_BACKEND": "tensorflow"})
+    Path("logs/train").rename("tb")
+    with TensorBoardReporter("tb") as board:
+        board.report(2, "ours", 1)
+        board.rewind(0)
+        board.report(1, "ours", 2)
+    expected = {"epoch_loss": [(0, 1), (1, 0.25), (2, 0.0625)], "own": [(2, 7)], "ours": [(1, 2)]}
+    for read in (by_plugin_accumulator, by_data_server):
+        assert expected.items() <= read().items()
+    assert [event.step for event in accumulated().Tensors("epoch_loss")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("read", [by_accumulator, by_plugin_accumulator])
+def test_a_tag_whose_points_are_all_superseded_is_left_with_none(read):
+    with TensorBoardReporter("tb") as board:
+        board.report(1, "kept", 1)
+        board.report(5, "gone", 1)
+        board.rewind(2)
+    with TensorBoardReporter("tb") as board:
+        assert board.last_step == 1
+    assert read() == {"kept": [(1, 1)], "gone": []}
+
+
+def test_files_that_change_the_past_with_a_start_are_continued(scalars):
+    """Earlier releases wrote them so."""
+    events = [{"session_log": {"status": "START", "msg": "opened"}}, *(point("loss", step, 1) for step in (1, 3, 9))]
+    events += [{"step": 3, "session_log": {"status": "START"}}, point("loss", 3, 1), point("loss", 4, 2)]
+    write_events("events.out.tfevents.0000000001.1.oscilloscope", events)
+    with TensorBoardReporter("tb") as board:
+        assert board.last_step == 4
+        board.rewind(3)
+        board.report(5, "loss", 3)
+    assert scalars() == {"loss": [(1, 1), (3, 1), (5, 3)]}
+
+
+@pytest.mark.parametrize(
+    "also",
+    [
+        lambda board, step: board.report_params({"rate": 1 / step}),
+        lambda board, step: board.report_params({f"rate_{step}": 0.1}),
+        lambda board, step: board.report_event(0, "status", {"at": step}),
+        lambda board, step: board.report(0, "best", step),
+        lambda board, step: board.report(step // 2, "behind", step),
+        lambda board, step: board.rewind(step - 1),
+    ],
+)
+def test_ten_times_the_steps_write_ten_times_the_bytes(also):
+    def size(steps):
+        with TensorBoardReporter(f"tb{steps}") as board:
+            for step in range(1, steps + 1):
+                board.report(step, "loss", 1.0)
+                also(board, step)
+                board.flush()
+        return sum(path.stat().st_size for path in board.logdir.iterdir())
+
+    assert size(200) < 11.5 * size(20)
+
+
+def test_params_are_shown_on_their_steps_and_all_together_at_the_end():
+    with TensorBoardReporter("tb") as board:
+        for step in range(4):
+            board.report(step, "loss", 1.0)
+            board.report_params({f"p{step}": step})
+        board.rewind(2)
+    texts = [(step, json.loads(text.strip("`"))) for step, text in text_of("params")]
+    assert texts == [(0, {"p0": 0}), (1, {"p1": 1}), (2, {"p0": 0, "p1": 1, "p2": 2, "p3": 3})]
+
+
+@pytest.mark.parametrize("damage", ["a huge length", "no event"])
+def test_a_record_with_good_checksums_and_bad_content_ends_its_file(damage):
+    from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
+
+    with TensorBoardReporter("tb") as board:
+        board.report(1, "loss", 1.0)
+    [path] = Path("tb").iterdir()
+    with open(path, "ab") as file:
+        if damage == "no event":
+            RecordWriter(file).write(b"\xff\xff")
+        else:
+            file.write((length := struct.pack("<Q", 2**50)) + struct.pack("<I", masked_crc32c(length)))
+    Path("tb/events.out.tfevents.copy.oscilloscope").touch()
+    with TensorBoardReporter("tb") as board:
+        assert board.last_step == 1
+        board.report(2, "loss", 2.0)
+        board.flush()
+        assert board.dropped == 0
 
 
 def test_a_torn_file_resumes_from_its_last_whole_record(tmp_path):
