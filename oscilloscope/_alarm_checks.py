@@ -90,11 +90,9 @@ class AlarmChecks:
         if status is None or series in status.said or None in status.said:
             return
         status.said.add(series)
-        stops = "stop" in alarm.actions and series is None
         where = "" if series is None else f" on {series!r}"
-        ending = " It will not stop training." if stops else ""
-        logging.error("%s cannot fire%s, as of step %d: %s%s", alarm.label, where, step, why, ending)
-        if stops:
+        logging.error("%s cannot fire%s, as of step %d: %s", alarm.label, where, step, why)
+        if "stop" in alarm.actions and series is None:
             self._reporter.report_event(step, f"cannot_fire/{alarm.measurement}/{alarm.condition.name}", {"why": why})
 
     def summarize(self) -> None:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from oscilloscope._alarm import Action, Condition, define_alarm
-from oscilloscope._checks import as_step
+from oscilloscope._checks import MAX_STEP, as_step
 from oscilloscope._engine import Engine
 from oscilloscope._logging import logging
 from oscilloscope._measurement import Stateful, definition
@@ -201,7 +201,7 @@ class MetricCallback:
                     engine.hold_scalars(step, state)
                 return None
             if engine.turns.loop_id in (threading.get_ident(), None):
-                return self._follow(report, as_step(step), state)
+                return self._follow(report, step if step <= MAX_STEP else as_step(step), state)
         return self._in_turn("record" if report else "measure", functools.partial(self._follow, report), step, state)
 
     def _in_turn(self, name: str, call: Callable[[int, Any], Measured], step: Any, state: Any) -> Measured:
@@ -217,7 +217,7 @@ class MetricCallback:
         """One step of a loop that counts its own."""
         engine, schedule = self._engine, self._schedule
         if state is not None and type(state) is not dict:
-            _as_state(state, "dynamic_state")
+            _as_state(state, "dynamic_state")  # Before a step is begun that would then not end.
         if step != engine.step:
             engine.move_to(step)
         plan = schedule.plan(step)
@@ -226,7 +226,7 @@ class MetricCallback:
         if plan is None:
             engine.turns.in_step = False
             return None
-        return self._run(plan, state, report)
+        return self._run(plan, state, report) if state is None else engine.run(plan, state, report=report)
 
     def _force(self, report: bool, entries: list[Entry], step: int, state: Any) -> Measured:
         if report and not self._engine.driven:
@@ -262,8 +262,7 @@ class MetricCallback:
         engine = self._engine
         if state is None and plan is not None and engine.last_state is not None and plan.step == engine.step:
             state = engine.last_state()
-        if type(state) is not dict:
-            state = _as_state(state, "dynamic_state")
+        state = _as_state(state, "dynamic_state")
         return None if plan is None else engine.run(plan, state, report=report)
 
 

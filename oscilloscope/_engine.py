@@ -176,7 +176,8 @@ class Engine:
             if self._remote is not None:
                 self._remote.drain()
             values = self._run_now(plan, dynamic_state, computed, report)
-            self._raise_remote_error()
+            if self._remote_error is not None:
+                self._raise_remote_error()
             return values
         finally:
             if turns.open_plan is plan:

@@ -8,6 +8,7 @@ import re
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -50,26 +51,26 @@ def by_plugin_accumulator():
 
 def by_data_server():
     """What the `tensorboard` command uses by default. It serves on localhost, and loads in the background."""
+    import grpc
+    import tensorboard_data_server
     from tensorboard import context
-    from tensorboard.data import server_ingester
-    from tensorboard.util import grpc_util
+    from tensorboard.data import grpc_provider
 
-    binary = server_ingester.get_server_binary()
-    ingester = server_ingester.SubprocessServerDataIngester(
-        binary, "tb", reload_interval=0, channel_creds_type=grpc_util.ChannelCredsType.LOCAL
-    )
-    ingester.start()
-    try:
-        for _ in range(300):
-            found = ingester.data_provider.read_scalars(
-                context.RequestContext(), experiment_id="", plugin_name="scalars", downsample=10_000
-            )
-            if found:
-                return {tag: [(x.step, x.value) for x in points] for tag, points in found["."].items()}
-            time.sleep(0.1)
-        raise TimeoutError("The data server loaded nothing.")
-    finally:
-        ingester._stdin_handle.close()
+    # TensorBoard's own launcher needs pkg_resources in older releases, which setuptools no longer has.
+    port_file = Path(tempfile.mkdtemp(dir="."), "port")
+    options = ["--logdir=tb", "--reload=once", "--host=localhost", "--port=0", f"--port-file={port_file}"]
+    command = [tensorboard_data_server.server_binary(), *options, "--die-after-stdin"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE):
+        for _ in range(600):
+            if port_file.exists() and (port := port_file.read_text()).endswith("\n"):
+                with grpc.insecure_channel(address := f"localhost:{int(port)}") as channel:
+                    found = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel)).read_scalars(
+                        context.RequestContext(), experiment_id="", plugin_name="scalars", downsample=10_000
+                    )
+                if found:
+                    return {tag: [(x.step, x.value) for x in points] for tag, points in found["."].items()}
+            time.sleep(0.05)
+    raise TimeoutError("The data server loaded nothing.")
 
 
 @pytest.fixture(autouse=True)
