@@ -25,6 +25,7 @@ class Turns:
     Attributes:
         in_step: Whether a step has begun and has not been reached.
         open_plan: The latest plan, until it has run.
+        graph_caller: The thread that is inside a loop compiled whole, which goes on between its calls to the host.
         waiting: The calls that the loop is to make after its next step.
 
     Args:
@@ -37,6 +38,7 @@ class Turns:
         self.open_plan: object = None
         self.waiting: collections.deque[Callable[[], None]] = collections.deque()
         self.loop_id: int | None = None
+        self.graph_caller: int | None = None
         self._depth = 0
         self.failures = Failures()
         self._loop: threading.Thread | None = None
@@ -117,6 +119,8 @@ class Turns:
         if self._depth > 1:  # This thread has the turn already.
             return True
         self._wake()
+        if self.graph_caller is not None and threading.get_ident() not in (self.graph_caller, self.loop_id):
+            return False
         return not (self.in_step or self.open_plan is not None) or not self.loop_is_elsewhere()
 
     @contextlib.contextmanager

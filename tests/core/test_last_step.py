@@ -35,6 +35,20 @@ def test_the_starter_set_records_what_is_left_of_the_last_step(loop, caplog):
     assert "not recorded in full" not in caplog.text
 
 
+@pytest.mark.slow
+def test_a_donating_step_has_its_last_loss_if_it_keeps_it():
+    import jax.numpy as jnp
+
+    from oscilloscope.adapters.jax import instrument
+
+    recorded = starter()
+    step, n = instrument(lambda n: (n + 1, {"loss": 2 * n}), recorded.scope, donate=True, keep=["loss"]), jnp.zeros(())
+    for _ in range(7):
+        n, _ = step(n)
+    recorded.scope.finish()
+    assert recorded.series("loss") == {1: 0, 7: 12}
+
+
 def test_finish_may_bring_more_of_the_state():
     recorded = starter()
     for step in (1, 2):

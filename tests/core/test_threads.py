@@ -123,30 +123,50 @@ def test_changes_from_another_thread_neither_disturb_the_loop_nor_get_lost():
     assert list(scope.measurements) == ["rare"]
 
 
-@pytest.mark.slow
-def test_another_threads_calls_see_whole_steps_of_a_donating_loop():
-    import jax.numpy as jnp
+# Without an adapter there is no state to read between steps.
+@pytest.mark.parametrize("loop", loops.LOOPS[1:])
+def test_another_threads_calls_see_whole_steps(loop):
+    def relative_weight(state):
+        if "params" not in state:  # The loop has returned, and TensorFlow's variables went with it.
+            return {}
+        [weights] = osc.arrays.leaves(state["params"]).values()
+        return osc.arrays.to_numpy(weights).item() / loops.weight(state["step"])
 
-    from oscilloscope.adapters.jax import instrument
-
-    recorded = Recorded()
-    scope = recorded.scope
-    recorded.add("ahead", osc.never(), lambda state: float(state["params"]) - state["step"])
-    step, count = instrument(lambda n: (n + 1, {"params": n + 1}), scope, donate=True), jnp.zeros(())
-    count = step(count)
+    recorded, began, called, ended = Recorded(), threading.Event(), threading.Event(), threading.Event()
+    recorded.add("weight", osc.never(), relative_weight)
+    recorded.add("meet", osc.at(1), lambda state: began.set() or called.wait(60))
 
     def call():
-        seen = [scope.record(measurement_list=["ahead"])["ahead"] for _ in range(200)]
-        scope.rewind(10**9)
-        return seen
+        began.wait(60)
+        called.set()
+        recorded.scope.record(measurement_list=["weight"])
+        while not ended.wait(0.001):
+            recorded.scope.record(measurement_list=["weight"])
 
     with switching_often(), ThreadPoolExecutor(1) as pool:
         calls = pool.submit(call)
-        while not calls.done():
-            count = step(count)
-    step(count)
-    assert calls.result() == [0] * 200
-    assert scope.last_step > 10**9
+        try:
+            loop(recorded.scope, 200)
+        finally:
+            ended.set()
+    calls.result()
+    weights = [point["value"] for point in recorded.store["weight"]]
+    assert weights == pytest.approx([1] * len(weights), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_another_threads_rewind_sets_back_the_count_of_an_instrumented_step():
+    from oscilloscope.adapters.jax import instrument
+
+    scope = osc.MetricCallback()
+    step = instrument(lambda n: (n + 1, {}), scope, start_step=10**9)
+    with switching_often(), ThreadPoolExecutor(1) as pool:
+        for back_to in range(9 * 10**8, 0, -(10**7)):
+            rewound = pool.submit(scope.rewind, back_to)
+            while not rewound.done():
+                step(0)
+            step(0)
+            assert back_to < scope.last_step < back_to + 10**7
 
 
 def test_a_loop_on_a_pools_thread_is_finished_from_another():

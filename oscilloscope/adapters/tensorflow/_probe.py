@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
@@ -48,11 +49,13 @@ class Probe:
 
     def __enter__(self) -> Self:
         self._error = None
+        self._engine.turns.graph_caller = threading.get_ident()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._engine.turns.graph_caller = None
         original, self._error = self._error, None
         if original is not None and error is not None:
             raise original from None
