@@ -133,10 +133,10 @@ def test_several_steps_an_execution():
 
 @pytest.mark.parametrize(("per_execution", "options"), [(1, {"epochs": 2}), (4, {"steps_per_epoch": 8})])
 def test_data_that_runs_out(per_execution, options):
-    scope = watch(osc.epoch_end(), ["params", "learning_rate"])
+    scope = watch(osc.epoch_end(), ["params"])
     fit(network(steps_per_execution=per_execution), scope, of_unknown_length(batches(4)), None, **options)
     steps = [6, 12] if per_execution == 1 else [6]
-    assert_recorded(scope, train(batches(4) * 2), steps, ["params", "learning_rate"])
+    assert_recorded(scope, train(batches(4) * 2), steps, ["params"])
 
 
 def test_steps_go_on_in_a_second_fit_and_with_a_reloaded_model():

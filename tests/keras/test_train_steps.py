@@ -14,6 +14,7 @@ from tests.keras.support import (
     assert_unavailable,
     fit,
     network,
+    of_unknown_length,
     only_jax,
     only_tensorflow,
     watch,
@@ -50,6 +51,17 @@ def test_an_update_that_began_unwatched_is_skipped_with_a_warning(caplog):
     assert_recorded(scope, expected, [3], ["loss", "grads"])
     assert_recorded(scope, expected, [2, 3], ["params"])
     assert "began before this fit" in caplog.text
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("batch_size", [5, 6])
+def test_accumulation_over_data_of_unknown_length(batch_size):
+    # Before Keras 3.16, TensorFlow's optimizer takes the end of the data for a batch, which shifts its updates.
+    fit(network(optimizer=accumulating()), scope := watch(), of_unknown_length(batches(batch_size)), None, epochs=2)
+    values = scope.reporter.values
+    assert max(values["grads"]) >= 4
+    for step, grads in values["grads"].items():
+        assert_close(values["updates"][step], {path: -RATE * grad for path, grad in grads.items()}, 1e-3)
 
 
 def test_accumulation_with_several_steps_an_execution():

@@ -48,8 +48,12 @@ def test_updates_are_there_when_only_some_measurements_read_them(per_execution):
 def test_data_of_unknown_length_with_a_schedule():
     schedule = keras.optimizers.schedules.ExponentialDecay(RATE, 1, 0.5)
     scope = watch(osc.every(2) | osc.epoch_end())
-    fit(network(optimizer=keras.optimizers.SGD(schedule)), scope, of_unknown_length(batches(5)), None, epochs=2)
-    expected = train(batches(5) * 2, rate=lambda step: RATE * 0.5 ** (step - 1))
+    model, plain = (network(optimizer=keras.optimizers.SGD(schedule)) for _ in range(2))
+    fit(model, scope, of_unknown_length(batches(5)), None, epochs=2)
+    fit(plain, None, of_unknown_length(batches(5)), None)
+    # Before Keras 3.16, TensorFlow's optimizer also counts the attempt that finds the end of the data.
+    extra = int(plain.optimizer.iterations.numpy()) - 5
+    expected = train(batches(5) * 2, rate=lambda step: RATE * 0.5 ** (step - 1 + extra * (step > 5)))
     assert_recorded(scope, expected, [2, 4, 5, 6, 8, 10, 10])
 
 

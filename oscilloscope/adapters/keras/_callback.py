@@ -178,9 +178,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _mark(self, fit: Fit) -> None:
         model, window = self.model, fit.runner.window
-        _PHASES[model] = window.open.size
         if window.size > 1 or self._marks.wanted:
-            window.taken = _internals.applications(model)
+            window.follow(_internals.applications(model))
+        _PHASES[model] = window.open.size
         if self._marks.wanted:
             self._marks.add(Mark(window.taken // (_internals.optimizer_factor(model) or 1), fit.step, window.open.size))
 

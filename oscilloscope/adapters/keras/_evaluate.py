@@ -52,7 +52,10 @@ def evaluate(
             results, fault = cache.setdefault("test_step", _CheckedTestStep(model)).evaluate(run)
         if fault is not None:
             warn(fault)
-        return {name: value for name, value in results.items() if fault is None or name != "loss"}
+            del results["loss"]
+        # Keras 3.10 leaves the compiled metrics in a dict of their own, if the step does.
+        compiled = results.pop("compile_metrics", {})
+        return {**results, **compiled}
 
     return measure
 

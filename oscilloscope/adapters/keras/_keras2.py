@@ -47,21 +47,18 @@ class Keras2Runner(Uncaptured):
         batches = _internals.keras2_batches(model) if self._several else 0
         applied = _internals.applications(model) if capture else 0
         weights = self.params(True) if capture is Capture.ALL and not self._several else {}
-
-        def add(count: int) -> None:
-            last = self._batch(applied, weights) if capture else Batch()
-            for _ in range(count):
-                self.window.add(last, bool(capture))
-
         try:
             self.logs = self.function(*args)
         except self.out_of_data:
             if self._several:
                 self.logs = model.get_metrics_result()
-                add(_internals.keras2_batches(model) - batches)
+                self.window.pass_over(_internals.keras2_batches(model) - batches)
             raise
         # A train function of the model's own may not count its batches.
-        add((_internals.keras2_batches(model) - batches or self.per_execution) if self._several else 1)
+        count = (_internals.keras2_batches(model) - batches or self.per_execution) if self._several else 1
+        last = self._batch(applied, weights) if capture else Batch()
+        for _ in range(count):
+            self.window.add(last, bool(capture))
         return self.logs
 
     def _batch(self, applied_before: int, weights_before: dict[str, Any]) -> Batch:

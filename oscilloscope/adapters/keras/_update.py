@@ -14,7 +14,10 @@ from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, 
 from oscilloscope.arrays._kinds import is_a
 
 KEYS = ("loss", "grads", "updates", "learning_rate", "batch")
-NOT_CAPTURED = "that update was not captured, because it began before this fit or was not known to be the last."
+NOT_CAPTURED = (
+    "that update was not captured, because it began before this fit, spans the end of the data, or was not known to "
+    "be the last."
+)
 _WRONG_FACTOR = (
     "the model's train_step did not {} exactly once on this batch. If it accumulates gradients, give its factor "
     "as KerasCallback(scope, accumulation_steps=...)."
@@ -36,15 +39,21 @@ class Update:
     Attributes:
         size: How many it has had, which is more than `batches` holds if some were missed.
         total: The sum of their gradients, if the optimizer accumulates.
+        is_aligned: False if the optimizer may hold gradients from before its first batch.
     """
 
     size: int = 0
     batches: list[Batch] = dataclasses.field(default_factory=list)
     total: Mapping[str, Any] | None = None
+    is_aligned: bool = True
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_aligned and 0 < self.size == len(self.batches)
 
     @property
     def is_captured(self) -> bool:
-        return 0 < self.size == len(self.batches) and all(batch.seen for batch in self.batches)
+        return self.is_whole and all(batch.seen for batch in self.batches)
 
     def entries(self, why: Mapping[str, str], is_summed: Callable[[], bool]) -> dict[str, Any]:
         """The state entries. `why` gives the reason for a key that the backend cannot supply."""
@@ -63,7 +72,7 @@ class Update:
                 "learning_rate": lazy(self._learning_rate) if "learning_rate" in seen else no_grads,
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
             }
-        if 0 < self.size == len(batches) and all(batch.data for batch in batches):
+        if self.is_whole and all(batch.data for batch in batches):
             found["batch"] = lazy(lambda: joined_batch([part for batch in batches for part in batch.data]))
         return found
 
@@ -138,6 +147,12 @@ class Window:
                 self.open = Update()
             else:
                 self._withheld = Update()
+
+    def follow(self, taken: int) -> None:
+        """Takes the optimizer's count of batches. Before Keras 3.16, TensorFlow adds one when the data runs out."""
+        self.taken = taken
+        if self.averages and taken % self.size != self.open.size:
+            self.open = Update(taken % self.size, is_aligned=False)
 
     def pass_over(self, count: int) -> None:
         """Counts batches of which nothing was seen."""
