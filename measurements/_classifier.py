@@ -84,7 +84,8 @@ def measure_batch_loss(state: osc.State) -> Any:
         return state["batch_train_loss"]
     if "loss" in state or "loss_fun" not in state:
         return state["loss"]
-    return state["loss_fun"](_params(state), state["batch"])
+    with arrays.transfers_allowed():
+        return state["loss_fun"](_params(state), state["batch"])
 
 
 @compiled

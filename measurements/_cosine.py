@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import oscilloscope as osc
 from measurements._define import check_key
-from measurements._formulas import added, check_shapes, l2
+from measurements._formulas import added, check_shapes, length_and_unit
 from measurements._layers import Layers, Paths
 from oscilloscope import logging
 from oscilloscope.arrays import Ops
@@ -13,9 +13,13 @@ from oscilloscope.arrays import Ops
 
 def _cosine(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
     check_shapes(xs, ys, "the previous step")
-    pairs = [ops.stored(x, y) for x, y in zip(xs, ys, strict=True)]
-    products = ops.floats([ops.real(ops.sum(x * ops.conj(y))) for x, y in pairs])
-    return added(products) / l2(ops, [x for x, _ in pairs]) / l2(ops, [y for _, y in pairs])
+    pairs: list[Any] = [ops.stored(x, y) for x, y in zip(xs, ys, strict=True)]
+    # One type for all, since the units suit the widest.
+    pairs = list(zip(ops.floats([x for x, _ in pairs]), ops.floats([y for _, y in pairs]), strict=True))
+    (x_length, x_unit), (y_length, y_unit) = (length_and_unit(ops, list(side)) for side in zip(*pairs, strict=True))
+    scaled = [(x / ops.asarray(x_unit, x.dtype), y / ops.asarray(y_unit, y.dtype)) for x, y in pairs]
+    products = ops.floats([ops.real(ops.sum(x * ops.conj(y))) for x, y in scaled])
+    return added(products) / x_length / y_length
 
 
 class _Memory(NamedTuple):

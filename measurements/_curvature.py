@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, dot
+from measurements._formulas import added, dot, l2, unit_for
 from measurements._layers import Layers, Paths
 from measurements._objective import Objective, of_objective
 
@@ -26,7 +26,7 @@ def _lanczos(objective: Objective, start: list[Any], keep: list[Any] | None, ite
         rest = [x - beta * p for x, p in zip(restricted(objective.hessian_times(vector)), previous, strict=True)]
         alpha = dot(ops, rest, vector)
         rest = [x - alpha * v for x, v in zip(rest, vector, strict=True)]
-        beta = ops.sqrt(dot(ops, rest, rest))
+        beta = l2(ops, rest)
         # When the space is used up, stay put: a zero vector would add a false eigenvalue of zero.
         following = [ops.where(beta > 0, x / beta, v) for x, v in zip(rest, vector, strict=True)]
         here = slots == index
@@ -40,8 +40,9 @@ def _lanczos(objective: Objective, start: list[Any], keep: list[Any] | None, ite
 
     below, diagonal, above = (ops.asarray(np.eye(iterations, k=k), dtype) for k in (-1, 0, 1))
     matrix = diagonal * alphas + below * betas + above * betas[:, None]
-    finite = ops.isfinite(ops.sum(matrix))  # TensorFlow's solver raises on NaN.
-    return ops.where(finite, ops.max(ops.eigvalsh(ops.where(finite, matrix, 0.0))), math.nan)
+    peak = ops.max(ops.abs(matrix))
+    finite, unit = ops.isfinite(peak), unit_for(ops, peak)  # TensorFlow's solver raises on NaN.
+    return ops.where(finite, ops.max(ops.eigvalsh(ops.where(finite, matrix / unit, 0.0))) * unit, math.nan)
 
 
 def _sharpness(objective: Objective, layers: Layers, iterations: int, seed: int) -> Any:
@@ -84,14 +85,15 @@ def sharpness(
 
 def _trace(objective: Objective, layers: Layers, probes: int, seed: int) -> Any:
     ops = objective.ops
+    unit = 2.0 ** probes.bit_length()  # Keeps the sum from overflowing where the mean would not, and is exact.
 
     def probe(index: Any, totals: list[Any]) -> list[Any]:
         signs = [x / ops.abs(x) for x in objective.noise(seed, index)]
         products = objective.hessian_times(signs)
-        return [total + ops.sum(z * x) for total, z, x in zip(totals, signs, products, strict=True)]
+        return [total + ops.sum(z * x) / unit for total, z, x in zip(totals, signs, products, strict=True)]
 
     totals = ops.loop(probes, probe, [ops.asarray(0.0, x.dtype) for x in objective.zero])
-    return objective.report(layers, lambda parts: added(parts) / probes, totals)
+    return objective.report(layers, lambda parts: added(parts) / (probes / unit), totals)
 
 
 def hessian_trace(

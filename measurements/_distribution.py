@@ -7,7 +7,7 @@ import numpy as np
 
 import oscilloscope as osc
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, as_type, entries, largest, size
+from measurements._formulas import added, as_type, entries, largest, size, unit_for
 from measurements._layers import Paths, reduction
 from oscilloscope.arrays import Ops
 
@@ -22,10 +22,13 @@ def _moments(ops: Ops, values: list[Any], masks: list[Any] | None, zeros: Any, c
         stored = largest(ops, kept(xs, -math.inf))
         return ops.where(zeros > 0, ops.maximum(stored, 0.0), stored)
 
-    mean = added(map(ops.sum, kept(values, 0.0))) / count
+    low, high = 0.0 - top([-x for x in values]), top(values)
+    unit = unit_for(ops, ops.maximum(ops.abs(low), ops.abs(high)))
+    scaled = [x / unit for x in values]
+    mean = added(map(ops.sum, kept(scaled, 0.0))) / count
     # Two passes: the mean square less the squared mean would lose every digit of a small spread about a large mean.
-    squares = added(ops.sum(x * x) for x in kept([x - mean for x in values], 0.0)) + zeros * mean * mean
-    return {"mean": mean, "std": ops.sqrt(squares / count), "min": 0.0 - top([-x for x in values]), "max": top(values)}
+    squares = added(ops.sum(x * x) for x in kept([x - mean for x in scaled], 0.0)) + zeros * mean * mean
+    return {"mean": mean * unit, "std": ops.sqrt(squares / count) * unit, "min": low, "max": high}
 
 
 def _summary(ops: Ops, xs: list[Any]) -> dict[str, Any]:
@@ -55,7 +58,10 @@ def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:
 
     # Working in halves keeps a range as wide as the float type from overflowing. The floor on the width keeps the
     # edges distinct when the values are all alike.
-    floor = ops.maximum(ops.abs(low) * 2.0 ** (-22 if "32" in dtype.name else -51), 1e-30)
+    precision, smallest = (2.0**-22, 2.0**-126) if "32" in dtype.name else (2.0**-51, 2.0**-1022)
+    floor = ops.where(
+        (low == 0) & (high == 0), ops.asarray(1e-30, dtype), ops.maximum(ops.abs(low) * precision, smallest)
+    )
     half_width = ops.maximum((high / 2 - low / 2) / bins, floor)
 
     def edge(index: Any) -> Any:

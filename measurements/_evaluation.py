@@ -1,15 +1,18 @@
 """Averages over a data set."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import oscilloscope as osc
 from measurements._batches import example_count
 from measurements._define import Measurement, check_count, check_key, fused
-from measurements._formulas import as_type, average_in
+from measurements._formulas import as_type, average_in, unit_for
+from measurements._layers import as_numbers, is_masked
 from oscilloscope import arrays
 from oscilloscope.arrays import Ops
 
@@ -35,29 +38,43 @@ def batches_of(dataset: Any, params: Any, limit: int | None = None) -> Iterator[
     return itertools.islice(dataset, limit)
 
 
-def _numbers(result: Any) -> Any:
+class _Batch(NamedTuple):
+    """One value of one batch, and its share of all that was seen so far."""
+
+    values: Any
+    share: Any
+
+
+def _weighed(result: Any, totals: dict[Any, float], weigh: Callable[[Any], float], keys: tuple[Any, ...] = ()) -> Any:
+    """The result with a `_Batch` for each value. Masks may give each key its own weights, which add up in `totals`."""
     if isinstance(result, Mapping):
-        return {key: _numbers(child) for key, child in result.items()}
-    if isinstance(result, int | float):
-        return np.float64(result)
-    if arrays.is_numeric(result):
-        return result
-    raise TypeError(f"The function gave a {type(result).__name__}; expected a number, an array or a mapping of these.")
+        return {key: _weighed(child, totals, weigh, (*keys, key)) for key, child in result.items()}
+    values = None if isinstance(result, list | tuple) else as_numbers(result)
+    if values is None:
+        raise TypeError(
+            f"The function gave a {type(result).__name__}; expected a number, an array or a mapping of these."
+        )
+    weight = weigh(values)
+    total = totals[keys] = totals.get(keys, 0.0) + weight
+    return _Batch(values.compressed() if is_masked(values) else values, np.float64(weight and weight / total))
 
 
-def _add_batch(ops: Ops, running: Any, result: Any, weight: Any) -> Any:
+def _add_batch(ops: Ops, running: Any, result: Any) -> Any:
     if isinstance(result, dict):
         if running is not None and running.keys() != result.keys():
             raise ValueError(
                 f"The function gave the keys {list(running)} for one batch and {list(result)} for another."
             )
-        return {key: _add_batch(ops, running and running[key], x, weight) for key, x in result.items()}
-    [x] = ops.floats([result])
-    x = ops.sum(x) / as_type(ops, ops.size(x), x)
+        return {key: _add_batch(ops, running and running[key], x) for key, x in result.items()}
+    [x] = ops.floats([result.values])
+    unit = ops.asarray(unit_for(ops, ops.max(ops.abs(x))), x.dtype)
+    x = ops.sum(x / unit) / as_type(ops, ops.size(x), x) * unit
     if running is None:
         return x, ops.zeros_like(x)
     mean, lost, x = ops.floats([*running, x])
-    return average_in(ops, mean, lost, x, ops.asarray(weight, x.dtype))
+    # A batch that is all masked has a mean of NaN and no weight.
+    x, mean = ops.where(result.share == 0, mean, x), ops.where(result.share == 1, x, mean)
+    return average_in(ops, mean, lost, x, ops.asarray(result.share, x.dtype))
 
 
 _accumulate = fused(_add_batch)
@@ -67,16 +84,33 @@ def _means(running: Any) -> Any:
     return {key: _means(x) for key, x in running.items()} if isinstance(running, dict) else running[0]
 
 
+def _weight(batch: Any, count: float, counts_rows: bool, values: Any) -> float:
+    if is_masked(values) and (values.ndim or not values.count()):
+        return float(values.count()) if counts_rows or not values.count() else count
+    if counts_rows and any(is_masked(x) and x.count() < x.size for x in arrays.leaves(batch).values()):
+        raise ValueError(
+            "The batch has masked entries, so its rows may not be its weight. Tell `evaluate` the weight with "
+            "`size=`, or let the function return a masked array with a value for each entry."
+        )
+    return count
+
+
 def average(
-    function: Callable[[Any, Any], Any], params: Any, batches: Iterable[Any], size: Callable[[Any], int]
+    function: Callable[[Any, Any], Any], params: Any, batches: Iterable[Any], size: Callable[[Any], Any]
 ) -> Any:
     """The mean of `function(params, batch)`, weighted by `size(batch)`. It is accumulated on the device."""
-    running, examples = None, 0
+    running = None
+    totals: dict[Any, float] = {}
     for batch in batches:
-        if count := int(size(batch)):
-            examples += count
-            running = _accumulate(running, _numbers(function(params, batch)), np.float64(count / examples))
-    if not examples:
+        with arrays.transfers_allowed():
+            count = arrays.to_numpy(size(batch))
+        if count.size != 1 or count.dtype.kind not in "fiub" or not 0 <= count.item() < math.inf:
+            raise ValueError(f"`size` must give one finite number, 0 or more, for a batch. It gave {count!r}.")
+        if count.item():
+            weigh = functools.partial(_weight, batch, float(count.item()), size is rows)
+            with arrays.transfers_allowed():  # The data set is often on the host.
+                running = _accumulate(running, _weighed(function(params, batch), totals, weigh))
+    if running is None:
         raise ValueError(
             "The data set gave no examples. An iterator or generator is used up after one pass: give a list, a "
             "tf.data.Dataset, or a function that returns a new iterator."
@@ -89,7 +123,7 @@ def evaluate(
     dataset: Any,
     *,
     params: str = "params",
-    size: Callable[[Any], int] = rows,
+    size: Callable[[Any], Any] = rows,
     max_batches: int | None = None,
     jit: bool = False,
 ) -> Measurement:
@@ -103,7 +137,8 @@ def evaluate(
         function: Gives a batch's mean, one value for each example, or a mapping of these. Or the entry that holds it.
         dataset: A list of batches, a `tf.data.Dataset`, a function that returns an iterator, or the entry with one.
         params: The state entry that is passed to the function.
-        size: Counts the examples of a batch; by default, the first axis of its arrays.
+        size: Gives a batch's weight nᵦ, such as its number of real tokens. By default it is the first axis of the
+            batch's arrays, or the number of unmasked values if the function gives a masked array.
         max_batches: Stops after this many batches.
         jit: Whether to compile the function, which must then be pure array code.
     """

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from oscilloscope.arrays import Ops
 
 
@@ -38,9 +40,32 @@ def dot(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
     return added(ops.each(lambda x, y: ops.sum(x * y), xs, ys))
 
 
-def l2(ops: Ops, xs: list[Any]) -> Any:
+def unit_for(ops: Ops, magnitude: Any) -> Any:
+    """A power of two to divide numbers of this magnitude by, so that their squares neither overflow nor vanish.
+
+    It is 1 for ordinary magnitudes. Dividing by a power of two is exact, so it changes no digit of a result.
+    """
+    stretch = 8 if "64" in magnitude.dtype.name else 1  # The exponents of float64 reach eight times as far.
+    large, small, one = (np.asarray(2.0 ** (power * stretch), magnitude.dtype.name) for power in (82, -82, 0))
+    is_large, is_small = magnitude > 2.0 ** (44 * stretch), magnitude < 2.0 ** (-38 * stretch)
+    return ops.where(is_large, large, ops.where(is_small, small, one))
+
+
+def length_and_unit(ops: Ops, xs: list[Any]) -> tuple[Any, Any]:
+    """The L2 norm as two factors, which are finite whenever the entries are. An ordinary norm takes one pass."""
     values = entries(ops, xs)
-    return ops.sqrt(dot(ops, values, values))
+    length = ops.sqrt(dot(ops, values, values))
+    unit = unit_for(ops, length)
+
+    def rescaled() -> Any:
+        return ops.sqrt(added(ops.sum(x * x) for x in (value / unit for value in values)))
+
+    return ops.cond(unit == 1, lambda: length, rescaled), unit
+
+
+def l2(ops: Ops, xs: list[Any]) -> Any:
+    length, unit = length_and_unit(ops, xs)
+    return length * unit
 
 
 def check_shapes(xs: list[Any], ys: list[Any], other: str) -> None:
@@ -58,7 +83,9 @@ def average_in(ops: Ops, mean: Any, lost: Any, x: Any, weight: Any) -> tuple[Any
 
     `lost` carries what rounding has dropped, as in Kahan's sum. A long mean would otherwise drift in float32.
     """
-    # Once the mean is infinite, x - mean would turn it into NaN.
-    term = ops.where(ops.isfinite(mean), (x - mean) * weight + lost, x)
+    gap = x - mean  # It may overflow, though both are finite.
+    move = ops.where(ops.isfinite(gap), gap * weight, x * weight - mean * weight)
+    # Once the mean is infinite, moving it would turn it into NaN.
+    term = ops.where(ops.isfinite(mean), move + lost, x)
     after = mean + term
     return after, ops.where(ops.isfinite(after), term - (after - mean), 0.0)

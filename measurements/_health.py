@@ -4,7 +4,7 @@ from typing import Any
 
 import oscilloscope as osc
 from measurements._define import Measurement, check_choice, check_key, compiled
-from measurements._formulas import added, as_type, entries, l2, largest, size
+from measurements._formulas import added, as_type, entries, l2, largest, length_and_unit, size
 from measurements._layers import Layers, Paths, counterparts, numeric_leaves, reduction
 from oscilloscope.arrays import Ops, ops_for
 
@@ -29,8 +29,8 @@ def _max(ops: Ops, xs: list[Any]) -> Any:
 
 
 def _rms(ops: Ops, xs: list[Any]) -> Any:
-    length = l2(ops, xs)
-    return length / ops.sqrt(as_type(ops, size(ops, xs), length))
+    length, unit = length_and_unit(ops, xs)
+    return length / ops.sqrt(as_type(ops, size(ops, xs), length)) * unit
 
 
 _NORMS = {"l2": l2, "l1": _l1, "max": _max, "rms": _rms}
@@ -93,7 +93,7 @@ def param_count(key: str = "params", per_layer: bool = False, *, paths: Paths = 
 
     @compiled
     def measure(state: osc.State) -> Any:
-        found = layers.select(state[key], key)
+        found = layers.without_masked(layers.select(state[key], key))
         ops = ops_for(found)
         return layers.apply(lambda xs: size(ops, xs), found)
 
@@ -101,8 +101,10 @@ def param_count(key: str = "params", per_layer: bool = False, *, paths: Paths = 
 
 
 def _ratio(ops: Ops, updates: list[Any], params: list[Any]) -> Any:
-    moved, length = ops.floats([l2(ops, updates), l2(ops, params)])
-    return moved / length
+    moved, moved_unit, length, unit = ops.floats([*length_and_unit(ops, updates), *length_and_unit(ops, params)])
+    # By way of a root, since the ratio of the units may itself be out of range.
+    root = ops.sqrt(moved_unit) / ops.sqrt(unit)
+    return moved / length * root * root
 
 
 def update_ratio(
@@ -122,6 +124,7 @@ def update_ratio(
     @compiled
     def measure(state: osc.State) -> Any:
         found = layers.select(state[updates], updates)
-        return ratio(found, counterparts(found, numeric_leaves(state[params]), repr(updates), repr(params)))
+        weights = counterparts(found, numeric_leaves(state[params]), repr(updates), repr(params))
+        return ratio(layers.without_masked(found), layers.without_masked(weights))
 
     return measure

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+import oscilloscope as osc
+from measurements._copies import CopyCheck
 from measurements._define import Measurement, Prepare, check_key, compiled, fused
 from oscilloscope import arrays
 
@@ -32,13 +34,32 @@ def shown(paths: Iterable[str]) -> str:
 
 
 def numeric_leaves(tree: Any) -> dict[str, Any]:
-    """The arrays of numbers in a tree, by path. A lone Python number, such as a loss, counts as one."""
-    if isinstance(tree, int | float):
-        return {"": np.float64(tree)}
+    """The arrays of numbers in a tree, by path."""
     found = arrays.leaves(tree, strict=True)
     if all(map(arrays.is_numeric, {x.dtype: x for x in found.values()}.values())):
         return found
     return {path: x for path, x in found.items() if arrays.is_numeric(x)}
+
+
+def as_numbers(result: Any) -> Any:
+    """A number, a list of numbers or any library's array as one array of numbers; else None."""
+    if arrays.is_numeric(result):
+        return result
+    if isinstance(result, int | float):
+        return np.float64(result)
+    if isinstance(result, list | tuple):
+        items = [as_numbers(item) for item in result]
+        if any(item is None for item in items):
+            return None
+        if any(map(is_masked, items)):
+            return np.ma.stack(items).astype(np.float64)
+        return np.array([arrays.to_numpy(item) for item in items], np.float64)
+    return numeric_leaves(result).get("")
+
+
+def is_masked(x: Any) -> bool:
+    """Whether `x` is a NumPy masked array, even one with no entry masked."""
+    return isinstance(x, np.ndarray) and hasattr(x, "mask")
 
 
 def counterparts(paths: Iterable[str], found: Mapping[str, Any], ours: str, theirs: str) -> dict[str, Any]:
@@ -58,6 +79,7 @@ class Layers:
         self.per_layer = per_layer
         self._paths = paths
         self._accepts = None if paths is None else _predicate(paths)
+        self.refuse_copies = CopyCheck()
 
     def select(self, tree: Any, key: str) -> dict[str, Any]:
         """The chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
@@ -67,11 +89,19 @@ class Layers:
                 f"{key!r} holds no arrays of numbers: it is a {type(tree).__name__}. "
                 "Give a tree of arrays, such as a model's list of variables."
             )
+        self.refuse_copies(found, key)
         if self._accepts is None:
             return found
         if chosen := {path: x for path, x in found.items() if self._accepts(path)}:
             return chosen
         raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {shown(found)}.")
+
+    def without_masked(self, found: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out the masked entries. If none would be left for a value, they stay, and so count as NaN."""
+        left = {path: x.compressed() for path, x in found.items() if is_masked(x)}
+        if self.per_layer or (len(left) == len(found) and not any(x.size for x in left.values())):
+            left = {path: x for path, x in left.items() if x.size}
+        return found | left if left else found
 
     def apply(self, formula: Callable[..., Any], found: Mapping[str, Any], *others: Mapping[str, Any]) -> Any:
         """Calls `formula` with a list of arrays from each mapping: once for all paths, or once for each."""
@@ -92,9 +122,18 @@ def reduction(key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays
     """The measurement that applies `formula` to the arrays of one state entry."""
     check_key(key)
     layers = Layers(per_layer, paths)
-    select = functools.partial(layers.select, key=key)
+
+    def select(tree: Any) -> dict[str, Any]:
+        return layers.without_masked(layers.select(tree, key))
+
     if callable(paths):  # It may change its answers, as when layers thaw, so it is not compiled.
         of_chosen = layers.fuse(formula)
         return compiled(lambda state: of_chosen(select(state[key])))
     reduce = layers.fuse(formula, select)
-    return compiled(lambda state: reduce(state[key]))
+
+    @compiled
+    def measure(state: osc.State) -> Any:
+        layers.refuse_copies(state[key], key)  # A `select` that is compiled does not see the devices.
+        return reduce(state[key])
+
+    return measure

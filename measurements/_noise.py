@@ -11,7 +11,7 @@ import numpy as np
 
 from measurements._batches import example_count, has_rows
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, as_type, dot
+from measurements._formulas import added, as_type, dot, largest, unit_for
 from measurements._layers import Layers, Paths
 from measurements._objective import Objective, of_objective
 from oscilloscope import arrays
@@ -22,10 +22,11 @@ class _Scatter:
 
     Attributes:
         count: B, as a float.
-        mean: g.
+        mean: g. Like every gradient here it is divided by a unit near its size, which cancels in each statistic and
+            keeps the squares in range. With `by_entry`, each entry has its own unit.
     """
 
-    def __init__(self, objective: Objective, layers: Layers, chunk_size: int) -> None:
+    def __init__(self, objective: Objective, layers: Layers, chunk_size: int, by_entry: bool) -> None:
         self.ops = ops = objective.ops
         self.objective = objective
         self.layers = layers
@@ -34,7 +35,12 @@ class _Scatter:
         self._chunk = max(1, min(chunk_size, self._size)) if isinstance(self._size, int) else chunk_size
         self.count = as_type(ops, self._size, objective.zero[0])
         # A pass of its own: subtracting g from sums of squares afterwards would lose a small scatter to rounding.
-        self.mean = [total / self.count for total in self._total(lambda gradient: gradient, objective.zero)]
+        mean = [total / self.count for total in self._total(lambda gradient: gradient, objective.zero)]
+        sizes = [ops.abs(x) if by_entry else ops.max(ops.abs(x)) for x in mean]
+        if not by_entry and not layers.per_layer:
+            sizes = [largest(ops, sizes)] * len(sizes)
+        self._units = [unit_for(ops, size) for size in sizes]
+        self.mean = [x / unit for x, unit in zip(mean, self._units, strict=True)]
 
     def _total(self, term: Callable[[list[Any]], list[Any]], zero: list[Any]) -> list[Any]:
         ops, batch = self.ops, self.objective.batch
@@ -54,7 +60,7 @@ class _Scatter:
         return totals
 
     def _deviation(self, gradient: list[Any]) -> list[Any]:
-        return [x - mean for x, mean in zip(gradient, self.mean, strict=True)]
+        return [x / unit - mean for x, unit, mean in zip(gradient, self._units, self.mean, strict=True)]
 
     def variances(self) -> list[Any]:
         """Σᵢ(gᵢ − g)² / (B − 1), entry by entry."""
@@ -86,11 +92,18 @@ class _Scatter:
 
 
 def _measurement(
-    formula: Callable[[_Scatter], Any], chunk_size: int, per_layer: bool, paths: Paths, batch: str
+    formula: Callable[[_Scatter], Any],
+    chunk_size: int,
+    per_layer: bool,
+    paths: Paths,
+    batch: str,
+    by_entry: bool = False,
 ) -> Measurement:
     check_count(chunk_size, "chunk_size")
     layers = Layers(per_layer, paths)
-    return of_objective(lambda objective: formula(_Scatter(objective, layers, int(chunk_size))), layers, batch)
+    return of_objective(
+        lambda objective: formula(_Scatter(objective, layers, int(chunk_size), by_entry)), layers, batch
+    )
 
 
 def norm_test(
@@ -183,4 +196,4 @@ def gradient_snr(
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`, whose arguments it takes.
     """
-    return _measurement(_snr, chunk_size, per_layer, paths, batch)
+    return _measurement(_snr, chunk_size, per_layer, paths, batch, by_entry=True)

@@ -100,6 +100,9 @@ def of_objective(formula: Callable[[Objective], Any], layers: Layers, batch: str
         paths = tuple(sorted(path for path, x in found.items() if _is_float(x)))
         if not paths:
             raise TypeError("'params' holds no floating-point array to differentiate with respect to.")
+        # A Python number would be fixed at compilation.
+        if numbers := {path: found[path] for path in paths if isinstance(found[path], float)}:
+            params = arrays.with_leaves(params, numbers)
         step = np.uint32(step % 2**32) if isinstance(step, int) else step
         return once(state["loss_fun"], params, state[batch], paths, step)
 

@@ -10,6 +10,7 @@ import oscilloscope as osc
 from measurements._define import Measurement, check_choice, fused
 from measurements._formulas import average_in, check_shapes
 from measurements._health import value
+from measurements._layers import as_numbers
 from oscilloscope import arrays
 from oscilloscope.arrays import Ops
 
@@ -28,10 +29,8 @@ def _flatten(result: Any, keys: tuple[Any, ...] = ()) -> _Flat:
         return {(*keys, _Names(result.names)): result.vector}
     if isinstance(result, Mapping):
         return {path: x for key, child in result.items() for path, x in _flatten(child, (*keys, key)).items()}
-    if arrays.is_numeric(result):
-        return {keys: result}
-    if isinstance(result, int | float | list | tuple):
-        return {keys: np.asarray(result, np.float64)}
+    if (array := as_numbers(result)) is not None:
+        return {keys: array}
     raise TypeError(
         f"A window combines numbers and arrays, but its measurement gave a {type(result).__name__}. "
         "Rates need no window: they cover the steps since their last report already."

@@ -11,6 +11,7 @@ import numpy as np
 
 from oscilloscope._checks import as_name, as_text
 from oscilloscope._histogram import Histogram
+from oscilloscope.arrays._foreign import converted, is_foreign, unmasked
 from oscilloscope.arrays._kinds import is_a, is_concrete_jax, is_traced, kind, unwrap
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import gathered
@@ -99,6 +100,8 @@ def _leaf(name: str, value: Any) -> Any:
         return value
     if isinstance(value, list | tuple):
         return _array(name, _from_list(name, value))
+    if is_foreign(value) and hasattr(value, "dtype"):  # A table or an image is more than its numbers.
+        return _array(name, converted(value, name))
     if value is None:
         advice = "Does the function lack a return?"
     elif is_a(value, "tensorflow", "distribute.DistributedValues"):
@@ -109,23 +112,24 @@ def _leaf(name: str, value: Any) -> Any:
 
 
 def _from_list(name: str, items: Any) -> Any:
-    def check(item: Any, depth: int) -> int:
-        if not isinstance(item, list | tuple):
-            if isinstance(item, int | float) or kind(item) == "numpy":
-                return int(np.size(item))
+    size = 0
+
+    def plain(item: Any, depth: int) -> Any:
+        nonlocal size
+        if isinstance(item, list | tuple):
+            if depth > MAX_DEPTH:
+                raise ValueError(f"The value of {name!r} is nested more than {MAX_DEPTH} deep, or contains itself.")
+            return [plain(child, depth + 1) for child in item]
+        if not isinstance(item, int | float) and kind(item) != "numpy":
             raise TypeError(
                 f"The value of {name!r} is a list holding a {type(item).__name__}. A list may hold only "
                 "numbers on the host; use a mapping or one array."
             )
-        if depth > MAX_DEPTH:
-            raise ValueError(f"The value of {name!r} is nested more than {MAX_DEPTH} deep, or contains itself.")
-        size = 0
-        for child in item:
-            size += check(child, depth + 1)
-            _check_size(name, size)
-        return size
+        size += int(np.size(item))
+        _check_size(name, size)
+        return unmasked(item)
 
-    check(items, 1)
+    items = plain(items, 1)
     try:
         return np.asarray(items)
     except ValueError as error:
@@ -160,7 +164,7 @@ def _array(name: str, array: Any) -> Any:
             f"The value of {name!r} is a tracer or symbolic tensor, which has no number yet. Record outside "
             "the compiled function, or use oscilloscope.adapters.jax or oscilloscope.adapters.tensorflow."
         )
-    if framework is None or type(array).__name__ == "MaskedArray":
+    if framework is None:
         raise TypeError(f"The value of {name!r} is a {type(array).__name__}, which cannot be stored.")
     dtype, shape = array.dtype, array.shape
     if framework == "tensorflow":
@@ -178,7 +182,7 @@ def _array(name: str, array: Any) -> Any:
             raise ValueError(f"The value of {name!r} was deleted, probably by being donated to a later step.")
         return gathered(array) if shape else array
     if isinstance(array, np.ndarray):
-        array = np.array(array)
+        array = np.array(unmasked(array))
         array.flags.writeable = False  # The caller gets the same array as the queue.
     return array
 

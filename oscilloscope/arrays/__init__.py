@@ -2,6 +2,7 @@
 
 from oscilloscope.arrays._choose import ops_for
 from oscilloscope.arrays._compile_clock import compile_seconds
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import jit
 from oscilloscope.arrays._kinds import is_array, is_numeric
 from oscilloscope.arrays._ops import Ops
@@ -22,6 +23,7 @@ __all__ = [
     "ops_for",
     "snapshot",
     "to_numpy",
+    "transfers_allowed",
     "wait",
     "with_leaves",
 ]

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from oscilloscope.arrays._compile_clock import compile_seconds
+from oscilloscope.arrays._devices import call_anywhere
+from oscilloscope.arrays._foreign import converted, is_array_like, unmasked
 from oscilloscope.arrays._graphs import MAX_SKELETONS, Graphs
 from oscilloscope.arrays._kinds import Framework, is_array, is_concrete_jax, kind
 from oscilloscope.arrays._trees import Skeleton, split
@@ -67,7 +69,8 @@ def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = 
 
     Leaves that are not arrays are fixed at compilation, and a new value of one compiles again. With NumPy arrays
     alone the function is simply called. Under TensorFlow, dimensions that vary between calls become unknown,
-    and the function sees variables as themselves, so another set of variables compiles again.
+    and the function sees variables as themselves, so another set of variables compiles again. Under JAX, arrays on
+    different devices or in host memory are first brought together.
 
     `prepare` is a pure function that picks, from the one tree that is then passed, what `function` is to get. It is
     compiled too where that saves walking the tree in Python.
@@ -91,14 +94,16 @@ def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = 
         if prepare is not None:
             [tree] = args
             if _is_plain_jax(tree):
-                return for_jax_trees(prepare)(tree).unpack()
+                return call_anywhere(for_jax_trees(prepare), tree).unpack()
             args = (prepare(tree),)
         if _holds_only_jax(args):
-            return for_jax_trees(None)(*args).unpack()
-        arrays, skeleton = split(args)
+            return call_anywhere(for_jax_trees(None), *args).unpack()
+        arrays, skeleton = split(args, is_array_like)
         framework = framework_of(arrays)
+        if framework != "numpy":
+            arrays = [x if kind(x) == framework else unmasked(converted(x)) for x in arrays]
         if framework == "jax":
-            return for_jax(skeleton)(arrays).unpack()
+            return call_anywhere(for_jax(skeleton), arrays).unpack()
         if framework == "tensorflow" and sys.modules["tensorflow"].executing_eagerly():
             return for_tensorflow(skeleton, arrays)
         return function(*skeleton.fill(arrays))

@@ -49,6 +49,14 @@ def is_nnx_object(x: Any) -> bool:
     return is_a(x, "flax.nnx", "Pytree") or is_a(x, "flax.nnx", "Object")
 
 
+def is_nnx_variable(x: Any, name: str) -> bool:
+    """Whether `x` is an NNX variable of the class so named, such as "Param", or the state of one."""
+    wanted = getattr(sys.modules.get("flax.nnx"), name, None)
+    if wanted is None or kind(x) != "variable":
+        return False
+    return issubclass(x.type if type(x).__name__ == "VariableState" else type(x), wanted)
+
+
 def is_array(x: Any) -> bool:
     """Whether `x` is an array, tensor or variable of NumPy, JAX, TensorFlow or Keras."""
     return kind(x) is not None

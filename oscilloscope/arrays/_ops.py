@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from oscilloscope.arrays._foreign import converted, unmasked
+
 Arrays = list[Any]
 
 
@@ -27,8 +29,9 @@ class Ops:
     _xp: Any = np
 
     def asarray(self, x: Any, dtype: Any = None) -> Any:
-        """A dense array of this framework; `dtype` is a name, or the dtype of another array."""
-        return self._xp.asarray(x).astype(dtype) if dtype is not None else self._xp.asarray(x)
+        """A dense array of this framework; `dtype` is a name, or the dtype of another array. Masked is NaN."""
+        x = self._xp.asarray(unmasked(converted(x)))
+        return x if dtype is None else x.astype(dtype)
 
     def floats(self, xs: Sequence[Any]) -> Arrays:
         """Dense arrays of one float type, which is float32 at least."""
@@ -118,6 +121,10 @@ class Ops:
     def eigvalsh(self, matrix: Any) -> Any:
         """The eigenvalues of a finite symmetric matrix."""
         return self._xp.linalg.eigvalsh(matrix)
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """Calls one of two functions, whose results have the same shapes and types, as a boolean scalar decides."""
+        return if_true() if condition else if_false()
 
     def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
         """Repeats `carry = body(index, carry)`, compiling the body once. The index is an int32."""

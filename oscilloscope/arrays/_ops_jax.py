@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import pack
 from oscilloscope.arrays._kinds import is_traced
 from oscilloscope.arrays._ops import Arrays, Ops
@@ -49,6 +50,10 @@ def _bincount(x: Any, length: int) -> Any:
 class JaxOps(Ops):
     _xp = jnp
 
+    def asarray(self, x: Any, dtype: Any = None) -> Any:
+        with transfers_allowed():
+            return super().asarray(x, dtype)
+
     def _counter(self, xs: Sequence[Any]) -> str:
         if jax.config.jax_enable_x64:
             return "int64"
@@ -86,6 +91,9 @@ class JaxOps(Ops):
     def take(self, x: Any, rows: Any) -> Any:
         x = self.asarray(x)
         return x.at[rows].get(out_sharding=_replicated(x))
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return jax.lax.cond(condition, if_true, if_false)
 
     def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
         return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oscilloscope.arrays._foreign import converted, unmasked
 from oscilloscope.arrays._ops import Arrays, Ops, float_type
 
 _SPARSE = (tf.IndexedSlices, tf.SparseTensor)
@@ -54,7 +55,7 @@ class TensorFlowOps(Ops):
     def asarray(self, x: Any, dtype: Any = None) -> Any:
         if isinstance(x, tf.SparseTensor):
             x = tf.scatter_nd(x.indices, x.values, x.dense_shape)
-        x = tf.convert_to_tensor(x if tf.is_tensor(x) else np.asarray(x))
+        x = tf.convert_to_tensor(x if tf.is_tensor(x) else np.asarray(unmasked(converted(x))))
         return x if dtype is None else tf.cast(x, dtype)
 
     def floats(self, xs: Sequence[Any]) -> Arrays:
@@ -133,6 +134,9 @@ class TensorFlowOps(Ops):
 
     def eigvalsh(self, matrix: Any) -> Any:
         return tf.linalg.eigvalsh(matrix)
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return tf.cond(condition, if_true, if_false)
 
     def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
         def advance(index: Any, before: Any) -> Any:

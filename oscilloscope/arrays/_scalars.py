@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._kinds import is_traced
 
 
@@ -27,7 +28,8 @@ class Scalars(Mapping[str, Any]):
         if self._entries is None:
             if is_traced(self.vector):
                 return self.vector[{known: index for index, known in enumerate(self.names)}[name]]
-            self._entries = dict(zip(self.names, np.asarray(self.vector), strict=True))
+            with transfers_allowed():
+                self._entries = dict(zip(self.names, np.asarray(self.vector), strict=True))
         return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -1,12 +1,15 @@
 """Copies arrays where they live, and brings them to the host."""
 
+import copy
 import functools
 import sys
 from typing import Any
 
 import numpy as np
 
-from oscilloscope.arrays._kinds import kind, unwrap
+from oscilloscope.arrays._devices import transfers_allowed
+from oscilloscope.arrays._foreign import converted, is_array_like, is_foreign, unmasked
+from oscilloscope.arrays._kinds import is_concrete_jax, kind, unwrap
 from oscilloscope.arrays._trees import split
 
 
@@ -44,15 +47,19 @@ def copy_each(items: list[Any]) -> list[Any]:
             copies[index] = item.copy()
         elif found == "tensorflow" and isinstance(item, sys.modules["tensorflow"].Variable):
             copies[index] = sys.modules["tensorflow"].identity(item)
+        elif is_foreign(item):
+            # PyTorch copies no tensor that is part of a graph.
+            copies[index] = copy.deepcopy(item.detach() if hasattr(item, "detach") else item)
     if on_jax:
-        for index, copy in zip(on_jax, _copy_jax([copies[index] for index in on_jax]), strict=True):
-            copies[index] = copy
+        with transfers_allowed():
+            for index, made in zip(on_jax, _copy_jax([copies[index] for index in on_jax]), strict=True):
+                copies[index] = made
     return copies
 
 
 def snapshot(tree: Any) -> Any:
     """A copy of a tree that later assignment or donation cannot change. Does not wait for the device."""
-    arrays, skeleton = split(tree)
+    arrays, skeleton = split(tree, is_array_like)
     return skeleton.fill(copy_each(arrays))
 
 
@@ -67,12 +74,16 @@ def gathered(x: Any) -> Any:
 def to_numpy(x: Any, *, gather: bool = False) -> np.ndarray[Any, Any]:
     """An array on the host, waiting for the device. Types that NumPy lacks, such as bfloat16, are widened.
 
-    `gather` also fetches the parts that other processes hold; every process must then make the same call.
+    Masked entries become NaN. `gather` also fetches the parts that other processes hold; every process must then make
+    the same call.
     """
-    x = unwrap(x)
-    if gather and kind(x) == "jax":
-        x = gathered(x)
-    if kind(x) == "tensorflow":
+    if not is_concrete_jax(x.__class__):
+        x = unmasked(converted(unwrap(x)))
+    found = kind(x)
+    if found == "jax":
+        with transfers_allowed():
+            x = np.asarray(gathered(x) if gather else x)
+    elif found == "tensorflow":
         tf = sys.modules["tensorflow"]
         x = (tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else tf.convert_to_tensor(x)).numpy()
     array = np.asarray(x)

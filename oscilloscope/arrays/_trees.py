@@ -1,58 +1,117 @@
 """Walks trees of arrays, giving a leaf the same path in every framework."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from oscilloscope.arrays._containers import open_container, open_variable
-from oscilloscope.arrays._kinds import is_a, is_array, kind, unwrap
+from oscilloscope.arrays._foreign import converted, hides_arrays, is_array_like, is_foreign
+from oscilloscope.arrays._kinds import is_a, is_array, is_nnx_variable, kind, unwrap
 from oscilloscope.arrays._scalars import Scalars
 
 
-def _walk(node: Any, path: str, found: dict[str, Any], strict: bool) -> None:
+def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: bool = False) -> None:
+    """`in_module` says that Python numbers are settings here, as they are in a module of Equinox."""
     # This runs for every leaf of every measurement, so the usual cases come first.
     if type(node) is dict:
         pairs: Any = node.items()
-    elif (own := kind(node)) and (own != "numpy" or node.dtype != object):
-        if path in found:
-            raise ValueError(f"Two leaves of the tree have the path {path!r}. Rename one of them.")
-        found[path] = unwrap(node) if own == "variable" else node
+    elif (own := kind(node)) == "variable":
+        if not (strict and is_nnx_variable(node, "RngState")):
+            _walk(unwrap(node), path, found, strict)
         return
-    elif strict and (is_a(node, "tensorflow", "RaggedTensor") or is_a(node, "jax.experimental.sparse", "JAXSparse")):
-        raise TypeError(f"The {type(node).__name__} at {path!r} is not supported here. Make it dense first.")
-    elif opened := open_container(node):
+    elif own and (own != "numpy" or node.dtype != object):
+        _add(found, path, node)
+        return
+    elif strict and is_a(node, "jax.experimental.sparse", "JAXSparse"):
+        raise _unmeasurable(node, path)
+    elif not (strict and is_foreign(node)) and (opened := open_container(node)):
         pairs = zip(opened[0], opened[1], strict=True)
+        if strict and is_a(node, "flax.nnx", "Module"):
+            pairs = [(key, child) for key, child in pairs if is_nnx_variable(child, "Param")]
+        in_module = in_module or is_a(node, "equinox", "Module")
+        if strict and not in_module and isinstance(node, list | np.ndarray):
+            pairs = [(key, _from_integer(child)) for key, child in pairs]
     else:
+        if (array := _as_array(node, path, strict, in_module)) is not None:
+            _add(found, path, array)
         return
     for key, child in pairs:
-        _walk(child, f"{path}/{key}" if path else str(key), found, strict)
+        _walk(child, f"{path}/{key}" if path else str(key), found, strict, in_module)
+
+
+def _add(found: dict[str, Any], path: str, array: Any) -> None:
+    if path in found:
+        raise ValueError(f"Two leaves of the tree have the path {path!r}. Rename one of them.")
+    found[path] = array
+
+
+def _from_integer(x: Any) -> Any:
+    if not isinstance(x, int):
+        return x
+    return np.int64(x) if abs(x) < 2**31 else np.float64(x)  # JAX would wrap a larger one round.
+
+
+def _as_array(leaf: Any, path: str, strict: bool, in_module: bool) -> Any:
+    """The array for a leaf that is no framework's, or None if it is to be left out."""
+    if is_foreign(leaf):
+        array = converted(leaf, path)
+        if strict and array.dtype == object:
+            raise _unmeasurable(leaf, path)
+        return array
+    # A lone integer is a counter or a setting, unless it is all there is.
+    if strict and isinstance(leaf, numbers.Number) and not in_module and not (path and isinstance(leaf, int)):
+        return np.complex128(leaf) if isinstance(leaf, complex) else np.float64(leaf)  # type: ignore[arg-type]
+    if strict and hides_arrays(leaf):
+        raise _unmeasurable(leaf, path)
+    return None
+
+
+def _unmeasurable(leaf: Any, path: str) -> TypeError:
+    return TypeError(
+        f"The {type(leaf).__name__} at {path!r} is not supported here. Give its numbers as dense arrays, in dicts, "
+        "lists or dataclasses (for a model, its variables; for a value on each replica, their reduction)."
+    )
 
 
 def leaves(tree: Any, *, strict: bool = False) -> dict[str, Any]:
     """The arrays of a tree by "/"-joined path. None and other leaves are left out; a lone array has path "".
 
-    With `strict`, a ragged tensor or a sparse JAX array is an error. Otherwise the first is left out, and the second
-    gives its data and its indices.
+    An array of another library, such as a PyTorch tensor, is converted.
+
+    With `strict`, the result is what the built-in measurements see. Python floats count, and integers in a list,
+    except in a module. An NNX module gives only its `Param` variables, and random state never counts. A leaf that
+    looks like an array or holds some, and cannot be read as one, is an error.
     """
     found: dict[str, Any] = {}
     _walk(tree, "", found, strict)
     return found
 
 
-def _replace(node: Any, path: str, new: Mapping[str, Any]) -> Any:
-    opened = open_container(node)
+def _replace(node: Any, path: str, new: Mapping[str, Any], used: set[str]) -> Any:
+    opened = None if path in new and is_foreign(node) else open_container(node)
     if opened is not None:
         keys, children, (build, argument) = opened
         paths = [f"{path}/{key}" if path else str(key) for key in keys]
-        return build(argument, [_replace(child, at, new) for child, at in zip(children, paths, strict=True)])
-    return map_arrays(lambda old: new.get(path, old), node)
+        return build(argument, [_replace(child, at, new, used) for child, at in zip(children, paths, strict=True)])
+    if kind(node) == "variable" and (opened := open_variable(node)):
+        _, children, (build, argument) = opened
+        return build(argument, [_replace(child, path, new, used) for child in children])
+    if path in new and (is_array_like(node) or isinstance(node, numbers.Number)):
+        used.add(path)
+        return new[path]
+    return unwrap(node)
 
 
 def with_leaves(tree: Any, new: Mapping[str, Any]) -> Any:
     """A copy of a tree with other arrays at some of the paths that `leaves` gives."""
-    if unknown := new.keys() - leaves(tree).keys():
+    used: set[str] = set()
+    copy = _replace(tree, "", new, used)
+    if unknown := new.keys() - used:
         raise KeyError(f"The tree has no arrays at {sorted(unknown)}.")
-    return _replace(tree, "", new)
+    return copy
 
 
 class _Fixed:
@@ -134,6 +193,6 @@ def _in_order_of(tree: Any, other: Any) -> list[Any]:
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to each array of `tree` and its counterparts in `others`; other leaves stay."""
     first: list[Any] = []
-    skeleton = Skeleton(_strip(tree, is_array, first, compact=False))
+    skeleton = Skeleton(_strip(tree, is_array_like, first, compact=False))
     rest = [_in_order_of(tree, other) for other in others]
-    return skeleton.fill([function(*group) for group in zip(first, *rest, strict=True)])
+    return skeleton.fill([function(*group) for group in zip(map(converted, first), *rest, strict=True)])

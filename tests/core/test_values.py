@@ -91,7 +91,6 @@ def cycle():
         (None, "lack a return"),
         (1j, "complex"),
         (np.ones(2, complex), "dtype complex128"),
-        (np.ma.masked_array([1, 2], [0, 1]), "MaskedArray"),
         ([[1], [1, 2]], "ragged"),
         (["a"], "list holding a str"),
         (2**70, "64 bits"),

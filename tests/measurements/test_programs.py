@@ -25,6 +25,12 @@ def test_sharded_arrays_are_reduced_where_they_live():
     assert output.split() == ["Auto", "Explicit"]
 
 
+@pytest.mark.oldest
+def test_arrays_may_be_anywhere_and_transfers_guarded():
+    output = run("-m", "tests.measurements.placed", XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert output.split() == ["pmap", "placements", "guards"]
+
+
 def test_sharpness_rises_to_the_edge_of_stability_and_stays():
     output = run(ROOT / "examples/edge_of_stability.py", "--steps=800", "--every=50", "--plot=plot.png")
     assert float(re.search(r"began at ([\d.]+)", output)[1]) < 6

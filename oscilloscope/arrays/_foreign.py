@@ -1,0 +1,83 @@
+"""Arrays that the frameworks cannot take as they are: masked ones, and those of other libraries, such as PyTorch."""
+
+import array
+import collections
+import functools
+import numbers
+import types
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import Any
+
+import numpy as np
+
+from oscilloscope.arrays._kinds import is_a, kind
+
+_PROTOCOLS = ("__jax_array__", "__array__", "__array_interface__", "__array_struct__", "__dlpack__")
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList, ValuesView, ItemsView)
+_MAX_DEPTH = 6
+
+
+@functools.lru_cache(1024)
+def _converts(cls: Any) -> bool:
+    return issubclass(cls, array.array | memoryview) or any(hasattr(cls, name) for name in _PROTOCOLS)
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether `x` is another library's array, which offers to be converted."""
+    return kind(x) is None and _converts(x.__class__) and not is_a(x, "tensorflow", "RaggedTensor")
+
+
+def is_array_like(x: Any) -> bool:
+    """Whether `x` is a framework's array or a foreign one."""
+    return kind(x) is not None or is_foreign(x)
+
+
+def converted(x: Any, path: str = "") -> Any:
+    """A foreign array as one of NumPy or JAX, which may share its memory. Anything else comes back as it is."""
+    if not is_foreign(x):
+        return x
+    try:
+        return _convert(x)
+    except Exception as error:
+        at = f" at {path!r}" if path else ""
+        raise TypeError(f"The {type(x).__name__}{at} cannot be read ({error}). Convert it to a NumPy array.") from error
+
+
+def _convert(x: Any) -> Any:
+    if hasattr(x, "__jax_array__"):
+        return x.__jax_array__()
+    if is_a(x, "torch", "Tensor"):
+        lacking = x.is_floating_point() and x.element_size() < 4  # NumPy has no bfloat16 or float8.
+        return (x.float() if lacking else x).numpy(force=True)
+    offered = [name for name in _PROTOCOLS if hasattr(x, name)]
+    found = np.from_dlpack(x) if offered == ["__dlpack__"] else np.asanyarray(x)
+    # A data frame whose columns differ in type gives objects.
+    if found.dtype == object and all(isinstance(entry, numbers.Real | np.bool_) for entry in found.flat):
+        return found.astype(float)
+    return found
+
+
+def unmasked(x: Any) -> Any:
+    """A masked array as a plain one, with NaN for the masked entries. Anything else comes back as it is."""
+    if type(x) is np.ndarray or not isinstance(x, np.ndarray) or not np.ma.isMaskedArray(x):
+        return x
+    data = np.asarray(x)
+    return np.where(np.ma.getmaskarray(x), np.nan, data) if data.dtype.kind in "fiubc" and np.ma.is_masked(x) else data
+
+
+def hides_arrays(x: Any, seen: frozenset[int] = frozenset()) -> bool:
+    """Whether a leaf that cannot be read as an array looks like one, or holds some."""
+    if x is None or isinstance(x, str | bytes | numbers.Number | type | types.ModuleType) or id(x) in seen:
+        return False
+    if is_array_like(x) or is_a(x, "tensorflow", "distribute.DistributedValues"):
+        return True
+    is_model = hasattr(type(x), "trainable_variables") or hasattr(type(x), "state_dict")
+    if is_model or isinstance(x, Iterator) or (hasattr(x, "shape") and hasattr(x, "dtype")):
+        return True
+    if callable(x) or len(seen) > _MAX_DEPTH:
+        return False
+    if isinstance(x, Mapping):
+        inside: Any = x.values()
+    else:
+        inside = x if isinstance(x, _COLLECTIONS) else [object.__getstate__(x)]
+    return any(hides_arrays(child, seen | {id(x)}) for child in inside)
