@@ -1,40 +1,21 @@
 """Joins the states of micro-batches into the state of one update."""
 
-import math
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oscilloscope import arrays
 from oscilloscope._state import Lazy
+from oscilloscope.adapters._weights import Lengths, UnknownWeights, weights_of
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import framework_of
 from oscilloscope.arrays._kinds import is_a, kind
 from oscilloscope.arrays._trees import split
 
 AVERAGED = ("loss", "grads")
-
-
-def example_array(state: Mapping[str, Any], args: Any) -> Any:
-    """The array whose length is the number of examples: the one with the largest rows in `batch`, or else in `args`.
-
-    The first would not do, since it may be a random key or a table of class weights.
-    """
-    given = state["batch"] if "batch" in state and type(state["batch"]) is not Lazy else args
-    candidates = [x for x in split(given)[0] if _shape(x) and not is_a(x, "tensorflow", "Variable")]
-    # A key of the older kind is two uint32.
-    candidates = [x for x in candidates if _shape(x) != (2,) or x.dtype.name != "uint32"] or candidates
-    return max(candidates, key=lambda x: (len(x.shape), math.prod(n or 1 for n in _shape(x)[1:])), default=None)
-
-
-def _shape(x: Any) -> tuple[int | None, ...]:
-    return () if getattr(x.shape, "rank", 0) is None else tuple(x.shape)
-
-
-def examples_in(state: Mapping[str, Any], args: Any, axis: int = 0) -> int:
-    x = example_array(state, args)
-    return 1 if x is None or len(x.shape) <= axis else int(x.shape[axis])
 
 
 def _widened(x: Any) -> Any:
@@ -46,13 +27,18 @@ def _widened(x: Any) -> Any:
 
 
 def scaled(x: Any, factor: Any) -> Any:
-    """An array, or the rows of a sparse gradient, times a scalar, in at least float32."""
+    """An array, or the rows of a sparse gradient, times a factor, in at least float32.
+
+    A factor of zero gives zero, since a part with no examples has a mean of NaN. A population has one for each member.
+    """
     if is_a(x, "tensorflow", "IndexedSlices"):
         return type(x)(scaled(x.values, factor), x.indices, x.dense_shape)
-    x = _widened(x)
-    if kind(x) == "tensorflow":
-        return x * sys.modules["tensorflow"].cast(factor, x.dtype)
-    return (x * factor).astype(x.dtype)
+    ops = arrays.ops_for(x, factor)
+    x = _widened(ops.asarray(x))
+    factor = ops.asarray(factor, x.dtype)
+    if len(factor.shape):
+        factor = factor.reshape(-1, *[1] * (x.ndim - 1))
+    return ops.where(factor == 0, ops.zeros_like(x), x * factor)
 
 
 def added(a: Any, b: Any) -> Any:
@@ -62,8 +48,12 @@ def added(a: Any, b: Any) -> Any:
     return tf.IndexedSlices(tf.concat([a.values, b.values], 0), tf.concat([a.indices, b.indices], 0), a.dense_shape)
 
 
-def _scale(tree: Any, factor: Any) -> Any:
+def scaled_tree(tree: Any, factor: Any) -> Any:
     return arrays.map_arrays(lambda x: scaled(x, factor), tree)
+
+
+def _mix(means: Any, tree: Any, share: Any) -> Any:
+    return arrays.map_arrays(added, scaled_tree(means, 1 - share), scaled_tree(tree, share))
 
 
 def _join(*parts: Any) -> Any:
@@ -77,42 +67,75 @@ def _join(*parts: Any) -> Any:
     framework = framework_of(list(parts))
     if framework == "tensorflow":
         return sys.modules["tensorflow"].concat(parts, 0)
-    return (sys.modules["jax"].numpy if framework == "jax" else np).concatenate(parts)
+    if framework == "jax":
+        return sys.modules["jax"].numpy.concatenate(parts)
+    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
 
 
 class Accumulator:
-    """Averages some entries over micro-batches by example, joins their batches, and takes the rest from the last."""
+    """Averages some entries over weighted micro-batches, joins their batches, and takes the rest from the last."""
 
     def __init__(self, averaged: tuple[str, ...], stacked: bool = False) -> None:
         self._averaged = averaged
         self._stacked = stacked
-        self._scale = arrays.jit(_scale)
-        self._add = arrays.jit(lambda total, tree, weight: arrays.map_arrays(added, total, _scale(tree, weight)))
+        self._start = arrays.jit(scaled_tree)
+        self._mix = arrays.jit(_mix)
         self.clear()
 
     def clear(self) -> None:
-        self._sums: dict[str, Any] = {}
+        self._means: dict[str, Any] = {}
         self._batches: list[Any] = []
-        self._examples = 0
+        self._lengths: list[Lengths] = []
+        self._sources: list[Sequence[Any]] = []
+        self._refusal: UnknownWeights | None = None
 
-    def add(self, state: Mapping[str, Any], examples: int) -> None:
-        parts = {key: _as_arrays(state[key]) for key in self._averaged if key in state}
-        weight = np.asarray(float(examples))
-        self._sums = self._add(self._sums, parts, weight) if self._examples else self._scale(parts, weight)
-        self._examples += examples
+    def add(self, state: Mapping[str, Any], weigh: Callable[[], tuple[Lengths, Sequence[Any]]]) -> None:
+        """Adds a micro-batch. `weigh` gives its lengths, and the arrays that they were read from, if any."""
+        keys = [key for key in self._averaged if key in state]
+        if keys and self._refusal is None:
+            try:
+                share = self._share(*weigh())
+                parts = {key: _as_arrays(state[key]) for key in keys}
+                self._means = self._mix(self._means, parts, share) if self._means else self._start(parts, share)
+            except UnknownWeights as refusal:
+                self._refusal = refusal  # It concerns only a measurement that reads one of the averages.
+                self._means = dict.fromkeys(keys, Lazy(functools.partial(_raise, refusal)))
         if "batch" in state:
             # A loader may refill a NumPy buffer; arrays on a device do not change.
-            batch = _as_arrays(state["batch"])
+            batch = state["batch"].compute() if type(state["batch"]) is Lazy else state["batch"]
             self._batches.append(arrays.map_arrays(lambda x: x.copy() if kind(x) == "numpy" else x, batch))
 
+    def _share(self, lengths: Lengths, sources: Sequence[Any]) -> Any:
+        """The new micro-batch's part of the weight so far, which is NaN while there is none."""
+        self._lengths.append(lengths)
+        self._sources.append(sources)
+        weights = np.asarray(weights_of(self._lengths, self._sources), float)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(weights[-1] / weights.sum(0))
+
     def result(self, last: Mapping[str, Any]) -> dict[str, Any]:
-        state = {**last, **self._scale(self._sums, np.asarray(1 / self._examples))}
+        self._sources = []
+        state = {**last, **self._means}
         if batches := self._batches:
             join = sys.modules["jax"].vmap(_join) if self._stacked else _join
-            state["batch"] = Lazy(lambda: arrays.map_arrays(join, *batches))
+            state["batch"] = Lazy(functools.partial(_joined, join, batches))
         return state
 
 
+def _joined(join: Callable[..., Any], batches: list[Any]) -> Any:
+    with transfers_allowed():
+        return arrays.map_arrays(join, *batches)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
 def _as_arrays(entry: Any) -> Any:
+    """Python numbers would be taken from the first micro-batch, and not averaged."""
     entry = entry.compute() if type(entry) is Lazy else entry
-    return np.asarray(float(entry)) if isinstance(entry, int | float) else entry
+    if isinstance(entry, int | float):
+        return np.asarray(float(entry))
+    if kind(entry) or not split(entry, lambda x: type(x) in (int, float))[0]:
+        return entry
+    return arrays.with_leaves(entry, arrays.leaves(entry, strict=True))

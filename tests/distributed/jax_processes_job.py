@@ -17,7 +17,7 @@ jax.distributed.initialize(
     rank,
     cluster_detection_method="deactivate",
     coordinator_bind_address=address,
-    heartbeat_timeout_seconds=15,
+    **({"heartbeat_timeout_seconds": 15} if jax.__version_info__ >= (0, 7) else {}),
 )
 batches, (train_step, w) = run_scenarios()
 refusals()

@@ -65,6 +65,19 @@ def run_scenarios(strategy, even, uneven, label_splits):
         for sizes in label_splits:
             instrument(ranked, scope, strategy=strategy)(*dealt(strategy, [LABELS], sizes))
 
+    def masked(losses, mask, table):
+        return {"loss": tf.reduce_sum(losses * mask) / tf.reduce_sum(mask)}
+
+    # The first row has 2 real tokens of loss 1, the last 8 of loss 3, and those between are padding.
+    losses, mask = np.zeros((2, sum(even), 8), np.float32)
+    losses[0], losses[-1], mask[0, :2], mask[-1] = 1, 3, 1, 1
+    with scenario("tokens", ["loss"], norms=False) as scope:
+        by_token = {"strategy": strategy, "size": lambda batch: tf.reduce_sum(batch[1])}
+        instrument(masked, scope, **by_token)(*dealt(strategy, [losses, mask], even), tf.ones([3, 3]))
+        step = instrument(masked, scope, accumulation_steps=2, **by_token)
+        for real in (mask * (losses == 1), mask * (losses == 3)):
+            step(*dealt(strategy, [losses, real], even), tf.ones([3, 3]))
+
     with strategy.scope():
         table = tf.Variable(tf.ones([10, 1]))
 

@@ -23,6 +23,7 @@ def assert_jax(directory):
 def assert_tensorflow(directory):
     assert_scenarios(directory, ["even", "uneven", "summed", "float16"])
     assert_accuracies(directory / "accuracy", steps=3)
+    assert reporters.read_run(directory / "tokens").series("loss")[1] == pytest.approx([2.6, 2.6])
     assert reporters.read_run(directory / "sparse").series("grad_norm")[1] == pytest.approx([np.hypot(0.5, 0.5)])
 
 
@@ -55,6 +56,8 @@ def test_mirrored_strategy(tmp_path):
     codes, printed = run_job("tests.distributed.mirrored_job", tmp_path, isolated=False)
     assert codes == [0], printed[-4000:]
     assert_tensorflow(tmp_path)
+    assert reporters.read_run(tmp_path / "table").series("loss")[1] == pytest.approx([0.1])
+    assert "Pass `size=`" in printed
 
 
 def test_multi_worker_mirrored_strategy(tmp_path):

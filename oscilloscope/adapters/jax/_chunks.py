@@ -1,14 +1,16 @@
 """The compiled loops that `scan` is made of. Their bounds are arguments, so no chunk compiles anew."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from oscilloscope import arrays
-from oscilloscope.adapters._accumulate import scaled
+from oscilloscope.adapters._accumulate import scaled_tree
+from oscilloscope.adapters._weights import Size, batch_of
 from oscilloscope.adapters.jax._inline import on_device
+from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
 from oscilloscope.adapters.jax._static import hide, reveal
 from oscilloscope.arrays._jit import Packed, pack
@@ -88,17 +90,33 @@ class Chunks:
         return jax.lax.fori_loop(0, count, until_due, (start, loop, results))[1:]
 
 
-def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], stacked: bool) -> TrainStep:
+def _traced_weight(size: Callable[[Any], Any], batch: Any) -> Any:
+    weight = jnp.asarray(size(batch), float)
+    if weight.size != 1:
+        raise ValueError(f"size must give one number, not an array of shape {weight.shape}.")
+    return jnp.where(weight >= 0, weight, jnp.nan).reshape(())
+
+
+def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, stacked: bool) -> TrainStep:
     """A step over a stack of micro-batches, whose state is that of the whole update."""
 
     def update(carry: Any, micro_batches: Any) -> tuple[Any, dict[str, Any]]:
         count = len(jax.tree.leaves(micro_batches)[0])
 
+        def weight_of(state: dict[str, Any], batch: Any) -> Any:
+            if size is None:
+                return 1 / count  # Stacked, they are all of one size.
+            if not stacked:
+                return _traced_weight(size, batch_of(state, [batch]))
+            check_own_batch(state)
+            return jax.vmap(functools.partial(_traced_weight, size))(state["batch"])
+
         def micro_step(carry: Any, batch: Any) -> tuple[Any, dict[str, Any], Packed, Packed]:
             carry, state = call_step(train_step, carry, (batch,))
-            share = arrays.map_arrays(lambda x: scaled(x, 1 / count), {k: state[k] for k in averaged if k in state})
+            weight = jnp.asarray(weight_of(state, batch))
+            share = scaled_tree({key: state[key] for key in averaged if key in state}, weight)
             seen = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
-            return carry, state, pack(share, on_device), pack(seen, on_device)
+            return carry, state, pack((share, weight), on_device), pack(seen, on_device)
 
         def body(current: Any, batch: Any) -> Any:
             carry, _, share, seen = micro_step(reveal(current[0]), batch)
@@ -114,6 +132,7 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], stacked: boo
         carry, state, share, seen = micro_step(reveal(hidden), last)
         axis = int(stacked)
         joined = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x], axis) if x.ndim > axis else x, earlier, seen)
-        return carry, state | jax.tree.map(jnp.add, total, share).unpack() | joined.unpack()
+        sums, weight = jax.tree.map(jnp.add, total, share).unpack()
+        return carry, state | (sums if size is None else scaled_tree(sums, 1 / weight)) | joined.unpack()
 
     return update

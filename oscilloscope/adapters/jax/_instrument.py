@@ -8,21 +8,23 @@ import jax
 
 from oscilloscope._callback import MetricCallback
 from oscilloscope._schedule import Plan
-from oscilloscope._state import Lazy
-from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, examples_in
+from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, Stepper, as_keys, engine_of, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
-from oscilloscope.adapters.jax._population import as_population, per_member
+from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, check_size
+from oscilloscope.adapters.jax._population import as_population, check_own_batch, member, per_member
 from oscilloscope.adapters.jax._program import (
     Keywords,
     Outputs,
     Program,
     TrainStep,
     refuse_tracers,
+    step_array,
     with_carry,
     with_its_carry,
 )
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import Packed
 
 _NONE = object()
@@ -37,6 +39,7 @@ def instrument(
     start_step: int | None = None,
     accumulation_steps: int = 1,
     averaged: Iterable[str] = AVERAGED,
+    size: Size = None,
     population: int | Iterable[Any] | None = None,
     exact: bool = False,
 ) -> Callable[..., Any]:
@@ -47,20 +50,23 @@ def instrument(
     is what the call would have returned.
 
     Args:
-        train_step: A pure function. It may take more arguments after the carry.
+        train_step: A pure function. It may take more arguments after the carry, but not change them in place.
         scope: The measurements, which afterwards also know the last step and its state.
         donate: Whether the step may reuse the carry's memory, which deletes the carry passed in.
         keep: State keys to get back on every call, which then returns `(carry, {key: entry})`.
         start_step: How many steps were already taken. By default, the scope's or the run's last step.
         accumulation_steps: How many calls make one update, and so one step.
-        averaged: The state keys to average, by example, over the calls of one update.
+        averaged: The state keys to average over the calls of one update.
+        size: Gives the weight of a batch in that average, such as its number of real tokens. It gets the state's
+            "batch", or else the only argument after the carry, or else a tuple of them. By default it counts examples.
         population: For a step under `jax.vmap`, the number or the names of its members. Each gets its own series.
         exact: Whether to measure in a second pass, so that the weights are bit for bit those of the plain step.
             A due step then costs two.
     """
     keep = as_keys(keep, "keep")
+    check_size(size)
     program = Program(train_step, engine_of(scope), keep, as_population(population), donate, donate and not exact)
-    return _Step(program, scope, accumulation_steps, start_step, as_keys(averaged, "averaged"), exact)
+    return _Step(program, scope, accumulation_steps, start_step, as_keys(averaged, "averaged"), size, exact)
 
 
 class _Held:
@@ -100,12 +106,13 @@ class _Step(Stepper):
         accumulation_steps: int,
         start_step: int | None,
         averaged: tuple[str, ...],
+        size: Size,
         exact: bool,
     ) -> None:
         super().__init__(scope, accumulation_steps, start_step)
         self._program = program
-        self._donate, self._averaged, self._exact = program.donate, averaged, exact
-        self._separate = SeparateMeasurements(self._engine, jax.numpy.asarray)
+        self._donate, self._averaged, self._size, self._exact = program.donate, averaged, size, exact
+        self._separate = SeparateMeasurements(self._engine, step_array)
         self._accumulator = Accumulator(averaged, stacked=program.population is not None)
         self._accumulating = False
         self._hides: bool | None = None
@@ -155,8 +162,11 @@ class _Step(Stepper):
         if plan is None and not expose:
             outputs: Outputs = program.plain(*inputs)
         else:
+            if self._exact and not program.can_run_twice(*inputs):
+                raise TypeError("exact=True runs a due step twice, which would change its jax.Ref twice. Leave it off.")
             variant = program.exposing if expose else program.measuring
-            outputs = variant(*inputs, self._step, program.inline.mask(plan))
+            with transfers_allowed():
+                outputs = variant(*inputs, self._step, program.inline.mask(plan))
             if self._exact:
                 plain = program.plain(*inputs)
                 outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
@@ -187,11 +197,23 @@ class _Step(Stepper):
                 )
 
     def _add(self, accumulator: Accumulator, state: dict[str, Any], args: Any) -> None:
-        if self._program.population is None:
-            accumulator.add(state, examples_in(state, reveal(args)))
-        else:
-            # Only in the state is the first axis known to count the members, and so the second the examples.
-            accumulator.add(state, examples_in(state, (), axis=1))
+        accumulator.add(state, functools.partial(self._lengths, state, args))
+
+    def _lengths(self, state: dict[str, Any], args: Any) -> tuple[Lengths, list[Any]]:
+        size, population = self._size, self._program.population
+        given = [x for arg in reveal(args) for x in (arg.given.values() if type(arg) is Keywords else [arg])]
+        batch = batch_of(state, given)
+        if size is not None:
+            with transfers_allowed():
+                if population is None:
+                    return (as_weight(size(batch)),), []
+                check_own_batch(state)
+                return (tuple(as_weight(size(member(batch, index))) for index in range(len(population))),), []
+        found = arrays_with_rows(batch)
+        if population is None:
+            return tuple(x.shape[0] for x in found), found
+        # Only in the state is the first axis known to count the members, and so the second the examples.
+        return tuple(n for x in found for n in (x.shape[1:2] if "batch" in state else x.shape)), []
 
     def _state(self, update: _Update) -> Mapping[str, Any]:
         carry = self._carry.tree()
@@ -216,4 +238,4 @@ class _Step(Stepper):
             if len(calls) == 1:
                 return state
             self._add(accumulator, state, args.tree())
-        return {key: x.compute() if type(x) is Lazy else x for key, x in accumulator.result(state).items()}
+        return accumulator.result(state)

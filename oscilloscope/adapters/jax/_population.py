@@ -8,6 +8,7 @@ from oscilloscope import arrays
 from oscilloscope._checks import as_count, as_name
 from oscilloscope._evaluate import Members
 from oscilloscope._state import Lazy, Unavailable
+from oscilloscope.arrays._devices import transfers_allowed
 
 Population = tuple[str, ...] | None
 
@@ -34,9 +35,15 @@ def check_stacked(state: Mapping[str, Any], names: tuple[str, ...]) -> None:
             )
 
 
+def check_own_batch(state: Mapping[str, Any]) -> None:
+    if "batch" not in state:
+        raise ValueError('With a population, `size` needs each member\'s own batch. Return it in the state as "batch".')
+
+
 def member(tree: Any, index: int) -> Any:
     tree = tree.compute() if type(tree) is Lazy else tree
-    return arrays.map_arrays(lambda x: x[index], tree)
+    with transfers_allowed():
+        return arrays.map_arrays(lambda x: x[index], tree)
 
 
 def per_member(state: dict[str, Any], names: Population) -> Mapping[str, Any]:

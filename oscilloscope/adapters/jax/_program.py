@@ -10,13 +10,18 @@ from oscilloscope._engine import Engine
 from oscilloscope._state import Lazy, Unavailable
 from oscilloscope.adapters._loop import LET_GO, as_state, unforeseen
 from oscilloscope.adapters.jax._inline import Inline, on_device
+from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_refs
+from oscilloscope.adapters.jax._mutation import MutationCheck
 from oscilloscope.adapters.jax._population import Population, check_stacked
 from oscilloscope.adapters.jax._static import like, reveal
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import Packed, pack
 from oscilloscope.arrays._kinds import is_traced
 from oscilloscope.arrays._trees import split
 
 TrainStep = Callable[..., tuple[Any, Any]]
+_PER_WEIGHT = ("params", "grads", "updates", "opt_state")
+_NO_SECOND_RUN = Unavailable("the step changes a jax.Ref, so it cannot be run again. Use instrument with donate=True.")
 
 
 class InCarry:
@@ -51,22 +56,24 @@ def resolved(entry: Any) -> Any:
 
 def call_step(train_step: TrainStep, carry: Any, args: Any, keep: tuple[str, ...] = ()) -> tuple[Any, dict[str, Any]]:
     named = bool(args) and type(args[-1]) is Keywords
+    refuse_mutation = MutationCheck(carry, args)
     result = train_step(carry, *args[:-1], **args[-1].given) if named else train_step(carry, *args)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"The train step must return (carry, dynamic_state), not a {type(result).__name__}.")
-    return result[0], {key: resolved(entry) for key, entry in as_state(result[1], keep).items()}
+    state = {key: resolved(entry) for key, entry in as_state(result[1], keep).items()}
+    refuse_mutation(result[0], [state[key] for key in keep])
+    return result[0], state
 
 
-def _origin(jaxpr: Any, var: Any) -> Any:
-    """Equal for two outputs that are one value, even if they come out of a nested `jit` separately."""
-    for equation in reversed(jaxpr.eqns):
-        for index, output in enumerate(equation.outvars):
-            if output is var:
-                if equation.primitive.name not in ("jit", "pjit"):
-                    return id(var)
-                inner = equation.params["jaxpr"].jaxpr
-                return id(equation), _origin(inner, inner.outvars[index])
-    return id(var)
+def _is_float_array(x: Any) -> bool:
+    return on_device(x) and x.ndim > 0 and jax.numpy.issubdtype(x.dtype, jax.numpy.floating)
+
+
+def _refuse_copies(key: str) -> None:
+    raise ValueError(
+        f"{key!r} comes from jax.pmap with a row for each device, and every copy would be counted. Return one from "
+        f"the step, jax.tree.map(lambda x: x[0], {key}); or pass population= to measure each device on its own."
+    )
 
 
 class Program:
@@ -93,7 +100,9 @@ class Program:
         self.donate = donate
         self._donate_when_due = donate_when_due
         # Through jit, so that the user's Python runs once however many variants there are.
-        self._step = jax.jit(self._traced_step, inline=True)
+        self._own_step = jax.jit(self._traced_step, inline=True)
+        self._step = jax.jit(self._step_without_copies, inline=True)
+        self._writes_refs: bool | None = None
         self.plain: Any = None
         self.version = -1
         self.refresh()
@@ -123,13 +132,32 @@ class Program:
             state.setdefault("batch", reveal(args)[0])
         return like(carry, new_carry), pack(state, on_device)
 
+    def _step_without_copies(self, carry: Any, args: Any) -> tuple[Any, Packed]:
+        """The step, with an error in place of the weights and gradients that a `pmap` has replicated."""
+        new_carry, state = self._own_step(carry, args)
+        if self.population is not None or jax.device_count() == 1:
+            return new_carry, state
+        jaxpr = self._own_step.trace(carry, args).jaxpr.jaxpr
+        outputs = zip(state.arrays, jaxpr.outvars[len(jaxpr.outvars) - len(state.arrays) :], strict=True)
+        copies = {id(x) for x, var in outputs if comes_from_pmap(jaxpr, var)}
+        whole = state.unpack()
+        for key in _PER_WEIGHT:
+            if key not in self.keep and split(whole.get(key), lambda x: id(x) in copies)[0]:
+                whole[key] = Lazy(functools.partial(_refuse_copies, key))
+        return new_carry, pack(whole, on_device)
+
+    def can_run_twice(self, carry: Any, args: Any) -> bool:
+        if self._writes_refs is None:
+            self._writes_refs = writes_refs(self._step.trace(carry, args).jaxpr)
+        return not self._writes_refs
+
     def _state_beside_carry(self, carry: Any, args: Any, state: Packed) -> dict[str, Any]:
         """The state, with `InCarry` in place of each leaf that the carry holds."""
         jaxpr = self._step.trace(carry, args).jaxpr.jaxpr
-        origins = [_origin(jaxpr, var) for var in jaxpr.outvars]
+        origins = [origin(jaxpr, var) for var in jaxpr.outvars]
         count = len(origins) - len(state.arrays)
-        in_carry = {origin: InCarry(index) for index, origin in enumerate(origins[:count])}
-        leaves = [in_carry.get(origin, x) for origin, x in zip(origins[count:], state.arrays, strict=True)]
+        in_carry = {source: InCarry(index) for index, source in enumerate(origins[:count])}
+        leaves = [in_carry.get(source, x) for source, x in zip(origins[count:], state.arrays, strict=True)]
         return dict(state.skeleton.fill(leaves))
 
     def _outputs(self, carry: Any, args: Any, expose: bool) -> tuple[Outputs, Packed]:
@@ -160,7 +188,18 @@ class Program:
 
     def trace_measuring(self, expose: bool, carry: Any, args: Any, step: Any, mask: Any) -> Outputs:
         outputs, state = self._outputs(carry, args, expose)
+        if self.inline.width == 1 and not expose:
+            state = self._with_own_copies(carry, args, state, outputs.carry, mask[0])
         return outputs._replace(results=self.inline.trace(state, step, mask, some_due=not expose))
+
+    def _with_own_copies(self, carry: Any, args: Any, state: Packed, new_carry: Any, one: Any) -> Packed:
+        """The state, with what is not in the carry multiplied by a 1 that the compiler cannot see.
+
+        A norm has a branch for extreme values, whose operands XLA must store. Storing the gradients themselves would
+        change how the update is fused, and so how it rounds. Where nothing needs them stored, the copies fuse away.
+        """
+        floats, skeleton = split(self._state_beside_carry(carry, args, state), _is_float_array)
+        return pack(with_carry(skeleton.fill([x * one.astype(x.dtype) for x in floats]), new_carry), on_device)
 
     def replay(self, carry: Any, args: Any, step: int) -> Outputs:
         """Runs a step for its state alone."""
@@ -170,12 +209,20 @@ class Program:
     def late_state(self, carry: Any, args: Any, replay: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
         """The state of a step that did not return it: from the carry where it can be, and else by `replay`."""
         replayed = replay and functools.cache(replay)
+
+        def late(key: str) -> Any:
+            with transfers_allowed():
+                entry = replayed()[key]  # type: ignore[misc]
+            return entry.compute() if type(entry) is Lazy else entry
+
         state = self._state_beside_carry(carry, args, jax.eval_shape(self._step, carry, args)[1])
         for key, entry in state.items():
             if not split(entry, lambda x: isinstance(x, jax.ShapeDtypeStruct))[0]:
                 state[key] = with_carry(entry, carry)
+            elif replayed is None:
+                state[key] = LET_GO
             else:
-                state[key] = Lazy(functools.partial(lambda key: replayed()[key], key)) if replayed else LET_GO
+                state[key] = Lazy(functools.partial(late, key)) if self.can_run_twice(carry, args) else _NO_SECOND_RUN
         return state
 
 
@@ -190,6 +237,11 @@ def with_its_carry(error: BaseException, carry: Any, step: int | None) -> None:
     """An exception keeps the carry from being returned, and the one passed in may be donated or many steps old."""
     error.carry = carry  # type: ignore[attr-defined]
     error.add_note(f"The carry at step {step} is in this exception's `carry` attribute.")
+
+
+def step_array(step: int) -> Any:
+    with transfers_allowed():
+        return jax.numpy.asarray(step)
 
 
 def refuse_tracers(tree: Any) -> None:

@@ -17,10 +17,19 @@ from oscilloscope._schedule import Plan
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters._weights import Size, check_size
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
 from oscilloscope.adapters.jax._population import as_population, per_member
-from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, with_carry, with_its_carry
+from oscilloscope.adapters.jax._program import (
+    Program,
+    TrainStep,
+    refuse_tracers,
+    step_array,
+    with_carry,
+    with_its_carry,
+)
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
+from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import Packed
 from oscilloscope.arrays._transfer import gathered
 
@@ -42,6 +51,7 @@ def scan(
     start_step: int | None = None,
     accumulation_steps: int = 1,
     averaged: Iterable[str] = AVERAGED,
+    size: Size = None,
     population: int | Iterable[Any] | None = None,
 ) -> Any:
     """Runs `train_step` over the first axis of `batches`, like `jax.lax.scan`, and returns the last carry.
@@ -56,15 +66,17 @@ def scan(
     engine = engine_of(scope)
     refuse_tracers((carry, batches))
     count = as_count(accumulation_steps, "accumulation_steps")
-    batches = _by_update(batches, count)
+    check_size(size)
+    with transfers_allowed():
+        batches = _by_update(batches, count)
     keep, averaged, names = as_keys(keep, "keep"), as_keys(averaged, "averaged"), as_population(population)
     # By identity, as in JAX: a bound method is a new object each time, and so sees its instance as it is now.
-    key = (id(train_step), keep, count, averaged, names)
+    key = (id(train_step), keep, count, averaged, id(size) if count > 1 else None, names)
     cache = engine.adapter_cache
     if key not in cache:
         if len(cache) >= _MAX_CACHED:
             del cache[next(iter(cache))]
-        step = train_step if count == 1 else as_one_update(train_step, averaged, names is not None)
+        step = train_step if count == 1 else as_one_update(train_step, averaged, size, names is not None)
         cache[key] = _Scanner(Program(step, engine, keep, names), engine)
     carry, kept = cache[key].run(hide(carry) if has_static(carry) else carry, batches, engine.begin(start_step))
     return (reveal(carry), kept.unpack()) if keep else reveal(carry)
@@ -99,7 +111,7 @@ class _Scanner:
         self._program = program
         self._engine = engine
         self._chunks = Chunks(program)
-        self._separate = SeparateMeasurements(engine, jax.numpy.asarray)
+        self._separate = SeparateMeasurements(engine, step_array)
         self._length = _FIRST_LENGTH
         self._shapes: dict[Any, tuple[int, Any]] = {}
         self._running: _Running | None = None
@@ -109,7 +121,8 @@ class _Scanner:
     def run(self, carry: Any, batches: Any, taken: int) -> Loop:
         self._carry = carry
         try:
-            return self._run(carry, batches, taken)
+            with transfers_allowed():  # Every chunk is sent its bounds, and sends back its results.
+                return self._run(carry, batches, taken)
         except BaseException as error:
             with_its_carry(error, reveal(self._carry), self._engine.step)
             raise
@@ -226,7 +239,8 @@ class _Scanner:
             raise first_error
 
     def _last_state(self, before: Loop, batches: Any, start: int, last: int, carry: Any) -> Mapping[str, Any]:
-        args = self._chunks.batch_at(batches, last)
+        with transfers_allowed():
+            args = self._chunks.batch_at(batches, last)
 
         def replay() -> Any:
             loop = self._chunks.advance(before, batches, start, last)

@@ -10,9 +10,18 @@ import tensorflow as tf
 
 from oscilloscope._callback import MetricCallback
 from oscilloscope._state import Lazy
-from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, examples_in
+from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters._weights import (
+    Lengths,
+    Size,
+    UnknownWeights,
+    arrays_with_rows,
+    as_weight,
+    batch_of,
+    check_size,
+)
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
 from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import Skeleton, split
@@ -31,6 +40,7 @@ def instrument(
     start_step: int | None = None,
     accumulation_steps: int = 1,
     averaged: Iterable[str] = AVERAGED,
+    size: Size = None,
 ) -> Callable[..., Any]:
     """Makes `train_step(*args) -> dynamic_state` a `tf.function` that counts steps and records what is due.
 
@@ -44,26 +54,29 @@ def instrument(
         input_signature: As for `tf.function`.
         strategy: A `tf.distribute` strategy on whose replicas to run the step.
         reduce: How replicas' `loss` and `grads` are combined, or a mapping from any state key to how it is: "mean"
-            (by example), "sum", "concat", "first", or "local" (the mean over this worker alone). Unless named,
+            (by `size`), "sum", "concat", "first", or "local" (the mean over this worker alone). Unless named,
             `batch` is joined and all else averaged.
         run_eagerly: Whether to leave the step uncompiled.
         keep: State keys to get back, as a dict, on every call. Without them a call returns None.
         start_step: How many steps were already taken. By default, the scope's or the run's last step.
         accumulation_steps: How many calls make one update, and so one step.
-        averaged: The state keys to average, by example, over the calls of one update.
+        averaged: The state keys to average over the calls of one update.
+        size: Gives the weight of a batch in these averages, such as its number of real tokens. It gets the state's
+            "batch", or else the step's only argument, or else the tuple of them. By default, examples are counted.
     """
     keep, averaged = as_keys(keep, "keep"), as_keys(averaged, "averaged")
     reductions = as_reductions(reduce)
+    check_size(size)
     if run_eagerly and (jit_compile or input_signature is not None):
         raise ValueError("run_eagerly=True leaves the step uncompiled, so it takes no jit_compile or input_signature.")
 
     def build(function: Any, own_scope: Any) -> _Step:
         options = {"jit_compile": jit_compile or None, "input_signature": input_signature}
         function, signature, options = _unwrapped(function, options)
-        replicas = None if strategy is None else Replicas(strategy, reductions, named=isinstance(reduce, Mapping))
+        replicas = None if strategy is None else Replicas(strategy, reductions, size, named=isinstance(reduce, Mapping))
         function = function if replicas is None else replicas.distribute(function)
         graph = None if run_eagerly else GraphFunction(function, signature, **options)
-        return _Step(function, graph, replicas, own_scope, keep, averaged, accumulation_steps, start_step)
+        return _Step(function, graph, replicas, own_scope, keep, averaged, size, accumulation_steps, start_step)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function):
@@ -115,12 +128,13 @@ class _Step(Stepper):
         scope: MetricCallback,
         keep: tuple[str, ...],
         averaged: tuple[str, ...],
+        size: Size,
         accumulation_steps: int,
         start_step: int | None,
     ) -> None:
         super().__init__(scope, accumulation_steps, start_step)
         self._function, self._graph, self._replicas = function, graph, replicas
-        self._keep, self._averaged = keep, averaged
+        self._keep, self._averaged, self._size = keep, averaged, size
         self._separate = SeparateMeasurements(self._engine, step_tensor)
         self._accumulator = Accumulator(averaged)
         self._accumulating = self._checked = False
@@ -156,9 +170,11 @@ class _Step(Stepper):
             state, self._checked = state_of_call(), True
             kept = {key: x.compute() if type(x := state[key]) is Lazy else x for key in self._keep} or None
             if self._accumulating:
-                replicas = self._replicas
-                count = replicas.examples(skeleton.fill(tensors)) if replicas else examples_in(state, (args, kwargs))
-                self._accumulator.add(state, count)
+                if self._replicas is None:
+                    weigh = functools.partial(self._lengths, batch_of(state, [*args, *kwargs.values()]))
+                else:
+                    weigh = functools.partial(self._replicas.total_lengths, skeleton.fill(tensors))
+                self._accumulator.add(state, weigh)
         if self._completes_update():
             if self._calls_per_update == 1:
                 self._held = state_of_call
@@ -169,6 +185,15 @@ class _Step(Stepper):
             if plan is not None:
                 self._separate.run(plan, self._held())
         return kept
+
+    def _lengths(self, batch: Any) -> tuple[Lengths, list[Any]]:
+        if self._size is not None:
+            return (as_weight(self._size(batch)),), []
+        for iterator in split(batch, lambda x: isinstance(x, tf.data.Iterator))[0]:
+            if any(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten(iterator.element_spec)):
+                raise UnknownWeights("The step draws batches from an iterator, and they may differ in length.")
+        found = arrays_with_rows(batch)
+        return tuple(x.shape[0] for x in found), found
 
     def _state(self, skeleton: Skeleton, tensors: list[Any]) -> dict[str, Any]:
         result = skeleton.fill(tensors)

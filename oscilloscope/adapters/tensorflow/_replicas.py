@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from oscilloscope._checks import suggestion
 from oscilloscope._state import Lazy
-from oscilloscope.adapters._accumulate import AVERAGED, added, example_array, scaled
+from oscilloscope.adapters._accumulate import AVERAGED, added, scaled
 from oscilloscope.adapters._loop import as_state
+from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, weights_of
 from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import split
 
@@ -17,12 +19,19 @@ _REDUCTIONS = ("mean", "sum", "concat", "first", "local")
 
 
 @tf.autograph.experimental.do_not_convert
-def _flat(state: Any, args: Any, skeletons: list[Any]) -> list[Any]:
-    """A replica's number of examples, then the tensors of its state."""
+def _flat(state: Any, args: list[Any], size: Size, given: list[Any], skeletons: list[Any]) -> list[Any]:
+    """A replica's lengths, then the tensors of its state. `args` are its own arguments, out of those `given`."""
     tensors, skeleton = split(as_state(state), is_computed)
     skeletons.append(skeleton)
-    examples = example_array(state, args)
-    return [tf.cast(1 if examples is None else tf.shape(examples)[0], tf.float64), *tensors]
+    batch = batch_of(state, args)
+    if size is not None:
+        lengths = [tf.reshape(size(batch), [])]
+    else:
+        # Beside arguments that are dealt out, one that every replica gets whole does not count examples.
+        whole = tf.nest.flatten(given)
+        shared = set(map(id, whole)) if any(isinstance(x, tf.distribute.DistributedValues) for x in whole) else ()
+        lengths = [tf.shape(x)[0] for x in arrays_with_rows(batch) if id(x) not in shared] or [1]
+    return [tf.stack([tf.cast(n, tf.float64) for n in lengths]), *tensors]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -39,7 +48,7 @@ def as_reductions(reduce: str | Mapping[str, str]) -> Mapping[str, str]:
 
 
 class Replicas:
-    def __init__(self, strategy: Any, reductions: Mapping[str, str], named: bool) -> None:
+    def __init__(self, strategy: Any, reductions: Mapping[str, str], size: Size, named: bool) -> None:
         if not isinstance(strategy, tf.distribute.Strategy):
             raise TypeError(f"strategy must be a tf.distribute.Strategy, not {strategy!r}.")
         if "ParameterServer" in type(strategy).__name__:
@@ -48,19 +57,21 @@ class Replicas:
                 "scope.record(step, coordinator.schedule(train_step, args))."
             )
         self._strategy = strategy
+        self._size = size
         self._named = list(reductions) if named else []
         self._reductions = {"batch": "concat", **reductions}
         self._reducers: dict[str, GraphFunction] = {}
 
     def distribute(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
-        """A function that gives the number of examples and the state of each local replica."""
-        strategy = self._strategy
+        """A function that gives the lengths of the batch and the state of each local replica."""
+        strategy, size = self._strategy, self._size
 
         def run(*args: Any, **kwargs: Any) -> Any:
             skeletons: list[Any] = []
+            given = [*args, *kwargs.values()]
 
             def replica(*args: Any, **kwargs: Any) -> Any:
-                return _flat(train_step(*args, **kwargs), (args, kwargs), skeletons)
+                return _flat(train_step(*args, **kwargs), [*args, *kwargs.values()], size, given, skeletons)
 
             return _by_replica(strategy, strategy.run(replica, args, kwargs), skeletons)
 
@@ -77,8 +88,22 @@ class Replicas:
             for key, entry in first.items()
         }
 
-    def examples(self, replicas: list[tuple[Any, Any]]) -> int:
-        return int(self._across("sum", [count for count, _ in replicas]))
+    def total_lengths(self, replicas: list[tuple[Any, Any]]) -> tuple[Lengths, list[Any]]:
+        """The lengths of the batch over all replicas, as an accumulator takes them."""
+        return tuple(map(sum, zip(*self._all_lengths(replicas), strict=True))), []
+
+    def _all_lengths(self, replicas: list[tuple[Any, Any]]) -> list[Lengths]:
+        local = [lengths for lengths, _ in replicas]
+        if len(local) == self._strategy.num_replicas_in_sync:
+            return _on_host(local)
+        return _on_host(self._across("concat", [lengths[None] for lengths in local]))
+
+    def _shares(self, how: str, replicas: list[tuple[Any, Any]]) -> Any:
+        """Each local replica's part of the weight of all that count, which is NaN if they have none."""
+        local = _on_host([lengths for lengths, _ in replicas])
+        weights = np.array(weights_of(local + (local if how == "local" else self._all_lengths(replicas))))
+        with np.errstate(invalid="ignore"):
+            return weights[: len(local)] / weights[len(local) :].sum()
 
     def _entry(self, key: str, replicas: list[tuple[Any, Any]]) -> Any:
         how = self._reductions.get(key, "mean")
@@ -86,13 +111,11 @@ class Replicas:
             reducer = functools.partial(self._reduce_all, how)
             self._reducers[key] = GraphFunction(reducer, reduce_retracing=True, autograph=False)
         parts = [split(state[key], is_computed) for _, state in replicas]
-        return parts[0][1].fill(self._reducers[key]([count for count, _ in replicas], [part[0] for part in parts]))
+        shares = tf.unstack(self._shares(how, replicas)) if how in ("mean", "local") else []
+        return parts[0][1].fill(self._reducers[key](shares, [part[0] for part in parts]))
 
-    def _reduce_all(self, how: str, counts: list[Any], tensors: list[list[Any]]) -> list[Any]:
-        if how in ("mean", "local"):
-            total = tf.add_n(counts) if how == "local" else self._across("sum", counts)
-            counts = [count / total for count in counts]
-        return [self._reduce(how, counts, list(copies)) for copies in zip(*tensors, strict=True)]
+    def _reduce_all(self, how: str, shares: list[Any], tensors: list[list[Any]]) -> list[Any]:
+        return [self._reduce(how, shares, list(copies)) for copies in zip(*tensors, strict=True)]
 
     def _reduce(self, how: str, shares: list[Any], copies: list[Any]) -> Any:
         if how == "first" or copies[0].dtype == tf.string or (how == "concat" and copies[0].shape.rank == 0):
@@ -101,7 +124,7 @@ class Replicas:
             return self._across(how, copies)
         if not copies[0].dtype.is_floating:
             copies = [tf.cast(x, tf.float64) for x in copies]
-        weighted = [_weighted(x, share) for x, share in zip(copies, shares, strict=True)]
+        weighted = [scaled(x, share) for x, share in zip(copies, shares, strict=True)]
         return functools.reduce(added, weighted) if how == "local" else self._across("sum", weighted)
 
     def _across(self, how: str, local: list[Any]) -> Any:
@@ -114,7 +137,5 @@ class Replicas:
         return self._strategy.reduce("SUM", values, axis=None)
 
 
-def _weighted(x: Any, share: Any) -> Any:
-    x = scaled(x, share)
-    # A replica with no examples has a mean of NaN.
-    return x if isinstance(x, tf.IndexedSlices) else tf.where(share > 0, x, tf.zeros_like(x))
+def _on_host(rows: Any) -> list[Lengths]:
+    return [tuple(map(as_weight, row.numpy())) for row in rows]

@@ -1,0 +1,61 @@
+"""Refuses a step that changes its arguments in place, since `jax.jit` would drop the change."""
+
+import sys
+from typing import Any
+
+import jax
+
+from oscilloscope.arrays._kinds import is_a, is_array, is_nnx_object, is_traced
+from oscilloscope.arrays._trees import leaves
+
+
+def _is_mutable(x: Any) -> bool:
+    return is_nnx_object(x) or is_a(x, "flax.nnx", "Variable")
+
+
+def _stateful(tree: Any) -> list[Any]:
+    """The NNX objects whose changes `nnx.jit` would keep, and the other objects that JAX takes for constants.
+
+    A `State` is left out: it belongs to the functional style, where what is not returned is meant to be dropped.
+    """
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: _is_mutable(x) or is_a(x, "flax.nnx", "State"))
+    for node in filter(_is_mutable, nodes):
+        if _is_leaf(node):
+            raise TypeError(
+                f"The {type(node).__name__} is not a pytree in Flax {sys.modules['flax'].__version__}, so the step "
+                "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step."
+            )
+    return [x for x in nodes if _is_mutable(x) or (hasattr(x, "__dict__") and not is_array(x) and _is_leaf(x))]
+
+
+def _is_leaf(x: Any) -> bool:
+    return bool(jax.tree_util.all_leaves([x]))
+
+
+def _values(node: Any) -> list[Any]:
+    if _is_mutable(node):
+        return list(leaves(node).values())
+    return [x for x in jax.tree.leaves(list(vars(node).values())) if is_traced(x)]
+
+
+class MutationCheck:
+    """Made before a step is traced, and called afterwards with what the loop gets back."""
+
+    def __init__(self, carry: Any, args: Any) -> None:
+        self._carry_size = len(jax.tree.leaves(carry))
+        self._in_carry, self._in_args = ([(x, _values(x)) for x in _stateful(tree)] for tree in (carry, args))
+
+    def __call__(self, carry: Any, kept: Any) -> None:
+        returned = {id(x) for x in jax.tree.leaves((carry, kept))}
+        # A carry that comes back whole may have been worked on further, and so hold other arrays.
+        is_whole = len(jax.tree.leaves(carry)) >= self._carry_size
+        for node, before in self._in_args + [
+            pair for pair in self._in_carry if not (is_whole and _is_mutable(pair[0]))
+        ]:
+            if set(map(id, _values(node))) - set(map(id, before)) - (returned if _is_mutable(node) else set()):
+                raise TypeError(
+                    f"The train step changes its argument, a {type(node).__name__}, in place. The change would be "
+                    "lost, and training would go wrong. Put all that changes in the carry, as a pytree, and return "
+                    "it: `def train_step(carry, batch): model, optimizer = carry; ...; return (model, optimizer), "
+                    "state`. Or keep your own nnx.jit step, and call scope.record after it."
+                )
