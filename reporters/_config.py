@@ -159,10 +159,9 @@ def load_dict(config: Any, name: str, *, like: Any = None) -> Any:
     """Reads what `save_dict` wrote, with NumPy arrays in it.
 
     Dicts, lists, tuples and object arrays come back as they were. For other classes, such as an optimizer's state or
-    an Equinox module, pass a tree of that structure as `like`.
+    an Equinox module, pass a tree of that structure as `like`: its arrays, numbers and strings are replaced.
     """
-    from reporters._archive import read_tree, shaped_like
+    from reporters._archive import read_tree
 
     path, _ = _saved_file(config, name, ".npz")
-    tree = read_tree(path)
-    return tree if like is None else shaped_like(like, tree, path)
+    return read_tree(path, like)
