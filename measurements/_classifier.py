@@ -12,8 +12,7 @@ from measurements._formulas import l2
 from measurements._layers import Layers
 from oscilloscope import arrays
 
-_ALL = Layers(False, None)
-_l2 = _ALL.fuse(l2)
+_l2 = Layers(False, None).fuse(l2)
 
 
 def _params(state: osc.State) -> Any:
@@ -96,4 +95,5 @@ def measure_l2_norm(state: osc.State) -> Any:
     Reads: the weights, as `measure_test_acc` does.
     Cost: one pass over the weights.
     """
-    return _l2(_ALL.select(_params(state), "params"))
+    layers = Layers(False, None)  # A shared one would remember what it saw of another run's devices.
+    return _l2(layers.without_masked(layers.select(_params(state), "params")))

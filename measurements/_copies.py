@@ -45,7 +45,7 @@ def _stacked_by_device(tree: Any) -> list[Any]:
 @arrays.jit
 def _rows_are_copies(xs: list[Any]) -> Any:
     jnp = sys.modules["jax"].numpy
-    alike = jnp.stack([jnp.all((x == x[:1]) | ((x != x) & (x[:1] != x[:1]))) for x in xs])
+    alike = jnp.stack([jnp.all((x.max(0) == x.min(0)) | jnp.isnan(x).all(0)) for x in xs])
     # Zeros are alike in any layout, so beside arrays that differ they are no sign of copies.
     return jnp.all(alike) | jnp.any(alike & jnp.stack([jnp.any(x != 0) for x in xs]))
 
@@ -53,11 +53,11 @@ def _rows_are_copies(xs: list[Any]) -> Any:
 class CopyCheck:
     """A tree that is sharded along a first axis as long as the mesh has the same layout, so the values decide."""
 
-    def __init__(self) -> None:
-        self._rows_differ = False
+    def __init__(self, needed: bool) -> None:
+        self._needed = needed
 
     def __call__(self, tree: Any, key: str) -> None:
-        if self._rows_differ or not (stacked := _stacked_by_device(tree)):
+        if not self._needed or not (stacked := _stacked_by_device(tree)):
             return
         if arrays.to_numpy(_rows_are_copies(stacked)):
             raise ValueError(
@@ -65,4 +65,4 @@ class CopyCheck:
                 f"be counted. Pass one: jax.tree.map(lambda x: x[0], {key}). If all rows are meant to count, pass "
                 f"jax.device_get({key})."
             )
-        self._rows_differ = True  # Asking waits for the device, and rows that differ may agree by chance later.
+        self._needed = False  # Asking waits for the device, and rows that differ may agree by chance later.

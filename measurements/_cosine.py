@@ -72,4 +72,4 @@ def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Pat
     Cost: holds two copies of the tree, and makes one pass over them.
     """
     check_key(key)
-    return _SuccessiveCosine(key, Layers(per_layer, paths))
+    return _SuccessiveCosine(key, Layers(per_layer, paths, relative=True))

@@ -44,7 +44,7 @@ def summary(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measur
     Reads: `key`.
     Cost: a few passes over the tree.
     """
-    return reduction(key, per_layer, paths, _summary)
+    return reduction(key, per_layer, paths, _summary, relative=True)
 
 
 def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:

@@ -51,7 +51,7 @@ def norm(key: str, per_layer: bool = False, *, kind: str = "l2", paths: Paths = 
             compiled regex, or a function of the path.
     """
     check_choice(kind, _NORMS, "kind")
-    return reduction(key, per_layer, paths, _NORMS[kind])
+    return reduction(key, per_layer, paths, _NORMS[kind], relative=kind in ("max", "rms"))
 
 
 def nonfinite(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measurement:
@@ -78,7 +78,7 @@ def zero_fraction(key: str, per_layer: bool = False, *, paths: Paths = None) -> 
     Reads: `key`.
     Cost: one pass over the tree.
     """
-    return reduction(key, per_layer, paths, _zero_fraction)
+    return reduction(key, per_layer, paths, _zero_fraction, relative=True)
 
 
 def param_count(key: str = "params", per_layer: bool = False, *, paths: Paths = None) -> Measurement:
@@ -118,7 +118,7 @@ def update_ratio(
     """
     check_key(updates)
     check_key(params)
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, relative=True)
     ratio = layers.fuse(_ratio)
 
     @compiled

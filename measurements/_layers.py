@@ -71,15 +71,18 @@ def counterparts(paths: Iterable[str], found: Mapping[str, Any], ours: str, thei
 
 
 class Layers:
-    """The `per_layer` and `paths` arguments of a built-in."""
+    """The `per_layer` and `paths` arguments of a built-in.
 
-    def __init__(self, per_layer: bool, paths: Paths) -> None:
+    `relative` says that its value is the same for several copies of a tree as for one, as a mean or a ratio is.
+    """
+
+    def __init__(self, per_layer: bool, paths: Paths, relative: bool = False) -> None:
         if not isinstance(per_layer, bool):
             raise TypeError(f"`per_layer` must be True or False, not {per_layer!r}.")
         self.per_layer = per_layer
         self._paths = paths
         self._accepts = None if paths is None else _predicate(paths)
-        self.refuse_copies = CopyCheck()
+        self.refuse_copies = CopyCheck(needed=not relative)
 
     def select(self, tree: Any, key: str) -> dict[str, Any]:
         """The chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
@@ -118,10 +121,12 @@ class Layers:
         return fused(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees), prepare)
 
 
-def reduction(key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Any]], Any]) -> Measurement:
+def reduction(
+    key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Any]], Any], relative: bool = False
+) -> Measurement:
     """The measurement that applies `formula` to the arrays of one state entry."""
     check_key(key)
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, relative)
 
     def select(tree: Any) -> dict[str, Any]:
         return layers.without_masked(layers.select(tree, key))

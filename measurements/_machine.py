@@ -66,7 +66,7 @@ def device_memory(key: str = "params") -> Measurement:
     Cost: one question to each device's allocator.
     """
     check_key(key)
-    layers = Layers(False, None)
+    layers = Layers(False, None, relative=True)
 
     def measure(state: osc.State) -> Any:
         found = list(layers.select(state[key], key).values())

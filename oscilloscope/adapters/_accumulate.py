@@ -18,14 +18,6 @@ from oscilloscope.arrays._trees import split
 AVERAGED = ("loss", "grads")
 
 
-def _widened(x: Any) -> Any:
-    """Sums of 16-bit floats overflow, and round badly."""
-    if kind(x) == "tensorflow":
-        tf = sys.modules["tensorflow"]
-        return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
-    return x if x.dtype == np.float64 else x.astype(np.float32)
-
-
 def scaled(x: Any, factor: Any) -> Any:
     """An array, or the rows of a sparse gradient, times a factor, in at least float32.
 
@@ -34,7 +26,7 @@ def scaled(x: Any, factor: Any) -> Any:
     if is_a(x, "tensorflow", "IndexedSlices"):
         return type(x)(scaled(x.values, factor), x.indices, x.dense_shape)
     ops = arrays.ops_for(x, factor)
-    x = _widened(ops.asarray(x))
+    [x] = ops.floats([x])  # Sums of 16-bit floats overflow, and round badly.
     factor = ops.asarray(factor, x.dtype)
     if len(factor.shape):
         factor = factor.reshape(-1, *[1] * (x.ndim - 1))

@@ -1,5 +1,6 @@
 """The array operations in JAX. Imported only once JAX arrays have been seen."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,10 +42,11 @@ def _bincount(x: Any, length: int) -> Any:
         return count(x)
     if "out_sharding" in inspect.signature(x.at[0].add).parameters:
         return count(x, out_sharding=sharding)
-    from jax.experimental.shard import auto_axes  # JAX 0.6.
-
+    # Older JAX has only this way, which was moved and renamed.
+    auto_axes = getattr(jax.sharding, "auto_axes", None) or importlib.import_module("jax.experimental.shard").auto_axes
+    [keyword] = [name for name in inspect.signature(auto_axes).parameters if name.startswith("out_sharding")]
     with jax._src.mesh.use_abstract_mesh(sharding.mesh):
-        return auto_axes(count, out_shardings=sharding.spec)(x)
+        return auto_axes(count, **{keyword: sharding.spec})(x)
 
 
 class JaxOps(Ops):

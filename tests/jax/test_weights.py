@@ -83,3 +83,10 @@ def test_unknown_weights_cost_only_the_measurements_that_need_them():
     for rows in (9, 1):
         step(jnp.array([3.0, 4.0]), jnp.ones((rows, 2)))
     assert (dict(recorded.scope.failures), recorded.series("weight_norm/1")) == ({"loss": 1, "grad_norm": 1}, {1: 4})
+
+
+def test_complex_gradients_keep_their_imaginary_part(loop):
+    recorded = Recorded()
+    recorded.add("norm", osc.every(1), measurements.norm("grads"))
+    loop(lambda w, x: (w, {"grads": x}), recorded.scope, 0.0, np.complex64([[6], [8j]]), accumulation_steps=2)
+    assert recorded.series("norm") == pytest.approx({1: 5})

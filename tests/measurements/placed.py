@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import measurements as m
 import oscilloscope as osc
@@ -29,15 +29,18 @@ def copies_under_pmap():
     spread, w, x = jax.pmap(train_step, "data"), np.ones(2), np.float32([[2, 5], [4, 3]])
     grads = spread(w, x)[1]["grads"]
     for tree in (grads, flax.core.freeze(grads), flax.jax_utils.replicate({"w": np.zeros(3)})):
-        for measurement in (m.norm("g"), m.param_count("g"), m.update_ratio(updates="g", params="g")):
+        for measurement in (m.norm("g"), m.param_count("g"), m.distance("g", reference="g")):
             with pytest.raises(ValueError, match=r"lambda x: x\[0\]"):
                 once(measurement, {"g": tree})
     assert once(m.norm("g"), {"g": jax.tree.map(lambda x: x[0], grads)}) == 5
+    assert once(m.norm("g", kind="rms"), {"g": grads}) == 2.5  # Copies do not change a mean.
 
     # The same layout with rows that differ is a sharded array.
     sharded, norm = functools.partial(jax.device_put, device=NamedSharding(MESH, PartitionSpec("data"))), m.norm("g")
     assert once(norm, {"g": sharded([x, 0 * x])}) == pytest.approx(np.linalg.norm(x))
     assert once(norm, {"g": sharded([np.ones((2, 2))])}) == 2
+    explicit = NamedSharding(jax.make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,)), PartitionSpec("data"))
+    assert once(m.norm("g"), {"g": jax.device_put(x, explicit)}) == pytest.approx(np.linalg.norm(x))
 
     recorded = Recorded()
     recorded.add("norm", osc.every(1), m.norm("grads"))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from oscilloscope.arrays._kinds import is_a, is_array, is_nnx_object, is_traced
-from oscilloscope.arrays._trees import leaves
+from oscilloscope.arrays._trees import leaves, split
 
 
 def _is_mutable(x: Any) -> bool:
@@ -35,7 +35,7 @@ def _is_leaf(x: Any) -> bool:
 def _values(node: Any) -> list[Any]:
     if _is_mutable(node):
         return list(leaves(node).values())
-    return [x for x in jax.tree.leaves(list(vars(node).values())) if is_traced(x)]
+    return split(dict(vars(node)), is_traced)[0]
 
 
 class MutationCheck:
@@ -49,10 +49,10 @@ class MutationCheck:
         returned = {id(x) for x in jax.tree.leaves((carry, kept))}
         # A carry that comes back whole may have been worked on further, and so hold other arrays.
         is_whole = len(jax.tree.leaves(carry)) >= self._carry_size
-        for node, before in self._in_args + [
-            pair for pair in self._in_carry if not (is_whole and _is_mutable(pair[0]))
-        ]:
-            if set(map(id, _values(node))) - set(map(id, before)) - (returned if _is_mutable(node) else set()):
+        in_carry = [(node, before) for node, before in self._in_carry if not (is_whole and _is_mutable(node))]
+        for node, before in self._in_args + in_carry:
+            written = set(map(id, _values(node))) - set(map(id, before))
+            if written - returned if _is_mutable(node) else written:
                 raise TypeError(
                     f"The train step changes its argument, a {type(node).__name__}, in place. The change would be "
                     "lost, and training would go wrong. Put all that changes in the carry, as a pytree, and return "

@@ -122,7 +122,7 @@ class Replicas:
             return copies[0]
         if how in ("sum", "concat"):
             return self._across(how, copies)
-        if not copies[0].dtype.is_floating:
+        if copies[0].dtype.is_integer or copies[0].dtype.is_bool:
             copies = [tf.cast(x, tf.float64) for x in copies]
         weighted = [scaled(x, share) for x, share in zip(copies, shares, strict=True)]
         return functools.reduce(added, weighted) if how == "local" else self._across("sum", weighted)
