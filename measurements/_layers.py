@@ -36,9 +36,19 @@ def shown(paths: Iterable[str]) -> str:
 def numeric_leaves(tree: Any) -> dict[str, Any]:
     """The arrays of numbers in a tree, by path."""
     found = arrays.leaves(tree, strict=True)
-    if all(map(arrays.is_numeric, {x.dtype: x for x in found.values()}.values())):
+    samples = {x.dtype: x for x in found.values()}.values()
+    if all(arrays.is_numeric(x) and not _is_wide_integer(x) for x in samples):
         return found
-    return {path: x for path, x in found.items() if arrays.is_numeric(x)}
+    return {path: _safe_from_wrapping(x) for path, x in found.items() if arrays.is_numeric(x)}
+
+
+def _is_wide_integer(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize == 8
+
+
+def _safe_from_wrapping(x: Any) -> Any:
+    """Beside JAX arrays, NumPy's integers are cut to 32 bits, so large ones go as floats."""
+    return x.astype(float) if _is_wide_integer(x) and np.any((x >= 2**31) | (x < -(2**31))) else x
 
 
 def as_numbers(result: Any) -> Any:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -110,7 +110,8 @@ def settings_of(node: Any, name: str) -> dict[str, Any] | None:
     if _open(node) is None:
         return None
     for path, leaf in _nodes(node, "", _is_data):
-        if _open(leaf) is None and not isinstance(leaf, Iterator):
+        # A history or a data loader is no reason to lose a checkpoint, and gets the warning below.
+        if _open(leaf) is None and not osc.arrays.is_array(leaf) and not isinstance(leaf, Iterator | Sequence):
             osc.arrays.leaves({f"{name}/{path}": leaf}, strict=True)  # Refuses one whose arrays would be missed.
     settings = {path: _as_data(leaf) for path, leaf in _others(node).items()}
     if unsaved := [path for path, value in settings.items() if not _is_data(value)]:

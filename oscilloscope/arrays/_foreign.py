@@ -74,6 +74,8 @@ def hides_arrays(x: Any, seen: frozenset[int] = frozenset()) -> bool:
     is_model = hasattr(type(x), "trainable_variables") or hasattr(type(x), "state_dict")
     if is_model or isinstance(x, Iterator) or (hasattr(x, "shape") and hasattr(x, "dtype")):
         return True
+    if not seen and isinstance(x, range | collections.deque | collections.UserList | ValuesView):
+        return any(isinstance(child, numbers.Number) or hides_arrays(child, frozenset([id(x)])) for child in x)
     if callable(x) or len(seen) > _MAX_DEPTH:
         return False
     if isinstance(x, Mapping):

@@ -23,6 +23,8 @@ def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: 
             _walk(unwrap(node), path, found, strict)
         return
     elif own and (own != "numpy" or node.dtype != object):
+        if strict and own == "numpy" and node.dtype.names:
+            raise _unmeasurable(node, path)
         _add(found, path, node)
         return
     elif strict and is_a(node, "jax.experimental.sparse", "JAXSparse"):

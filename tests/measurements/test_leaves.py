@@ -93,6 +93,9 @@ REFUSED = [
     lambda: pd.DataFrame({"a": [1.0], "b": ["text"]}),
     lambda: types.SimpleNamespace(inner=types.SimpleNamespace(w=NINE)),
     lambda: collections.deque([NINE]),
+    lambda: collections.deque([1.0]),
+    lambda: range(3),
+    lambda: np.ones(2, [("a", "f4")]),
     lambda: {"w": NINE}.values(),
     lambda: iter([NINE]),
     pytest.param(keras_layer, marks=pytest.mark.slow),
@@ -103,6 +106,11 @@ REFUSED = [
 def test_what_cannot_be_read_is_refused_by_its_path(make):
     with pytest.raises(TypeError, match="at 'other'"):
         once(m.norm("g"), {"g": {"other": make(), "w": np.ones(4)}})
+
+
+def test_large_integers_beside_jax_arrays_do_not_wrap_round():
+    for large in (np.array([2**40]), [2**40]):
+        assert once(m.norm("g"), {"g": [large, convert("jax", f32(1))]}) == 2**40
 
 
 def test_settings_are_not_entries():
