@@ -6,7 +6,7 @@ import os
 import sys
 
 from oscilloscope._processes import current_process
-from oscilloscope._shutdown import _at_exit
+from oscilloscope._shutdown import close_at_exit
 
 _GRACE_SECONDS = 5
 
@@ -24,7 +24,7 @@ def abandon_job_if_fatal() -> None:
 
 def _leave() -> None:
     if getattr(sys, "last_value", None) is not None:
-        _at_exit()
+        close_at_exit()
         sys.stdout.flush()
         # The other exit hooks get their turn. This timer needs no Python thread, so it works whatever they hold.
         faulthandler.dump_traceback_later(_GRACE_SECONDS, exit=True, file=os.open(os.devnull, os.O_WRONLY))

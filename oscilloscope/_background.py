@@ -1,8 +1,7 @@
-"""The one queue and thread that keep stores off the training thread."""
+"""Runs a reporter on a background thread."""
 
-import collections
+import functools
 import os
-import threading
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
@@ -10,58 +9,39 @@ from typing import Any
 from oscilloscope import _shutdown
 from oscilloscope._checks import as_count, as_name, as_step
 from oscilloscope._combinators import send_values
-from oscilloscope._failures import Failures
 from oscilloscope._plain import as_plain
 from oscilloscope._reporter import Reporter, ReportRefused, as_reporter
 from oscilloscope._values import Snapshot
+from oscilloscope._worker import Worker
 
-_PERIOD = 0.1
-_POLL = 0.002
-_MAX_BYTES = 64 * 2**20
-
-# What to call, the values that it waits for, and the bytes that they hold.
-_Item = tuple[Callable[[], object], Snapshot | None, int]
-
-
-def _gate() -> threading.Lock:
-    """A one-shot signal. An Event will not do: a signal handler may interrupt the holder of its inner lock."""
-    gate = threading.Lock()
-    gate.acquire()
-    return gate
+# How long a close that Ctrl-C has interrupted goes on storing what is queued.
+_SECONDS_AFTER_INTERRUPT = 5.0
 
 
 class BackgroundReporter(Reporter):
     """Runs a reporter on a thread of its own, so that the caller only snapshots and enqueues.
 
-    Calls reach the reporter one at a time, in order, with host values. When `capacity` reports or 64 MiB are
-    waiting, the caller blocks. A call that the reporter fails is logged, counted in `dropped` and not repeated.
-    The reporter is closed when the process exits or is terminated, if not before.
+    Calls reach the reporter one at a time, in order, with host values; only a `Future` that is slow to resolve comes
+    later, by itself. When `capacity` reports or 64 MiB are waiting, the caller blocks. A call that the reporter fails
+    is logged, counted in `dropped` and not repeated. The reporter is closed when the process exits or is terminated,
+    if not before.
     """
 
     _takes_snapshots = True
 
     def __init__(self, reporter: Reporter, *, capacity: int = 10_000) -> None:
         self._reporter = as_reporter(reporter)
-        self._capacity = as_count(capacity, "capacity")
         self.per_worker = reporter.per_worker
-        self._failures = Failures()
-        self._queue: collections.deque[_Item] = collections.deque()
-        self._bytes_in = self._bytes_out = 0
-        self._entry = threading.RLock()
-        self._wake = _gate()
-        self._waiting: list[object] = []
-        self._stopped = False
         self._pid = os.getpid()
         self._last_step = reporter.last_step
-        self._thread = threading.Thread(target=self._work, name="oscilloscope-reporter", daemon=True)
-        self._thread.start()
+        self._worker = Worker(as_count(capacity, "capacity"), reporter)
         reporter._add_feeder(self)
         _shutdown.register(self)
 
     @property
     def dropped(self) -> int:
         """How many calls the reporter has failed."""
-        return self._failures.counts.total()
+        return self._worker.failures.counts.total()
 
     @property
     def last_step(self) -> int | None:
@@ -70,7 +50,8 @@ class BackgroundReporter(Reporter):
     def report_all(self, step: int, values: Mapping[str, Any]) -> None:
         step, snapshot = as_step(step), Snapshot.of(values)
         if snapshot.claim(self):
-            self._put(lambda: send_values(self._reporter, step, snapshot), snapshot)
+            self._check_open()
+            self._worker.submit(functools.partial(send_values, self._reporter, step), snapshot, step)
             if self._last_step is None or step > self._last_step:
                 self._last_step = step
 
@@ -87,6 +68,8 @@ class BackgroundReporter(Reporter):
     def rewind(self, step: int) -> None:
         step = as_step(step)
         self._drain_feeders()
+        self._check_open()
+        self._worker.drop_after(step)
         self._put(lambda: self._reporter.rewind(step))
         self._last_step = step
         super().rewind(step)
@@ -100,7 +83,7 @@ class BackgroundReporter(Reporter):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._end(lambda: self._reporter.__exit__(kind, error, traceback))
+        self._end(lambda: self._reporter.__exit__(kind, error, traceback), not isinstance(error, KeyboardInterrupt))
         self.close()
 
     def _reached(self, step: int) -> None:
@@ -111,97 +94,43 @@ class BackgroundReporter(Reporter):
         self._drain_then(self._reporter.idle)
 
     def _rewound(self, step: int) -> None:
-        if threading.current_thread() is not self._thread:
+        if not self._worker.is_current:
             self._last_step = step
             super().rewind(step)
 
-    def _put(self, call: Callable[[], object], snapshot: Snapshot | None = None) -> None:
+    def _put(self, call: Callable[[], object]) -> None:
+        self._check_open()
+        self._worker.submit(call)
+
+    def _check_open(self) -> None:
         if self._pid != os.getpid():
             raise ReportRefused(
                 f"This {type(self).__name__} belongs to process {self._pid}. A forked child must open its own."
             )
-        size = 0 if snapshot is None else snapshot.size()
-        queue = self._queue
-        if len(queue) * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
-            self._make_room()
-        with self._entry:
-            if self._closed:
-                raise ReportRefused(f"Cannot report: the {type(self).__name__} is closed.")
-            self._bytes_in += size
-            queue.append((call, snapshot, size))
-
-    def _make_room(self) -> None:
-        self._nudge()
-        if threading.current_thread() is self._thread:
-            return
-        pause = _gate()
-        while self._queue and (len(self._queue) >= self._capacity or self._bytes_in - self._bytes_out > _MAX_BYTES):
-            pause.acquire(timeout=_POLL)
-            self._nudge()
-
-    def _nudge(self) -> None:
-        # Under the entry lock, since releasing twice is an error.
-        with self._entry:
-            if self._wake.locked():
-                self._wake.release()
-
-    def _can_wait(self) -> bool:
-        return not self._stopped and self._pid == os.getpid() and threading.current_thread() is not self._thread
+        if self._closed:
+            _shutdown.halt_if_terminating()
+            raise ReportRefused(f"Cannot report: the {type(self).__name__} is closed.")
 
     def _drain_then(self, call: Callable[[], object]) -> None:
-        if self._can_wait():
+        if self._worker.can_wait:
             self._drain_feeders()
-            self._run_and_wait(call)
+            self._worker.drain(call)
 
-    def _run_and_wait(self, call: Callable[[], object]) -> None:
-        done = _gate()
-        self._waiting.append(done)
-        try:
-            self._queue.extend([(call, None, 0), (done.release, None, 0)])
-            self._nudge()
-            while not done.acquire(timeout=_PERIOD) and self._thread.is_alive():
-                pass
-        finally:
-            self._waiting.remove(done)
-
-    def _end(self, call: Callable[[], object]) -> None:
-        if not self._can_wait():
+    def _end(self, call: Callable[[], object], wait_for_futures: bool = True) -> None:
+        worker = self._worker
+        if not worker.can_wait:
             return
-        self._drain_feeders()
-        with self._entry:
-            first, self._closed = not self._closed, True
-
-        def stop() -> None:
-            try:
-                call()
-            finally:
-                self._stopped = True
-                _shutdown.unregister(self)
-
-        # A close that was interrupted is still queued, and a second one only waits for it.
-        self._run_and_wait(stop if first else lambda: None)
-        self._failures.summarize()
-
-    def _work(self) -> None:
-        queue = self._queue
-        while not self._stopped:
-            self._wake.acquire(timeout=_PERIOD)
-            for _ in range(len(queue)):
-                call, snapshot, size = queue[0]
-                if snapshot is not None and not snapshot.is_ready():
-                    if not self._waiting:
-                        break
-                    # Store what is done before waiting for more, in case the process is killed meanwhile.
-                    self._attempt(self._reporter.idle)
-                self._attempt(call)
-                queue.popleft()
-                self._bytes_out += size
-            call = snapshot = None  # type: ignore[assignment]
-            if not self._stopped:
-                self._attempt(self._reporter.idle)
-
-    def _attempt(self, call: Callable[[], object]) -> None:
         try:
-            call()
-        except BaseException as error:  # Even SystemExit: with this thread gone, a full queue would block for ever.
-            self._failures.add(f"The reporter {type(self._reporter).__name__}", error)
+            self._drain_feeders()
+            self._closed = True
+            worker.drain(futures=wait_for_futures)
+            worker.stop(call)
+        except KeyboardInterrupt:
+            self._closed = True
+            worker.hurry(_SECONDS_AFTER_INTERRUPT)
+            worker.stop(call)
+            raise
+        finally:
+            if self._closed:
+                _shutdown.unregister(self)
+                worker.failures.summarize()

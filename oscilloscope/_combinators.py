@@ -9,6 +9,7 @@ from oscilloscope._failures import Failures
 from oscilloscope._plain import as_plain
 from oscilloscope._processes import current_process
 from oscilloscope._reporter import Feeder, Reporter, ReportRefused, as_reporter
+from oscilloscope._shutdown import halt_if_terminating
 from oscilloscope._storable import Point, points_of
 from oscilloscope._values import Snapshot, on_host
 
@@ -17,11 +18,12 @@ def send_values(reporter: Reporter, step: int, values: Mapping[str, Any]) -> Non
     """Hands values over in the form that the reporter takes."""
     step, snapshot = as_step(step), Snapshot.of(values)
     if reporter._closed:
+        halt_if_terminating()
         raise ReportRefused(f"Cannot report step {step}: the {type(reporter).__name__} is closed.")
     if reporter._takes_snapshots:
         reporter.report_all(step, snapshot)
-    elif on_the_host := snapshot.to_host():
-        reporter.report_all(step, on_the_host)
+    else:
+        snapshot.send_to(lambda host_values: reporter.report_all(step, host_values))
 
 
 class ForwardingReporter(Reporter):
@@ -29,6 +31,9 @@ class ForwardingReporter(Reporter):
 
     A failure of one of them is logged and counted, and stops neither the others nor the caller. `ReportRefused`
     does reach the caller, after the others have had the call.
+
+    A subclass's own `report_all` gets `Values`, as any reporter's does, so the caller waits for the device unless
+    the subclass is inside a `BackgroundReporter`.
     """
 
     _takes_snapshots = True
@@ -116,6 +121,8 @@ class ForwardingReporter(Reporter):
 
 
 class Prefixed(ForwardingReporter):
+    _takes_snapshots = True
+
     def __init__(self, reporter: Reporter, prefix: str) -> None:
         super().__init__(reporter)
         self._prefix = as_name(as_name(prefix, "prefix").rstrip("/"), "prefix") + "/"
@@ -132,6 +139,8 @@ class Prefixed(ForwardingReporter):
 
 
 class StepFiltered(ForwardingReporter):
+    _takes_snapshots = True
+
     def __init__(self, reporter: Reporter, predicate: Callable[[int], bool]) -> None:
         super().__init__(reporter)
         self._predicate = _as_callable(predicate, "filter_step")
@@ -143,6 +152,8 @@ class StepFiltered(ForwardingReporter):
 
 class _Changed(ForwardingReporter):
     """Changes each point where its value reaches the host: on the store's thread, if that has one."""
+
+    _takes_snapshots = True
 
     def __init__(self, reporter: Reporter, label: str, change: Callable[[int, Point], list[Point]]) -> None:
         super().__init__(reporter)

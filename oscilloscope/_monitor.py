@@ -77,10 +77,12 @@ class Monitor:
             watch.quiet_until, watch.last_wrong = 0, {}
 
     def submit(self, step: int, points: list[Point], stored: set[str]) -> None:
-        snapshot, watches = Snapshot(points), self._watches
-        self.worker.submit(
-            lambda: self._see(watches, _Row(step, snapshot.time, snapshot.host_points(), stored)), snapshot
-        )
+        watches = self._watches
+
+        def see(values: Snapshot) -> None:
+            self._see(watches, _Row(step, values.time, values.host_points(), stored))
+
+        self.worker.submit(see, Snapshot(points))
 
     def _see(self, watches: list[_Watch], row: _Row) -> None:
         self._judging_thread = threading.get_ident()

@@ -30,9 +30,14 @@ class Reporter(abc.ABC):
     """
 
     per_worker: bool = False
-    # Set by the reporters that can pass device values on without waiting for them.
+    # Set by a class whose own `report_all` can pass device values on without waiting for them.
     _takes_snapshots = False
     _closed = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        owner = next(base for base in cls.__mro__ if "report_all" in vars(base))
+        cls._takes_snapshots = vars(owner).get("_takes_snapshots", False)
 
     @abc.abstractmethod
     def report_all(self, step: int, values: Mapping[str, Any]) -> None:

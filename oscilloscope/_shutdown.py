@@ -1,84 +1,139 @@
-"""Closes the background reporters that are still open when the process ends."""
+"""Stores what is queued and closes the background reporters when the process ends."""
 
 import atexit
+import math
 import os
-import signal
 import sys
 import threading
+import time
+import weakref
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Protocol
 
-from oscilloscope._logging import logging
+from oscilloscope._logging import THREAD_PREFIX, logging, messenger
 from oscilloscope._reporter import Reporter
+from oscilloscope._signals import Signals
 
-_open: dict[int, Reporter] = {}
-
-
-class _OnTerminate:
-    """The SIGTERM handler. It saves what is queued, then does what the handler before it would have done."""
-
-    def __init__(self, previous: Any) -> None:
-        self.previous = previous
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        # Handlers of this kind chain when a user's own is set between two of them; only a default one ends.
-        for reporter in _newest_first():
-            reporter.flush()
-        if callable(self.previous):
-            self.previous(number, frame)
-        elif signal.getsignal(number) is self:
-            signal.signal(number, signal.SIG_DFL)
-            _close_all(KeyboardInterrupt("SIGTERM"))
-            signal.raise_signal(number)
+# The longest that a signal handler of the user's is kept waiting for a flush.
+_FLUSH_SECONDS = 2.0
 
 
-def _newest_first() -> list[Reporter]:
-    """A reporter is newer than those it feeds."""
-    return list(_open.values())[::-1]
+class _Queue(Protocol):
+    def flush_by(self, deadline: float) -> None: ...
+
+    def hurry(self) -> None: ...
+
+
+_reporters: dict[int, Reporter] = {}
+_workers: weakref.WeakValueDictionary[int, _Queue] = weakref.WeakValueDictionary()
+# In a child of `multiprocessing`, the frame that runs its target.
+_bootstrap: FrameType | None = None
+
+
+def _newest_workers_first() -> list[_Queue]:
+    """A worker is newer than those it feeds."""
+    return [worker for ref in _workers.valuerefs()[::-1] if (worker := ref()) is not None]
+
+
+def _flush_all(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for worker in _newest_workers_first():
+        worker.flush_by(deadline)
 
 
 def _close_all(error: BaseException | None) -> None:
     # Every record reaches its store before any close can spend time on the network.
-    for reporter in _newest_first():
-        reporter.flush()
-    for reporter in _newest_first():
-        try:
-            reporter.__exit__(type(error) if error else None, error, None)
-        except Exception:
-            logging.exception("Closing %s at exit failed.", type(reporter).__name__)
+    _attempt(lambda: _flush_all(math.inf), "Flushing")
+    for reporter in list(_reporters.values())[::-1]:
+        kind = None if error is None else type(error)
+        _attempt(lambda: reporter.__exit__(kind, error, None), f"Closing {type(reporter).__name__}")  # noqa: B023
+    messenger.wait()
 
 
-def _at_exit() -> None:
+def _attempt(call: Callable[[], object], what: str) -> None:
+    try:
+        call()
+    except KeyboardInterrupt:  # The process is ending already, so this can only ask it to end sooner.
+        _hurry()
+    except Exception:
+        logging.exception("%s at exit failed.", what)
+
+
+def _hurry() -> None:
+    for worker in _newest_workers_first():
+        worker.hurry()
+
+
+def _terminate() -> None:
+    messenger.takes_all = True
+    _hurry()
+    _close_all(KeyboardInterrupt("The process was terminated."))
+
+
+_signals = Signals(lambda: _flush_all(_FLUSH_SECONDS), _terminate)
+
+
+def halt_if_terminating() -> None:
+    """Stops a user's thread that a signal would have ended by now, before it can fail on a closed reporter."""
+    if not threading.current_thread().name.startswith(THREAD_PREFIX):
+        _signals.halt_if_terminating()
+
+
+def _fatal_error() -> BaseException | None:
+    """What is ending the process, if it is not ending well."""
+    if _bootstrap is not None:
+        # Depending on Python's version, the exception is still on its way or has become an exit code.
+        code = _bootstrap.f_locals.get("exitcode")
+        return sys.exception() if code is None else SystemExit(code)
     # In an interactive session the last exception is not what ended the process.
-    _close_all(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def close_at_exit() -> None:
+    _close_all(_fatal_error())
+
+
+def _hook_multiprocessing() -> None:
+    """Its children may end without running exit hooks, and keep their exceptions to themselves."""
+    global _bootstrap
+    multiprocessing = sys.modules.get("multiprocessing")
+    if _bootstrap is None and multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing import process, util
+
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        while frame is not None and frame.f_code is not process.BaseProcess._bootstrap.__code__:  # type: ignore[attr-defined]
+            frame = frame.f_back
+        _bootstrap = frame
+        util.Finalize(None, close_at_exit, exitpriority=0)
+
+
+def register_worker(worker: _Queue) -> None:
+    """Has a work queue drained at exit."""
+    _workers[id(worker)] = worker
+    # Exit hooks run newest first, and this one needs the frameworks still alive.
+    atexit.unregister(close_at_exit)
+    atexit.register(close_at_exit)
+    _hook_multiprocessing()
 
 
 def register(reporter: Reporter) -> None:
-    _open[id(reporter)] = reporter
-    # Exit hooks run newest first, and this one needs the frameworks still alive.
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing import util
-
-        util.Finalize(None, _at_exit, exitpriority=0)  # Its children end without running exit hooks.
-    if threading.current_thread() is threading.main_thread():
-        previous = signal.getsignal(signal.SIGTERM)
-        if previous not in (None, signal.SIG_IGN) and not isinstance(previous, _OnTerminate):
-            signal.signal(signal.SIGTERM, _OnTerminate(previous))
+    """Has a reporter closed at exit, and before a signal ends the process."""
+    _reporters[id(reporter)] = reporter
+    _signals.install()
 
 
 def unregister(reporter: Reporter) -> None:
-    _open.pop(id(reporter), None)
+    _reporters.pop(id(reporter), None)
+    if not _reporters:
+        _signals.uninstall()
 
 
 def _in_forked_child() -> None:
-    _open.clear()
-    # A Python handler cannot run while the child is stuck in C code, and `terminate` must still end it.
-    handler = signal.getsignal(signal.SIGTERM)
-    if isinstance(handler, _OnTerminate):
-        signal.signal(signal.SIGTERM, handler.previous)
+    global _bootstrap
+    _bootstrap = None
+    _reporters.clear()
+    _workers.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,24 +1,29 @@
 """Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
 
+import concurrent.futures
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
-
-import numpy as np
 
 from oscilloscope._checks import as_name
 from oscilloscope._histogram import Histogram
 from oscilloscope._logging import logging
 from oscilloscope._storable import Point, check_distinct, points_of, scalar_names
-from oscilloscope.arrays._kinds import is_concrete_jax, kind
+from oscilloscope.arrays._kinds import kind
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
 POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
+# The seconds after which any wait ends: for the device, for a reporter's call, or for a Future that is being run.
+LONGEST_WAIT = 3600.0
+# Nothing shows that a Future which no executor is running will ever resolve.
+_IDLE_FUTURE_WAIT = 30.0
+# The host values that a reporter is being called with, by id, and the snapshots that they came from.
+_in_flight: dict[int, "Snapshot"] = {}
 
 
 class Values(dict[str, Any]):
@@ -84,9 +89,19 @@ def _is_ready(value: Any) -> bool:
     return not isinstance(value, Future) or value.done()
 
 
+def patience_for(futures: Iterable[Future[Any]]) -> float:
+    """The seconds to wait for the next of these Futures to resolve."""
+    return LONGEST_WAIT if any(future.running() for future in futures) else _IDLE_FUTURE_WAIT
+
+
+def _result_of(future: Future[Any]) -> Any:
+    began = time.monotonic()
+    while not future.done() and time.monotonic() - began < patience_for([future]):
+        concurrent.futures.wait([future], timeout=1)
+    return future.result(timeout=0)
+
+
 def _fetch(value: Any) -> Any:
-    if is_concrete_jax(value.__class__) and not value.aval.shape:
-        return np.asarray(value).item()
     if kind(value) is not None:
         array = to_numpy(value)
         if array.dtype.itemsize > 8:
@@ -107,7 +122,7 @@ def on_host(points: list[Point]) -> list[Point]:
                 fetched += [(full, own, number) for (full, own), number in numbers]
             elif not isinstance(value, Future):
                 fetched.append((name, keys, _fetch(value)))
-            elif (result := value.result()) is not None:
+            elif (result := _result_of(value)) is not None:
                 inner = on_host(points_of(name, result))
                 fetched += [(full, keys + rest[1:], x) for full, rest, x in inner]
         except Exception:
@@ -119,7 +134,7 @@ def on_host(points: list[Point]) -> list[Point]:
 class Snapshot(Mapping[str, Any]):
     """One report on its way to the stores. Reading it as a mapping waits for the device."""
 
-    __slots__ = ("_lock", "_on_host", "_points", "_receivers", "_source", "time")
+    __slots__ = ("_holder", "_lock", "_on_host", "_parts", "_points", "_receivers", "_source", "time")
 
     def __init__(self, points: list[Point], at: float | None = None) -> None:
         self.time = time.time() if at is None else at
@@ -127,7 +142,9 @@ class Snapshot(Mapping[str, Any]):
         self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
         self._on_host: list[Point] | None = None
         self._receivers: list[object] = []
+        self._parts: list[Snapshot] | None = None
         self._lock = threading.RLock()
+        self._holder: threading.Thread | None = None
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Snapshot":
@@ -135,6 +152,8 @@ class Snapshot(Mapping[str, Any]):
             return values  # type: ignore[return-value]
         if not isinstance(values, Mapping):
             raise TypeError(f"Values must be a mapping from name to value, not a {type(values).__name__}.")
+        if (origin := _in_flight.get(id(values))) is not None and origin._is_still(values):
+            return origin  # So a store that it also reaches by another route still gets it once.
         points = [point for name, value in values.items() for point in points_of(as_name(name), value)]
         check_distinct(points)
         return Snapshot(copied(points), values.time if isinstance(values, Values) else None)
@@ -144,6 +163,38 @@ class Snapshot(Mapping[str, Any]):
         changed = Snapshot([], self.time)
         changed._source = (self, change)
         return changed
+
+    def pending(self) -> dict[str, Future[Any]]:
+        """The values that are unresolved Futures, by name."""
+        if self._source is not None:
+            return self._source[0].pending()
+        return {name: x for name, _, x in self._points if isinstance(x, Future) and not x.done()}
+
+    def split(self) -> list["Snapshot"]:
+        """A report without the unresolved Futures, and then one for each of them. Every store gets the same parts."""
+        if self._parts is None:
+            if self._source is not None:
+                self._parts = [part.then(self._source[1]) for part in self._source[0].split()]
+            else:
+                pending = self.pending()
+                groups = [[point for point in self._points if point[0] not in pending]]
+                groups += [[point] for point in self._points if point[0] in pending]
+                self._parts = [Snapshot(group, self.time) for group in groups]
+        return self._parts
+
+    def send_to(self, report: Callable[[Values], object]) -> None:
+        """Calls `report` with the host values, if there are any."""
+        if values := self.to_host():
+            _in_flight[id(values)] = self
+            try:
+                report(values)
+            finally:
+                del _in_flight[id(values)]
+
+    def _is_still(self, values: Mapping[str, Any]) -> bool:
+        """Whether a reporter has left these, its host values, unchanged."""
+        ours, theirs = self.to_host().flat(), Values(values).flat()
+        return ours.keys() == theirs.keys() and all(x is theirs[name] for name, x in ours.items())
 
     def claim(self, receiver: object) -> bool:
         """False if this report has reached `receiver` already, by another route."""
@@ -172,11 +223,24 @@ class Snapshot(Mapping[str, Any]):
         return total
 
     def host_points(self) -> list[Point]:
-        with self._lock:
-            if self._on_host is None:
-                source = self._source
-                self._on_host = on_host(self._points) if source is None else source[1](source[0].host_points())
+        if self._on_host is not None:
             return self._on_host
+        # The main thread may be in a signal handler that waits for this one. The values are then fetched twice.
+        while not (locked := self._lock.acquire(timeout=1)) and self._holder not in (None, threading.main_thread()):
+            pass
+        try:
+            self._holder = threading.current_thread()
+            if self._on_host is None:
+                self._on_host = self._fetch_points()
+            return self._on_host
+        finally:
+            if locked:
+                self._lock.release()
+
+    def _fetch_points(self) -> list[Point]:
+        if self._parts is not None:
+            return [point for part in self._parts for point in part.host_points()]
+        return on_host(self._points) if self._source is None else self._source[1](self._source[0].host_points())
 
     def to_host(self) -> Values:
         values = Values()

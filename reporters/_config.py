@@ -12,12 +12,12 @@ import orjson
 import oscilloscope as osc
 from oscilloscope import logging
 from reporters._console import ConsoleReporter
-from reporters._files import inside, local_path, replacing
+from reporters._files import clear_partial_files, inside, local_path, replacing
 from reporters._format import LOG_NAME, encode
 from reporters._json import JSONReporter, flush_logs
 from reporters._memory import MemoryReporter
 from reporters._params import storable
-from reporters._resume import ResumeFrom, as_resume_from
+from reporters._resume import LastStep, ResumeFrom, as_resume_from
 from reporters._run import enclosing_run
 
 _R = TypeVar("_R", bound=osc.Reporter)
@@ -91,7 +91,8 @@ def _job_log(folder: Path, resume_from: ResumeFrom) -> list[osc.Reporter]:
             run.rewind(resume_from)
         return []
     if resume_from is None and run is not None and run._resumed:
-        resume_from = run.last_step
+        step = run.last_step or 0
+        resume_from = LastStep(step) if run._resumed_from_last else step
     log = JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from)
     log._remedy = (
         'This job has been run before. To keep both, give the config another "job_name". To supersede the steps '
@@ -144,14 +145,23 @@ def save_config(config: Any) -> Path:
 def save_dict(config: Any, tree: Any, name: str) -> Path:
     """Writes a tree of arrays as `<name>.npz` beside the config: whole or not at all, and without pickle.
 
-    Every open log is flushed first, so that a checkpoint is never ahead of its log.
+    Every open log is flushed first, so that a checkpoint is not ahead of its log. If a log cannot be written, the
+    checkpoint is still saved, and an error is logged.
     """
     from reporters._archive import write_tree
 
     path, writes = _saved_file(config, name, ".npz")
     if writes:
-        flush_logs()
+        behind = flush_logs()
+        clear_partial_files(path.parent)
         write_tree(path, tree)
+        for log in behind:
+            logging.error(
+                "%s is saved, but is AHEAD OF THE LOG %s, which cannot be written. If the process ends now, a run "
+                "resumed from this checkpoint will have a gap.",
+                path,
+                log,
+            )
     return path
 
 

@@ -8,19 +8,21 @@ from typing import Any, Self
 
 import oscilloscope as osc
 from oscilloscope import logging
-from reporters._files import PathLike, local_path
-from reporters._params import flatten
-from reporters._resume import ResumeFrom, as_resume_from, in_turn, step_of_bystander
+from reporters._files import PathLike, clear_partial_files, local_path
+from reporters._format import LOG_NAME
+from reporters._resume import LastStep, ResumeFrom, as_resume_from, in_turn, step_of_bystander
 from reporters._scan import Scan
 from reporters._writer import Silent, Writer
 
 _open: dict[Path, "LogReporter"] = {}
 
 
-def flush_logs() -> None:
-    """Flushes every log that this process has open."""
-    for reporter in list(_open.values()):
-        reporter.flush()
+def flush_logs() -> list[Path]:
+    """Flushes every log that this process has open, and returns those that could not be written."""
+    logs = list(_open.values())
+    for log in logs:
+        log.flush()
+    return [log._path for log in logs if log._writer.is_behind]
 
 
 def _refuse_used(scan: Scan) -> None:
@@ -47,7 +49,11 @@ def open_log(path: Path, resume_from: ResumeFrom, about: Callable[[Scan], Mappin
             _refuse_used(before)
         elif resume_from not in (0, "last") and before.started is None:
             logging.warning("%s holds no earlier run, so its history begins at step %s.", path, resume_from)
-        writer.begin(before.last_step if resume_from == "last" else resume_from, about(before))
+        if resume_from == "last":
+            resume_from = None if before.last_step is None else LastStep(before.last_step)
+        writer.begin(resume_from, about(before))
+        if before.started is not None:
+            clear_partial_files(path.parent, below=path.name == LOG_NAME)
     except BaseException:
         writer.abandon()
         raise
@@ -57,6 +63,7 @@ def open_log(path: Path, resume_from: ResumeFrom, about: Callable[[Scan], Mappin
 class LogReporter(osc.BackgroundReporter):
     """What a `JSONReporter` and a `Run` share: the checks that must reach the caller, and the list of open logs."""
 
+    _takes_snapshots = True
     # What to do about a step that is refused, in the terms of whoever opened the log.
     _remedy = "To go back, call rewind({step}) or open it with resume_from={step}."
 
@@ -65,6 +72,7 @@ class LogReporter(osc.BackgroundReporter):
         self._writer = writer
         self._floor = writer.last_step or 0
         self._resumed = writer.last_step is not None
+        self._resumed_from_last = isinstance(writer, Writer) and writer.from_last
         self._blocks = 0
         self._ended = False
         self._key = path.resolve()
@@ -88,16 +96,13 @@ class LogReporter(osc.BackgroundReporter):
         super().report_all(step, values)
 
     def report_params(self, params: Mapping[str, Any]) -> None:
-        try:
-            flatten(params)
-        except ValueError as error:
-            raise osc.ReportRefused(str(error)) from None
+        """Stores settings, merged over the earlier ones. The password of a URI among them is stored as `***`."""
         super().report_params(params)
 
     def rewind(self, step: int) -> None:
         """Supersedes the steps after `step`. Their records stay in the file."""
         super().rewind(step)
-        self._floor, self._resumed = osc.as_step(step), True
+        self._floor, self._resumed, self._resumed_from_last = osc.as_step(step), True, False
 
     def close(self) -> None:
         try:
@@ -122,6 +127,8 @@ class LogReporter(osc.BackgroundReporter):
         if self._blocks:
             raise BlockingIOError(f"An open with block of this process is writing to {self._path}. Use its reporter.")
         logging.warning("%s was still open in this process. The earlier reporter is now closed.", self._path)
+        if isinstance(self._writer, Writer) and not self._path.exists():
+            self._writer.let_file_go()
         self.close()
 
 

@@ -13,37 +13,56 @@ from oscilloscope import logging
 if sys.platform == "win32":
     import msvcrt
 
-    def _lock(descriptor: int, shared: bool) -> None:
+    def hold(descriptor: int, shared: bool = False) -> None:
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
         os.lseek(descriptor, 2**31 - 2, os.SEEK_SET)  # A locked byte cannot be read, so it is a distant one.
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        finally:
+            os.lseek(descriptor, position, os.SEEK_SET)
 
 else:
     import fcntl
 
-    def _lock(descriptor: int, shared: bool) -> None:
+    def hold(descriptor: int, shared: bool = False) -> None:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 _HELD = (BlockingIOError, PermissionError)
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
 
 
 def take(descriptor: int, path: Path) -> None:
     """Locks the open log until it is closed."""
     for _ in range(50):  # A reader's test holds it for an instant.
         try:
-            return _lock(descriptor, shared=False)
+            return hold(descriptor)
         except _HELD:
             time.sleep(0.02)
         except OSError as error:
             logging.warning("%s cannot be locked (%s), so a second writer would not be noticed.", path, error)
             return None
-    raise BlockingIOError(f"Another process is writing to {path}. End it, or write somewhere else.")
+    raise BlockingIOError(f"Another process is writing to {path}. End it, or write somewhere else. {rank_advice()}")
+
+
+def rank_advice() -> str:
+    """For a second writer, which may be one of a job's processes that all take themselves for the chief."""
+    rank, size = next(((f"${a}", f"${b}") for a, b in _LAUNCHERS if a in os.environ), ("<rank>", "<count>"))
+    return (
+        f"If these are processes of one job, start each with OSCILLOSCOPE_RANK={rank} and "
+        f"OSCILLOSCOPE_WORLD_SIZE={size}, and only the chief will write."
+    )
 
 
 def is_held(path: Path) -> bool:
     with open(path, "rb") as file:
         try:
-            _lock(file.fileno(), shared=True)
+            hold(file.fileno(), shared=True)
         except OSError as error:
             return isinstance(error, _HELD)
     return False

@@ -1,7 +1,6 @@
 """Reporting to MLflow from outside a run of our own, and delivering a run afterwards."""
 
 import re
-import sys
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -15,7 +14,7 @@ from reporters._receipt import latest_receipt
 from reporters._replica import Replica
 from reporters._run import DEFAULT_TIMEOUT, Run, Target, enclosing_run, new_directory, open_run
 from reporters._scan import Scan
-from reporters._stores import as_uri, is_mlflows_own, require_mlflow, store_for_sync
+from reporters._stores import active_run_id, as_uri, require_mlflow, store_for_sync, workspace_for
 from reporters._writer import Silent
 
 
@@ -23,12 +22,6 @@ def _is_meant(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bo
     same_store = tracking_uri is None or public_uri(as_uri(tracking_uri)) == run.tracking_uri
     # An id that the user holds is one that the replica has learned, so there is nothing to wait for.
     return same_store and (run_id is None or (run._replica is not None and run._replica.run_id == run_id))
-
-
-def _active_run_id(tracking_uri: PathLike | None) -> str | None:
-    mlflow = sys.modules.get("mlflow")
-    active = mlflow.active_run() if mlflow is not None and is_mlflows_own(tracking_uri) else None
-    return None if active is None else str(active.info.run_id)
 
 
 class MLflowReporter(osc.ForwardingReporter):
@@ -42,6 +35,8 @@ class MLflowReporter(osc.ForwardingReporter):
         tracking_uri: The MLflow store. By default it is the one that MLflow itself would use.
         mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
     """
+
+    _takes_snapshots = True
 
     def __init__(
         self,
@@ -58,7 +53,7 @@ class MLflowReporter(osc.ForwardingReporter):
             require_mlflow("MLflowReporter")
             directory = new_directory("mlflow")
             if osc.current_process().is_chief:
-                run = open_run(directory, None, {"mlflow_run_id": run_id or _active_run_id(tracking_uri)}, target)
+                run = open_run(directory, None, {"mlflow_run_id": run_id or active_run_id(tracking_uri)}, target)
             else:
                 run = Run(directory / LOG_NAME, Silent(None))
         self._run, self._ended = run, False
@@ -104,10 +99,10 @@ def sync(directory: PathLike, tracking_uri: PathLike | None = None, *, mlflow_ti
         ConnectionError: Some of the run could not be delivered. The message says how much, and why.
     """
     target, log = Target(tracking_uri, mlflow_timeout), find_log(directory)
-    own, receipt = Scan(log).advance().about.get("tracking_uri"), latest_receipt(log)
+    about, receipt = Scan(log).advance().about, latest_receipt(log)
     require_mlflow("sync")
-    uri = store_for_sync(tracking_uri, own or (receipt.store if receipt else None))
-    replica = Replica(log, uri, target.timeout, catching_up=True)
+    uri = store_for_sync(tracking_uri, about.get("tracking_uri") or (receipt.store if receipt else None))
+    replica = Replica(log, uri, target.timeout, workspace_for(uri, about), catching_up=True)
     if left := replica.finish():
         raise ConnectionError(left)
     return str(replica.run_id)

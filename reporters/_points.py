@@ -3,11 +3,11 @@
 import collections
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import oscilloscope as osc
 from reporters._format import Record
-from reporters._mlflow_keys import Keys
+from reporters._mlflow_keys import Keys, StoreKind
 from reporters._scan import Scan
 
 # The key, the value, the time in milliseconds and the step: MLflow merges points that agree in all four.
@@ -35,33 +35,35 @@ class Points:
         mark: The digest of the last line whose points were all confirmed.
     """
 
-    mark: str | None
-
-    def __init__(self, scan: Scan, mark: str | None, warn: Callable[[str], None]) -> None:
-        self._scan = scan
-        self._warn = warn
-        self._restart()
-        if mark is not None:
-            for end, line, record in scan.records():
-                self._convert(record)  # Keys go to whatever asks first, so the past is gone through again.
-                if _mark(line) == mark:
-                    self.mark, self._offset = mark, end
-                    break
-            else:
-                self._restart()
-        self._waiting = self._counted = 0
-
-    def _restart(self) -> None:
-        self.mark = None
-        self._offset = 0
-        self._keys = Keys()
+    def __init__(
+        self,
+        scan: Scan,
+        mark: str | None,
+        warn: Callable[[str], None],
+        store: StoreKind | None = None,
+        only: Collection[str] | None = None,
+    ) -> None:
+        self._scan, self._warn, self._store, self._only = scan, warn, store, only
+        self._keys = Keys(store)
         self._last: dict[str, tuple[int, str, int]] = {}
         self._unfit: set[str] = set()
         self._queue: collections.deque[tuple[Point, str | None]] = collections.deque()
+        self._delivered = 0 if mark is None else scan.end_of(lambda line: _mark(line) == mark)
+        self.mark = mark if self._delivered else None
+        self._offset = self._seen = self._waiting = self._counted = 0
+
+    def again(self, keys: Collection[str]) -> "Points":
+        """The points of these keys, from the start."""
+        return Points(self._scan, None, self._warn, self._store, set(keys))
+
+    def has_read_on(self) -> bool:
+        """Whether `peek` has got further through the log since this was last asked."""
+        before, self._seen = self._seen, self._offset
+        return self._seen > before
 
     def waiting(self) -> int:
-        if self._counted <= self._offset:
-            self._waiting, self._counted = 0, self._offset
+        if self._counted <= (start := max(self._offset, self._delivered)):
+            self._waiting, self._counted = 0, start
         self._waiting += sum(count_points(record) for _, _, record in self._scan.records(self._counted))
         self._counted = self._scan.offset
         return self._waiting + len(self._queue)
@@ -70,9 +72,12 @@ class Points:
         """The next batch, which stays the next until it is confirmed."""
         if len(self._queue) < BATCH:
             for end, line, record in self._scan.records(self._offset):
-                self._offset = end
+                # Keys go to whatever asks first, so what was delivered is gone through again too.
+                points, self._offset = self._convert(record), end
+                if end <= self._delivered:
+                    continue
                 self._waiting -= count_points(record)
-                if points := self._convert(record):
+                if points := [point for point in points if self._only is None or point[0] in self._only]:
                     self._queue.extend((point, None) for point in points[:-1])
                     self._queue.append((points[-1], _mark(line)))
                 if len(self._queue) >= BATCH:
@@ -88,7 +93,7 @@ class Points:
     def _convert(self, record: Record) -> list[Point]:
         step, milliseconds = record["step"], int(record["time"] * 1000)
         points = []
-        for key, number in self._numbers(record):
+        for key, number in list(self._numbers(record)):  # Finding a key may fail, and must then change nothing.
             at, text, last = milliseconds, number.hex(), self._last.get(key)
             if last is not None and last[0] == step:
                 if last[1] == text:

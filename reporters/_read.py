@@ -143,7 +143,7 @@ class RunLog:
 
     def refresh(self) -> list[dict[str, Any]]:
         """Takes in what a live run has appended since, and returns those records with their values decoded."""
-        if self.path.stat().st_size < self._scan.offset:
+        if self._scan.is_stale():
             self._scan = Scan(self.path)
         records: list[dict[str, Any]] = []
         self._status = self._scan.advance(records.append).status()
@@ -164,6 +164,8 @@ class RunLog:
                 nearest = difflib.get_close_matches(str(name), self.names, n=1, cutoff=0.4)
                 hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its names begin with {self.names[:10]}."
                 raise KeyError(f"{self.path} has no values named {name!r}. {hint}")
+        if self._scan.is_stale():
+            self.refresh()
         columns: dict[str, Any] = {name: (array.array("q"), [], array.array("d")) for name in chosen}
         for _, _, record in self._scan.records(wanted=orjson.dumps(chosen[0]) if len(chosen) == 1 else b""):
             for name, value in record.get("values", {}).items():

@@ -20,6 +20,7 @@ class Receipt:
         token: The tag of a run about to be created, by which a retry finds it.
         previous: The MLflow run that this one replaces.
         mark: A digest of the last line delivered.
+        refused: The keys of the metrics that lack points from before `mark`.
         rewinds: The times of the rewinds that the run is known to agree with.
         artifacts: For each artifact uploaded, when it was logged.
         summarized: The time of the end record for which the config and the plot were uploaded.
@@ -30,6 +31,7 @@ class Receipt:
     token: str | None = None
     previous: str | None = None
     mark: str | None = None
+    refused: list[str] = dataclasses.field(default_factory=list)
     rewinds: list[float] = dataclasses.field(default_factory=list)
     artifacts: dict[str, float] = dataclasses.field(default_factory=dict)
     summarized: float | None = None

@@ -10,13 +10,21 @@ from reporters._scan import Scan
 
 ResumeFrom = int | Literal["last"] | None
 
+_MAX_TURN_SECONDS = 3600
+
+
+class LastStep(int):
+    """The step that resume_from="last" came to. Going on from it keeps the events at later steps."""
+
 
 def as_resume_from(resume_from: Any) -> ResumeFrom:
     if isinstance(resume_from, str):
         if resume_from != "last":
             raise ValueError(f'resume_from must be a step or "last", not {resume_from!r}.')
         return "last"
-    return None if resume_from is None else osc.as_step(resume_from, "step in resume_from")
+    if resume_from is None or isinstance(resume_from, LastStep):
+        return resume_from
+    return osc.as_step(resume_from, "step in resume_from")
 
 
 def in_turn(directory: Path) -> contextlib.AbstractContextManager[Any]:
@@ -26,14 +34,14 @@ def in_turn(directory: Path) -> contextlib.AbstractContextManager[Any]:
     import filelock
 
     directory.mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(directory / ".opening.lock")
+    return filelock.FileLock(directory / ".opening.lock", timeout=_MAX_TURN_SECONDS)
 
 
 def last_step_of_job(logs: Iterable[Path]) -> int | None:
     """The highest step in these logs before this job. A process that has opened one may have added to it since."""
     scans = [Scan(log, quiet=True).advance() for log in logs if log.exists()]
     steps = [scan.opened_at if scan.status() == "running" else scan.last_step for scan in scans]
-    return max((step for step in steps if step is not None), default=None)
+    return max((LastStep(step) for step in steps if step is not None), default=None)
 
 
 def step_of_bystander(log: Path, resume_from: ResumeFrom) -> int | None:

@@ -8,25 +8,26 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import oscilloscope as osc
 from reporters._credentials import public_uri
 from reporters._files import PathLike, inside, local_path, replacing
-from reporters._format import LOG_NAME
+from reporters._format import ARTIFACTS, LOG_NAME
 from reporters._json import LogReporter, open_log
 from reporters._params import flatten, storable
-from reporters._replica import Replica
+from reporters._replica import Replica, interrupt_all
 from reporters._resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
 from reporters._scan import Scan
-from reporters._stores import as_uri, is_mlflows_own, require_mlflow, store_for_run
+from reporters._stores import as_uri, assigned_run_id, chosen_experiment, require_mlflow, store_for_run, workspace_for
 from reporters._writer import Silent, Writer
 
-ARTIFACTS = "artifacts"
 DEFAULT_TIMEOUT = 10.0
 _MAX_NAME_LENGTH = 250
+_RANK_TAG = "oscilloscope.rank"
 
 _started: list[tuple[threading.Thread, "Run"]] = []
 
@@ -56,7 +57,6 @@ class Run(LogReporter):
 
     def __init__(self, log: Path, writer: Writer | Silent, replica: Replica | None = None) -> None:
         self._replica = replica
-        self._settled_at = log.stat().st_size if replica else 0
         super().__init__(log, writer)
 
     @property
@@ -71,13 +71,13 @@ class Run(LogReporter):
     @property
     def mlflow_run_id(self) -> str | None:
         """The id of the MLflow run, waiting until that exists. None without a replica, or if MLflow is down."""
-        return self._replica.wait_for_id(self._settled_at) if self._replica else None
+        return self._replica.wait_for_id() if self._replica else None
 
     def rewind(self, step: int) -> None:
         super().rewind(step)
         if self._replica:
             self.flush()
-            self._settled_at = self._path.stat().st_size  # The replica may now move to a new MLflow run.
+            self._replica.forget_id()
 
     def log_artifact(self, path: PathLike, name: str | None = None) -> None:
         """Copies a file or folder into the run's `artifacts`, as `name` or under its own. MLflow gets it later."""
@@ -97,13 +97,30 @@ class Run(LogReporter):
 
     def close(self) -> None:
         """Completes the log, then delivers the rest to MLflow for as long as that makes progress."""
-        try:
+        with self._then_delivering():
             super().close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._then_delivering():
+            super().__exit__(kind, error, traceback)
+
+    @contextlib.contextmanager
+    def _then_delivering(self) -> Iterator[None]:
+        """MLflow is waited for on the caller's thread, where Ctrl-C can end the wait."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            interrupt_all()
+            raise
         finally:
             for entry in list(_started):
                 if entry[1] is self:
                     with contextlib.suppress(ValueError):
                         _started.remove(entry)
+            if self._replica:
+                self._replica.close()
 
 
 def enclosing_run() -> Run | None:
@@ -125,38 +142,50 @@ def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any],
     """Opens the run that this process writes."""
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"The run directory {directory} is a file.")
-    log, uri = directory / LOG_NAME, ""
+    log, uri, fields = directory / LOG_NAME, "", dict(about)
 
     def describe(before: Scan) -> dict[str, Any]:
         nonlocal uri
-        fields = dict(about)
         fields["name"] = about.get("name") or before.about.get("name") or directory.name
         fields["tags"] = before.about.get("tags", {}) | about.get("tags", {})
         if not fields.get("experiment") and not before.about.get("experiment"):
-            fields["experiment"] = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-            if is_mlflows_own(target.tracking_uri):
-                fields["experiment_id"] = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it.
+            fields.update(chosen_experiment(target.tracking_uri))
         if target.fed or target.tracking_uri is not None:
             uri = store_for_run(target.tracking_uri, before.about.get("tracking_uri"))
-            fields["tracking_uri"] = public_uri(uri)
+            fields.update(tracking_uri=public_uri(uri), workspace=workspace_for(uri, before.about))
+        if target.fed and before.started is None:
+            fields.update(_take_assigned_run(fields, target))
         return {key: value for key, value in fields.items() if value}
 
     writer = open_log(log, resume_from, describe)
     try:
-        writer.companion = Replica(log, uri, target.timeout) if target.fed else None
+        replica = Replica(log, uri, target.timeout, fields.get("workspace")) if target.fed else None
     except BaseException:
         writer.abandon()
         raise
-    return Run(log, writer, writer.companion)
+    if replica is not None:
+        writer.on_complete = replica.begin_finishing
+    return Run(log, writer, replica)
+
+
+def _take_assigned_run(fields: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    """As in MLflow, the first run that a process opens is the one in MLFLOW_RUN_ID. Workers' runs go under it."""
+    assigned = assigned_run_id(target.tracking_uri)
+    if not assigned or any(fields.get(key) for key in ("mlflow_run_id", "parent_run_id", "parent_log")):
+        return {}
+    if _RANK_TAG in fields["tags"]:
+        return {"parent_run_id": assigned}
+    del os.environ["MLFLOW_RUN_ID"]
+    return {"adopted_run_id": assigned, "adopted_in": fields["tracking_uri"]}
 
 
 def _as_label(text: str | None, what: str) -> str | None:
     if text is not None:
         if not isinstance(text, str):
             raise TypeError(f"{what} must be a string, not {text!r}.")
+        text = osc.plain_data({what: text})[what]
         if not 0 < len(text) <= _MAX_NAME_LENGTH:
             raise ValueError(f"{what} must have 1 to {_MAX_NAME_LENGTH} characters, not {len(text)}.")
-        osc.plain_data({what: text})
     return text
 
 
@@ -214,7 +243,7 @@ def start_run(
     if per_worker:
         worker = f"worker-{process.rank}"
         about["name"] = f"{run_name or root.name}-{worker}"
-        about["tags"] |= {"oscilloscope.rank": str(process.rank), "oscilloscope.world_size": str(process.world_size)}
+        about["tags"] |= {_RANK_TAG: str(process.rank), "oscilloscope.world_size": str(process.world_size)}
         with in_turn(root):
             last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
             run = open_run(root / worker, resume_from if last is None else last, about, target)

@@ -1,7 +1,6 @@
 """Reads a log line by line, in constant memory, whatever has happened to it."""
 
 import bisect
-import codecs
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,21 +10,15 @@ from typing import Any
 from oscilloscope import logging
 from reporters import _lock
 from reporters._format import FIRST_BYTES, NewerFormat, Record, parse
+from reporters._lines import read_lines
 from reporters._params import merged
 
-_PADDING = b"\0 \t\r\n"
+_TAIL_BYTES = 128
 
 
 def lines(path: Path, start: int, stop: float = math.inf) -> Iterator[tuple[int, bytes, bool]]:
-    """For each line: the offset of its end, its content without padding, and whether a newline ends it."""
     with open(path, "rb") as file:
-        file.seek(start)
-        while start < stop and (line := file.readline()):
-            whole = line.endswith(b"\n")
-            start += len(line if whole else line.rstrip(b"\0"))
-            yield start, line.removeprefix(codecs.BOM_UTF8).strip(_PADDING), whole
-            if not whole:
-                return  # A writer is in the middle of it, and what follows is no new line.
+        yield from read_lines(file, start, stop)
 
 
 class Scan:
@@ -38,6 +31,7 @@ class Scan:
         opened_at: The last step when it was last opened.
         end: The end record of the last session, if it has one.
         first_steps: For each name, its lowest step that is not superseded.
+        params_version: How many times params were reported.
         rewinds: The end offset, step and time of each rewind.
         artifacts: For each name, when it was last logged.
     """
@@ -54,6 +48,7 @@ class Scan:
         self.last_step: int | None = None
         self.first_steps: dict[str, int] = {}
         self.params: dict[str, Any] = {}
+        self.params_version = 0
         self.events: list[dict[str, Any]] = []
         self.rewinds: list[tuple[int, int, float]] = []
         self.artifacts: dict[str, float] = {}
@@ -61,10 +56,11 @@ class Scan:
         self.damaged: list[int] = []
         self.torn = False
         self._line = 1
+        self._tail = b""
         self._quiet = quiet
 
     def advance(self, each: Callable[[Record], object] | None = None) -> "Scan":
-        known = len(self.damaged)
+        known, start = len(self.damaged), self.offset
         self.torn = False
         for end, line, whole in lines(self.path, self.offset):
             try:
@@ -82,12 +78,22 @@ class Scan:
                 self.damaged.append(self._line)
             self.offset = end
             self._line += whole
+        if self.offset != start:
+            self._tail = self._read_tail()
         if self.damaged and self.started is None:
             raise self._not_a_log()
         if (new := self.damaged[known:]) and not self._quiet:
             more = f" and {len(new) - 10:,} more" if len(new) > 10 else ""
             logging.warning("%s is damaged at line %s%s. The rest is read.", self.path, str(new[:10])[1:-1], more)
         return self
+
+    def is_stale(self) -> bool:
+        """Whether the file has been edited so that `offset` is no longer where the next line starts."""
+        return self._read_tail() != self._tail
+
+    def _read_tail(self) -> bytes:
+        with open(self.path, "rb") as file:
+            return file.read(self.offset - file.seek(max(0, self.offset - _TAIL_BYTES)))
 
     def status(self) -> str:
         """How the last session ended, as of the last `advance`."""
@@ -112,6 +118,10 @@ class Scan:
                 and record["step"] <= ceilings[bisect.bisect(ends, end)]
             ):
                 yield end, line, record
+
+    def end_of(self, is_wanted: Callable[[bytes], bool]) -> int:
+        """The end offset of the first line that is wanted, or 0 if there is none."""
+        return next((end for end, line, _ in lines(self.path, 0, self.offset) if is_wanted(line)), 0)
 
     def _not_a_log(self) -> ValueError:
         return ValueError(f"{self.path} is not an Oscilloscope log: it has no record in UTF-8 JSON Lines.")
@@ -142,6 +152,7 @@ class Scan:
             self.opened_at, self.end = record.get("step"), None
         elif kind == "params":
             self.params = merged(self.params, record["params"])
+            self.params_version += 1
         elif kind == "event":
             self.events.append({key: record[key] for key in ("step", "name", "details")})
         elif kind == "rewind":

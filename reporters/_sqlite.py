@@ -9,8 +9,11 @@ from pathlib import Path
 import filelock
 
 import oscilloscope as osc
+from reporters._stores import sqlite_uri
 
 _QUIET_SECONDS = 15
+_MAX_TURN_SECONDS = 600
+_POOL = "MLFLOW_SQLALCHEMYSTORE_POOLCLASS"
 
 
 def _is_complete(file: Path) -> bool:
@@ -30,7 +33,13 @@ def _create(file: Path) -> None:
     draft = file.with_name(f"{file.name}.draft")
     for leftover in (draft, Path(f"{draft}-journal")):
         leftover.unlink(missing_ok=True)
-    osc.require("mlflow", "mlflow", "An MLflow store").MlflowClient(f"sqlite:///{draft}").search_experiments()
+    pool = os.environ.get(_POOL)
+    os.environ[_POOL] = "NullPool"  # So that no connection stays open: Windows renames no open file.
+    try:
+        osc.require("mlflow", "mlflow", "An MLflow store").MlflowClient(sqlite_uri(draft)).search_experiments()
+    finally:
+        del os.environ[_POOL]
+        os.environ.update({} if pool is None else {_POOL: pool})
     if not file.exists():
         os.replace(draft, file)
     draft.unlink(missing_ok=True)
@@ -41,7 +50,7 @@ def prepare(file: Path) -> None:
     if _is_complete(file):
         return
     file.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{file}.lock"):
+    with filelock.FileLock(f"{file}.lock", timeout=_MAX_TURN_SECONDS):
         if not file.exists():
             _create(file)
         # The user's own MLflow calls may be creating it, and they take no lock.

@@ -141,6 +141,13 @@ def _resumed(folder: Path, held: int | None, resume_from: ResumeFrom) -> int | N
     return resume_from if isinstance(resume_from, int) else held
 
 
+def _would_hide_only_events(files: EventFiles, step: int) -> bool:
+    """A run that goes on from "last" keeps the events after its last value."""
+    run = enclosing_run()
+    later = [tag for tag, last in files.last_steps.items() if last > step]
+    return run is not None and run._resumed_from_last and all(tag.startswith("events/") for tag in later)
+
+
 class TensorBoardReporter(osc.BackgroundReporter):
     """Writes scalars, histograms and text for TensorBoard, in the background. Only the chief process writes.
 
@@ -152,6 +159,8 @@ class TensorBoardReporter(osc.BackgroundReporter):
             ones. By default it is the last step of the enclosing run, or "last" outside a run.
     """
 
+    _takes_snapshots = True
+
     def __init__(self, logdir: PathLike, *, resume_from: ResumeFrom = None) -> None:
         self._logdir, resume_from = local_path(logdir, "logdir"), as_resume_from(resume_from)
         if self._logdir.exists() and not self._logdir.is_dir():
@@ -161,7 +170,7 @@ class TensorBoardReporter(osc.BackgroundReporter):
         step = _resumed(self._logdir, max(files.last_steps.values(), default=None), resume_from)
         if writes:
             self._logdir.mkdir(parents=True, exist_ok=True)
-            if step is not None:
+            if step is not None and not (resume_from is None and _would_hide_only_events(files, step)):
                 files.rewind(step)
         self._floor = step or 0
         super().__init__(_Events(files if writes else None, step))

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import oscilloscope as osc
+from reporters._files import open_descriptor
 
 _FEATURE = "TensorBoardReporter"
 _SUFFIX = ".oscilloscope"
@@ -183,7 +184,7 @@ class EventFiles:
             events.append(self._serialized(file_version="brain.Event:2"))
         events += [data for _, data in points]
         self._appending = False  # If this write is torn, the next needs a new file.
-        with open(self._paths[-1], "ab") as file:
+        with open(self._paths[-1], "ab", opener=open_descriptor) as file:
             offset = file.tell()
             file.write(b"".join(self._checked(struct.pack("<Q", len(data))) + self._checked(data) for data in events))
         self._appending = True

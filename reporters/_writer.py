@@ -2,7 +2,6 @@
 
 import collections
 import os
-import signal
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,14 +13,18 @@ from oscilloscope import logging
 from reporters._appender import Appender
 from reporters._format import VERSION, line_of, values_line
 from reporters._params import storable
+from reporters._resume import LastStep
 from reporters._scan import Scan
+
+# What a shell reports for SIGHUP, SIGINT and SIGTERM, and so what a handler of these conventionally exits with.
+_KILLED_CODES = (129, 130, 143)
 
 
 def _status_after(error: BaseException | None) -> str:
     code = error.code if isinstance(error, SystemExit) else 1
     if error is None or code in (None, 0):
         return "finished"
-    signalled = isinstance(error, KeyboardInterrupt) or code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+    signalled = isinstance(error, KeyboardInterrupt) or code in _KILLED_CODES
     return "killed" if signalled else "failed"
 
 
@@ -29,9 +32,10 @@ class Silent(osc.Reporter):
     """Stores nothing, and knows only the step that the job resumes from."""
 
     dropped = 0
+    is_behind = False
 
     def __init__(self, step: int | None) -> None:
-        self._step = step
+        self._step = None if step is None else int(step)
 
     @property
     def last_step(self) -> int | None:
@@ -46,7 +50,8 @@ class Writer(osc.Reporter):
 
     Attributes:
         before: What the log held when it was opened.
-        companion: Hears `idle`, and `close` once the log is complete.
+        from_last: Whether the session goes on from "last", and not from a step that the user named.
+        on_complete: Called once the log is complete. It must not wait.
         final_step: Gives the step at which training ended, which need not have a value.
     """
 
@@ -57,8 +62,9 @@ class Writer(osc.Reporter):
         except BaseException:
             self.abandon()
             raise
-        self.companion: Any = None
+        self.on_complete: Callable[[], None] = lambda: None
         self.final_step: Callable[[], int | None] = lambda: None
+        self.from_last = False
         self._step: int | None = None
         self._status = "finished"
         self._notes: collections.deque[bytes] = collections.deque()
@@ -67,15 +73,28 @@ class Writer(osc.Reporter):
         self._file.release()
 
     def begin(self, step: int | None, about: Mapping[str, Any]) -> None:
-        before, self._step = self.before, step
+        before, self._step = self.before, None if step is None else int(step)
+        self.from_last = isinstance(step, LastStep)
         if before.torn:
             logging.warning("The last line of %s was cut short, and is removed.", before.path)
         self._file.continue_at(before.offset)
         identity = before.about.get("id") or os.urandom(16).hex()
-        self._add("start", format=VERSION, id=identity, step=step, **about)
+        self._file.header = line_of("start", time.time(), format=VERSION, id=identity, step=self._step, **about)
+        self._file.add(self._file.header, essential=True)
         if step is not None:
-            self.rewind(step)
+            hides_only_events = (before.last_step or 0) <= step < max((e["step"] for e in before.events), default=0)
+            if not (self.from_last and hides_only_events):
+                self.rewind(int(step))
         self._file.write()
+
+    def let_file_go(self) -> None:
+        """Leaves the file as it is if the user has removed it."""
+        self._file.restores = False
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether records are waiting in memory because the file cannot be written."""
+        return self._file.is_behind
 
     @property
     def last_step(self) -> int | None:
@@ -105,8 +124,6 @@ class Writer(osc.Reporter):
     def idle(self) -> None:
         self._add_notes()
         self._file.write()
-        if self.companion is not None:
-            self.companion.idle()
 
     def flush(self) -> None:
         self._add_notes()
@@ -118,8 +135,7 @@ class Writer(osc.Reporter):
         try:
             self._file.close()
         finally:
-            if self.companion is not None:
-                self.companion.close()
+            self.on_complete()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

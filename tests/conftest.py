@@ -12,9 +12,16 @@ for name in (
     "MLFLOW_RUN_ID",
     "MLFLOW_EXPERIMENT_NAME",
     "MLFLOW_EXPERIMENT_ID",
+    "MLFLOW_WORKSPACE",
+    "MLFLOW_ARTIFACTS_DESTINATION",
+    "OSCILLOSCOPE_RANK",
     "TF_CONFIG",
 ):
     os.environ.pop(name, None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store", default="sqlite", choices=["sqlite", "postgresql", "mysql"], help="MLflow's database")
 
 
 @pytest.fixture(autouse=True)

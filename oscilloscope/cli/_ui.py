@@ -17,10 +17,11 @@ import orjson
 from oscilloscope.cli._runs import open_run
 from reporters._console_text import literal
 from reporters._credentials import public_uri, scrubbed
-from reporters._stores import require_mlflow, sqlite_file, store_for_sync
+from reporters._stores import require_mlflow, served_artifacts, sqlite_file, store_for_sync
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5100)
+_MAX_START_SECONDS = 600
 # Without this, the dashboard opens in its mode for language-model applications.
 _FOR_TRAINING = "?workflowType=machine_learning"
 # Background jobs would take a dozen more processes, and the other two reach out to the internet.
@@ -86,10 +87,15 @@ def _serve(store: str, port: int, run_id: str | None) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     # The store goes through the environment, since anyone can read a command line.
     environment = _LIGHT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": store}
+    if artifacts := served_artifacts(store):  # Beside the store, from whichever folder this is started.
+        environment["MLFLOW_ARTIFACTS_DESTINATION"] = artifacts
     with tempfile.TemporaryFile() as output:
         server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
+            deadline = time.monotonic() + _MAX_START_SECONDS
             while server.poll() is None and _get(port, "/health") is None:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"MLflow's server has not answered in {_MAX_START_SECONDS} s.")
                 time.sleep(0.25)
             if server.poll() is None:
                 print(f"The dashboard is at http://{_HOST}:{port}/{_page_of(port, run_id)}")

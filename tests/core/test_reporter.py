@@ -155,3 +155,32 @@ def test_changing_what_record_returns_changes_nothing_stored():
             returned["a"]["x"][0] = 5
         returned["a"].clear()
     assert inner.calls[0] == (1, {"a": {"x": [1.0]}})
+
+
+@pytest.mark.parametrize("base", [osc.ForwardingReporter, osc.BackgroundReporter])
+def test_a_subclass_that_writes_report_all_gets_values(base):
+    class Doubling:
+        def report_all(self, step, values):
+            assert (type(values), type(values.time)) == (osc.Values, float)
+            super().report_all(step, {name: 2 * x for name, x in values.flat().items()})
+
+    inner = Calls()
+    with type("Mine", (Doubling, base), {})(inner) as reporter:
+        scope = osc.MetricCallback(reporter=reporter.with_prefix("p"))
+        scope.add_measurement("a", osc.every(1), lambda s: {"x": np.float32(1)})
+        scope.record(1, {})
+        reporter.report(2, "b", 3)
+    assert inner.calls == [(1, {"p/a/x": 2}), (2, {"b": 6}), "close"]
+
+
+@pytest.mark.parametrize(("added", "expected"), [({}, [{"a": 1}]), ({"b": 2}, [{"a": 1}, {"a": 1, "b": 2}])])
+def test_values_that_a_subclass_passes_on_unchanged_still_reach_a_store_once(added, expected):
+    class Passing(osc.ForwardingReporter):
+        def report_all(self, step, values):
+            values.update(added)
+            super().report_all(step, values)
+
+    inner = Calls()
+    with osc.BackgroundReporter(inner) as store:
+        store.plus(Passing(store)).report(1, "a", 1)
+    assert inner.calls == [*((1, values) for values in expected), "close"]

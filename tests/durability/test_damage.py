@@ -1,6 +1,7 @@
 """Logs that crashes, disks and people have damaged."""
 
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,10 @@ def test_a_log_cut_at_any_byte_reads_and_resumes(content, padding):
         assert list(curve("run", "é")) == [line["step"] for line in raw("run", "values")] == [*whole, 9]
 
 
+def _values(value):
+    return b'{"kind":"values","time":1,"step":2,"values":{"x":' + value + b"}}"
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -48,7 +53,18 @@ def test_a_log_cut_at_any_byte_reads_and_resumes(content, padding):
         b'{"kind":"values","time":1,"step":2,"values":{"x":{"$array":[1],"dtype":"int8","shape":[5]}}}',
         b'{"kind":"start","time":1,"format":1,"tags":3}',
         b'{"kind":"rewind","time":1,"step":-1}',
+        b'{"kind":"params","time":1,"params":' + b'{"a":' * 600 + b"1" + b"}" * 601,
+        _values(b"[" * 600 + b"]" * 600),
+        _values(b"[" * 100_000),
+        _values(b'{"$array":[1],"dtype":"(20000,15000)f8","shape":[1]}'),
+        _values(b'{"$array":["a"],"dtype":"U600000000","shape":[1]}'),
+        _values(b'{"$array":[1],"dtype":"(1,","shape":[1]}'),
+        _values(b'{"$array":[],"dtype":"int8","shape":[1000000000000,0]}'),
+        _values(b'{"$histogram":{"counts":"many","edges":null}}'),
+        b"x" * 3 * 2**20,
+        _values(b"1") + b"\0" * 3 * 2**20 + b"x",
     ],
+    ids=lambda damage: repr(damage[-50:]),
 )
 def test_a_damaged_line_is_reported_by_number_and_the_rest_is_read(content, damage, caplog):
     lines = content.splitlines()
@@ -58,6 +74,35 @@ def test_a_damaged_line_is_reported_by_number_and_the_rest_is_read(content, dama
     with start(resume_from="last") as run:
         record(run, [4], name="é")
     assert list(curve("run", "é")) == [1, 3, 4]
+
+
+@pytest.mark.parametrize("before", [b"", b'{"kind":"val', _values(b"7")], ids=["whole", "torn", "unended"])
+def test_a_long_run_of_nul_bytes_is_read_in_little_memory(content, before):
+    LOG.write_bytes(content + before)
+    os.truncate(LOG, 200 * 2**20)
+    tracemalloc.start()
+    try:
+        log = reporters.read_run("run")
+        assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert (log.names, log.damaged_lines) == (["é", "x"] if b"7" in before else ["é"], [])
+    with start(resume_from="last") as run:
+        record(run, [4], name="é")
+    assert (list(curve("run", "é")), LOG.stat().st_size < 2000) == ([1, 2, 3, 4], True)
+
+
+def test_a_record_of_many_megabytes_is_read_after_padding_and_one_past_the_limit_is_split(monkeypatch):
+    monkeypatch.setattr("reporters._format.MAX_LINE_BYTES", 5 * 2**19)
+    monkeypatch.setattr("reporters._lines.MAX_LINE_BYTES", 5 * 2**19)
+    texts = {name: name * 2**20 for name in "abcd"}
+    with start() as run:
+        run.report_all(1, texts)
+    lines = LOG.read_bytes().splitlines()
+    too_long = _values(b'"' + b"x" * 3 * 2**20 + b'"')
+    LOG.write_bytes(b"\r\n".join([lines[0], b"\0" * 2**21 + lines[1], *lines[2:], too_long, b""]))
+    log = reporters.read_run("run")
+    assert ({name: log.series(name)[1][0] for name in log.names}, log.damaged_lines) == (texts, [5])
 
 
 def test_fields_that_are_not_known_are_passed_over(content):

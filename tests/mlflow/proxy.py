@@ -10,7 +10,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         proxy = self.server.proxy
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        mode = proxy.mode
+        mode = (proxy.rule and proxy.rule(self.path, body)) or proxy.mode
+        if proxy.token not in (None, self.headers.get("Authorization")):
+            mode = 401
+        proxy.workspaces.add(self.headers.get("X-MLFLOW-WORKSPACE"))
         proxy.requests.append((mode, self.path, self.headers.get("Authorization")))
         if mode == "hang":
             proxy.released.wait(120)
@@ -44,11 +47,15 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 class Proxy:
-    """Its mode is "up", "down" (the port refuses), "hang", "lose answers" (writes land, unconfirmed) or a status."""
+    """Its mode is "up", "down" (the port refuses), "hang", "lose answers" (writes land, unconfirmed) or a status.
+
+    Its `rule` may give another mode from a request's path and body. With a `token`, any other is refused.
+    """
 
     def __init__(self, upstream):
         self.upstream = urllib.parse.urlsplit(upstream).netloc
-        self.requests = []
+        self.requests, self.workspaces = [], set()
+        self.rule = self.token = None
         self.released = threading.Event()
         self.port = self.delay = 0
         self._server = None

@@ -1,5 +1,6 @@
 """Reads a store with MLflow's own client."""
 
+import psutil
 from mlflow import MlflowClient
 
 from tests.reporters.logs import raw
@@ -23,3 +24,9 @@ def logged(directory, name="loss"):
 def runs_of(uri, experiment):
     client = MlflowClient(uri)
     return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+
+
+def feeders(process=None):
+    """The processes that feed MLflow for this one, or for the one with that id."""
+    children = psutil.Process(process).children()
+    return [child for child in children if "reporters._feeder" in str(child.as_dict(["cmdline"]))]

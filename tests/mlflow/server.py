@@ -40,8 +40,9 @@ def mlflow_server(directory, store_uri=None):
     """Yields the URL of a server whose artifacts, output and (unless `store_uri` is given) store are in `directory`."""
     directory, port = Path(directory), free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", store_uri or f"sqlite:///{directory.absolute()}/mlflow.db"]
+    command += ["--backend-store-uri", store_uri] if store_uri else []
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    settings |= {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
     with open(directory / "server.log", "wb") as output:
         server = subprocess.Popen(
             command, cwd=directory, env=os.environ | settings, stdout=output, stderr=output, process_group=0

@@ -4,21 +4,15 @@ import base64
 import logging
 from pathlib import Path
 
-import psutil
 import pytest
 from mlflow import MlflowClient
 
 import reporters
 from tests.durability.processes import run_script, script, wait_until
-from tests.mlflow.reading import logged, pairs, points, runs_of
+from tests.mlflow.reading import feeders, logged, pairs, points, runs_of
 from tests.reporters.logs import curve, record
 
 pytestmark = pytest.mark.slow
-
-
-def feeders(process=None):
-    children = psutil.Process(process).children()
-    return [child for child in children if "reporters._feeder" in str(child.as_dict(["cmdline"]))]
 
 
 def test_every_point_arrives_once_with_its_time_through_every_kind_of_outage(server, proxy, caplog):

@@ -18,20 +18,15 @@ import oscilloscope as osc
 import reporters
 from reporters._mlflow_keys import Keys
 from tests.durability.processes import wait_until
-from tests.mlflow.reading import logged, pairs, points, runs_of
+from tests.mlflow.databases import PASSWORD
+from tests.mlflow.reading import feeders, logged, pairs, points, runs_of
 from tests.reporters.logs import record
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def _forget_fluent_settings():
-    yield
-    mlflow.end_run()
-    mlflow.set_tracking_uri(None)
-
-
-@pytest.mark.parametrize("where", ["store", "server"])
+@pytest.mark.oldest
+@pytest.mark.parametrize("where", ["store", "server", "file_store"])
 def test_a_run_is_replicated(where, request, caplog, tmp_path):
     uri = request.getfixturevalue(where)
     params = {"optim": {"lr": 0.1, "betas": (0.9, 0.99)}, "odd[key]": None, "long": "x" * 7000}
@@ -80,7 +75,7 @@ def test_a_run_is_replicated(where, request, caplog, tmp_path):
     assert json.loads((fetched / "config.json").read_text())["optim"] == {"lr": 0.1, "betas": [0.9, 0.99]}
     assert (fetched / "overview.png").read_bytes().startswith(b"\x89PNG")
     log = reporters.read_run("run")
-    assert (log.mlflow_run_id, log.tracking_uri) == (run_id, uri)
+    assert (log.mlflow_run_id, log.tracking_uri) == (run_id, uri.replace(f"ada:{PASSWORD}@", ""))
 
 
 def test_the_users_own_calls_and_reporters_reach_the_enclosing_run_once(store):
@@ -134,7 +129,7 @@ def test_sync_uploads_an_offline_run_and_is_safe_to_repeat(store, monkeypatch):
     with pytest.raises(ConnectionError, match="htp://"):
         reporters.sync("run", "htp://127.0.0.1")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///other.db")
-    assert reporters.sync("run") == run_id
+    assert reporters.sync("run", None if store.startswith("sqlite") else store) == run_id
     os.remove("run/log.mlflow.json")
     assert reporters.sync("run", store) == run_id
     assert [held.info.status for held in runs_of(store, "offline")] == ["FINISHED"]
@@ -143,7 +138,7 @@ def test_sync_uploads_an_offline_run_and_is_safe_to_repeat(store, monkeypatch):
 
     MlflowClient(store).delete_run(run_id)
     with pytest.raises(ConnectionError, match=f"{run_id} was deleted"):
-        reporters.sync("run")
+        reporters.sync("run", store)
 
 
 _NAMES = st.text("a/._ [é:-", min_size=1, max_size=6) | st.text(min_size=1) | st.text("ab/", min_size=245, max_size=260)
@@ -168,5 +163,6 @@ def test_a_respelled_key_stays_in_its_dashboard_section():
 
 @pytest.mark.skipif(os.getpriority(os.PRIO_PROCESS, 0) > 9, reason="no lower priority is left")
 def test_the_feeder_yields_to_training():
-    with reporters.start_run(tracking_uri="unknown://store") as run:
-        assert os.getpriority(os.PRIO_PROCESS, run._replica._process.pid) == os.getpriority(os.PRIO_PROCESS, 0) + 10
+    with reporters.start_run(tracking_uri="unknown://store"):
+        [feeder] = feeders()
+        assert feeder.nice() == os.getpriority(os.PRIO_PROCESS, 0) + 10

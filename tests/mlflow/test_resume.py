@@ -17,6 +17,14 @@ from tests.reporters.logs import record
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _login(backend, request, monkeypatch):
+    """A log holds no password, so going on to a database needs it again."""
+    if backend != "sqlite":
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", request.getfixturevalue("store"))
+
+
+@pytest.mark.oldest
 def test_superseded_points_move_the_run_and_nothing_else_does(store, caplog):
     client = MlflowClient(store)
     with reporters.start_run("run", experiment_name="resumed", params={"lr": 1}, tracking_uri=store) as first:

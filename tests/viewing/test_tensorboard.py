@@ -358,3 +358,12 @@ def test_it_needs_neither_tensorflow_nor_a_close():
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert by_accumulator() == {"loss": [(2, 0.25)]}
+
+
+def test_a_run_that_goes_on_from_its_last_step_keeps_a_later_event():
+    with reporters.start_run("run", mlflow=False) as run, run.plus(TensorBoardReporter("tb")) as both:
+        both.report(10, "loss", 1.0)
+        both.report_event(14, "preempted")
+    with reporters.start_run("run", resume_from="last", mlflow=False), TensorBoardReporter("tb"):
+        pass
+    assert [event.step for event in as_tensors().Tensors("events/preempted")] == [14]
