@@ -1,7 +1,8 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-oldest lint bench
+.PHONY: demo test test-quick test-oldest test-databases lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/oscilloscope demo
@@ -14,6 +15,11 @@ test-quick: .venv/dev.installed
 
 test-oldest: .venv/oldest/installed
 	.venv/oldest/bin/pytest -n 2 --dist loadscope -m "oldest or not slow"
+
+test-databases: .venv/dev.installed .venv/databases.installed .venv/servers/bin/mysqld
+	for store in postgresql mysql; do \
+		PATH="$(CURDIR)/.venv/servers/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadscope --store $$store -m database tests/mlflow || exit 1; \
+	done
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check . .ci
@@ -38,3 +44,6 @@ $(BIN)/uv:
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --constraint constraints-oldest.txt --editable '.[test]'
 	touch $@
+
+.venv/servers/bin/mysqld: | $(BIN)/uv
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/servers --override-channels --channel conda-forge postgresql mysql-server
