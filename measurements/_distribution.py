@@ -23,7 +23,8 @@ def _moments(ops: Ops, values: list[Any], masks: list[Any] | None, zeros: Any, c
         return ops.where(zeros > 0, ops.maximum(stored, 0.0), stored)
 
     low, high = 0.0 - top([-x for x in values]), top(values)
-    unit = unit_for(ops, ops.maximum(ops.abs(low), ops.abs(high)))
+    # NumPy 1 has widened these scalars, and the unit must suit the arrays.
+    unit = unit_for(ops, ops.asarray(ops.maximum(ops.abs(low), ops.abs(high)), values[0].dtype))
     scaled = [x / unit for x in values]
     mean = added(map(ops.sum, kept(scaled, 0.0))) / count
     # Two passes: the mean square less the squared mean would lose every digit of a small spread about a large mean.

@@ -12,6 +12,7 @@ from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, Stepper, as_keys, engine_of, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, check_size
+from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, check_own_batch, member, per_member
 from oscilloscope.adapters.jax._program import (
     Keywords,
@@ -133,6 +134,7 @@ class _Step(Stepper):
             args = (*args, Keywords(kwargs))
         if self._hides is None:
             refuse_tracers((carry, args))
+            refuse_opaque_nnx((carry, args))
             self._hides = has_static((carry, args))
         if self._carry_of_failed_call is not _NONE:
             self._follow_failure(carry)

@@ -13,23 +13,26 @@ def _is_mutable(x: Any) -> bool:
     return is_nnx_object(x) or is_a(x, "flax.nnx", "Variable")
 
 
+def refuse_opaque_nnx(tree: Any) -> None:
+    """NNX objects that are not pytrees would be compiled in as constants."""
+    for node in filter(_is_mutable, jax.tree.leaves(tree)):
+        raise TypeError(
+            f"The {type(node).__name__} is not a pytree in Flax {sys.modules['flax'].__version__}, so the step "
+            "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step."
+        )
+
+
 def _stateful(tree: Any) -> list[Any]:
     """The NNX objects whose changes `nnx.jit` would keep, and the other objects that JAX takes for constants.
 
     A `State` is left out: it belongs to the functional style, where what is not returned is meant to be dropped.
     """
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: _is_mutable(x) or is_a(x, "flax.nnx", "State"))
-    for node in filter(_is_mutable, nodes):
-        if _is_leaf(node):
-            raise TypeError(
-                f"The {type(node).__name__} is not a pytree in Flax {sys.modules['flax'].__version__}, so the step "
-                "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step."
-            )
-    return [x for x in nodes if _is_mutable(x) or (hasattr(x, "__dict__") and not is_array(x) and _is_leaf(x))]
-
-
-def _is_leaf(x: Any) -> bool:
-    return bool(jax.tree_util.all_leaves([x]))
+    return [
+        x
+        for x in nodes
+        if _is_mutable(x) or (hasattr(x, "__dict__") and not is_array(x) and jax.tree_util.all_leaves([x]))
+    ]
 
 
 def _values(node: Any) -> list[Any]:

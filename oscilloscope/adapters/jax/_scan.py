@@ -19,6 +19,7 @@ from oscilloscope.adapters._loop import as_keys, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters._weights import Size, check_size
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
+from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, per_member
 from oscilloscope.adapters.jax._program import (
     Program,
@@ -65,6 +66,7 @@ def scan(
     """
     engine = engine_of(scope)
     refuse_tracers((carry, batches))
+    refuse_opaque_nnx((carry, batches))
     count = as_count(accumulation_steps, "accumulation_steps")
     check_size(size)
     with transfers_allowed():
