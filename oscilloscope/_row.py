@@ -13,7 +13,6 @@ import numpy as np
 from oscilloscope._logging import logging
 from oscilloscope._storable import Point, is_real
 from oscilloscope._values import POINT_BYTES, Snapshot, Values
-from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._kinds import is_concrete_jax
 from oscilloscope.arrays._transfer import to_numpy
 
@@ -85,9 +84,8 @@ def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> tuple[Row,
     if any(map(_shape_of, [x for x in values if type(x) is cls] if mixed else values)):
         return None
     try:
-        with transfers_allowed():
-            stacks, copies = _stacker()(*on_device)
-    except (ValueError, RuntimeError):  # They are on different devices, or one is deleted.
+        stacks, copies = _stacker()(*on_device)
+    except (ValueError, RuntimeError):  # They are on different devices, a transfer is barred, or one is deleted.
         return None
     if not stacks:
         return None

@@ -64,6 +64,8 @@ def test_multi_worker_mirrored_strategy(tmp_path):
     codes, printed = run_job("tests.distributed.multi_worker_job", tmp_path, processes=2)
     assert (tmp_path / "failing").exists(), printed[-4000:]
     assert_tensorflow(tmp_path)
+    own = [reporters.read_run(tmp_path / f"own-accumulated/worker-{rank}").series("loss")[1][0] for rank in (0, 1)]
+    assert own == pytest.approx([0.1, 0.9])
     assert_two_processes(tmp_path, codes, printed)
 
 

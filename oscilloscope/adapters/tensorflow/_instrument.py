@@ -136,7 +136,10 @@ class _Step(Stepper):
         self._function, self._graph, self._replicas = function, graph, replicas
         self._keep, self._averaged, self._size = keep, averaged, size
         self._separate = SeparateMeasurements(self._engine, step_tensor)
-        self._accumulator = Accumulator(averaged)
+        # An entry that is this worker's own is weighted by this worker's examples.
+        self._local_keys = tuple(key for key in averaged if replicas is not None and key in replicas.local_keys)
+        self._local_accumulator = Accumulator(self._local_keys)
+        self._accumulator = Accumulator(tuple(key for key in averaged if key not in self._local_keys))
         self._accumulating = self._checked = False
         self._held: Callable[[], dict[str, Any]] = dict
         self._lasting: Callable[[], dict[str, Any]] = dict
@@ -151,6 +154,7 @@ class _Step(Stepper):
             self._held = self._lasting  # Frees the last gradients before the next are made.
         else:
             self._accumulator.clear()
+            self._local_accumulator.clear()
             self._accumulating = self._plan is not None or bool(unforeseen(self._engine))
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
@@ -173,7 +177,9 @@ class _Step(Stepper):
                 if self._replicas is None:
                     weigh = functools.partial(self._lengths, batch_of(state, [*args, *kwargs.values()]))
                 else:
-                    weigh = functools.partial(self._replicas.total_lengths, skeleton.fill(tensors))
+                    weigh = functools.partial(self._replicas.total_lengths, skeleton.fill(tensors), local=False)
+                    own = {key: state[key] for key in self._local_keys if key in state}
+                    self._local_accumulator.add(own, functools.partial(weigh, local=True))
                 self._accumulator.add(state, weigh)
         if self._completes_update():
             if self._calls_per_update == 1:
@@ -206,7 +212,7 @@ class _Step(Stepper):
 
     def _of_update(self, last: dict[str, Any]) -> dict[str, Any]:
         if self._accumulating:
-            return self._accumulator.result(last)
+            return self._local_accumulator.result(self._accumulator.result(last))
         return last | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
 
 

@@ -60,6 +60,7 @@ class Replicas:
         self._size = size
         self._named = list(reductions) if named else []
         self._reductions = {"batch": "concat", **reductions}
+        self.local_keys = [key for key, how in reductions.items() if how == "local"]
         self._reducers: dict[str, GraphFunction] = {}
 
     def distribute(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,9 +89,10 @@ class Replicas:
             for key, entry in first.items()
         }
 
-    def total_lengths(self, replicas: list[tuple[Any, Any]]) -> tuple[Lengths, list[Any]]:
-        """The lengths of the batch over all replicas, as an accumulator takes them."""
-        return tuple(map(sum, zip(*self._all_lengths(replicas), strict=True))), []
+    def total_lengths(self, replicas: list[tuple[Any, Any]], local: bool) -> tuple[Lengths, list[Any]]:
+        """The lengths of the batch over all replicas, or this worker's, as an accumulator takes them."""
+        parts = _on_host([lengths for lengths, _ in replicas]) if local else self._all_lengths(replicas)
+        return tuple(map(sum, zip(*parts, strict=True))), []
 
     def _all_lengths(self, replicas: list[tuple[Any, Any]]) -> list[Lengths]:
         local = [lengths for lengths, _ in replicas]
