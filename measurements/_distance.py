@@ -1,5 +1,6 @@
 """How far the weights have moved."""
 
+import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,8 @@ def _before_update(ops: Ops, params: dict[str, Any], updates: dict[str, Any]) ->
 
 def _load(file: Path) -> dict[str, Any]:
     with np.load(file, allow_pickle=False) as saved:
+        if sum(member.file_size for member in saved.zip.infolist()) > 100 * file.stat().st_size + 2**26:
+            raise ValueError(f"{file} expands far beyond its size, so `distance` cannot have written it.")
         return {str(path): saved[f"arr_{index}"] for index, path in enumerate(saved["paths"])}
 
 
@@ -43,6 +46,15 @@ def _same(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
         x.shape == theirs[path].shape and np.allclose(x, theirs[path], rtol=1e-5, atol=1e-7, equal_nan=True)
         for path, x in ours.items()
     )
+
+
+def _clear_partial_files(file: Path) -> None:
+    """Removes what processes that were killed have left of the file."""
+    import psutil
+
+    for partial in file.parent.glob(f"{glob.escape(file.name)}.*.partial"):
+        if (writer := partial.suffixes[-2][1:]).isdecimal() and not psutil.pid_exists(int(writer)):
+            partial.unlink(missing_ok=True)
 
 
 def _keep(file: Path, reference: dict[str, Any]) -> None:
@@ -55,6 +67,7 @@ def _keep(file: Path, reference: dict[str, Any]) -> None:
             )
     elif osc.current_process().is_chief:
         file.parent.mkdir(parents=True, exist_ok=True)
+        _clear_partial_files(file)
         partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
         with partial.open("wb") as stream:
             np.savez(stream, *on_host.values(), paths=np.array(list(on_host)))

@@ -79,6 +79,7 @@ class _Throughput(osc.Stateful):
         if latest is None or start is None or latest.step == memory.start_step:
             return None, memory
         end, rate = self._finish_time(memory.waiter, latest), _Rate()
+        rate.set_running_or_notify_cancel()  # So that `flush` waits for it however slow the device is.
 
         def settle(_: Any) -> None:
             try:

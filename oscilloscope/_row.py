@@ -43,9 +43,8 @@ class Row(Snapshot):
         return [(name, (name,), number) for name, number in self.to_host().items()]
 
     def to_host(self) -> Values:
-        with self._lock:
-            if self._numbers is None:
-                self._numbers = self._fetch()
+        if self._numbers is None:  # Two threads may both fetch, which is harmless. A lock would not be, in a signal.
+            self._numbers = self._fetch()
         values = Values(self._numbers)
         values.time = self.time
         return values

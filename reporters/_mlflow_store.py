@@ -45,6 +45,8 @@ class Store:
         is_sql = sqlite_file(uri) is not None or _DATABASE.match(uri) is not None
         self._uses_files = True if self._is_file_store else False if is_sql else None
         self._ignores_case = False if uri.startswith(("sqlite", "postgresql")) else None
+        if is_sql:  # Now, while the time counts as starting up and not as MLflow's silence.
+            importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
     @property
     def client(self) -> Any:

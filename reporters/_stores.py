@@ -77,7 +77,10 @@ def as_uri(uri: PathLike) -> str:
         return sqlite_uri(file) + "".join(text.partition("?")[1:])
     if re.match("file:[^/]", text):
         return Path(os.path.abspath(text.removeprefix("file:"))).as_uri()
-    return text if re.match(r"[\w+.-]{2,}:|databricks|.*://", text) else os.path.abspath(text)
+    if re.match(r"[\w+.-]{2,}:|databricks|.*://", text):
+        return text
+    path = os.path.abspath(text)
+    return Path(path).as_uri() if "%" in path else path  # MLflow unquotes even a plain path.
 
 
 def _default() -> str:

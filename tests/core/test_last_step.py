@@ -18,7 +18,7 @@ def starter():
 
 
 # What is left of a step on which nothing was due.
-LEFT = {"record": ["loss"], "jax_donating": ["param_norm"], "tensorflow_probe": ["loss", "param_norm"]}
+LEFT = {"record": ["loss"], "jax_donating": ["loss", "param_norm"], "tensorflow_probe": ["loss", "param_norm"]}
 
 
 @pytest.mark.parametrize("loop", loops.LOOPS)
@@ -33,20 +33,6 @@ def test_the_starter_set_records_what_is_left_of_the_last_step(loop, caplog):
         assert recorded.series(name) == pytest.approx({step: formula(step) for step in steps}, rel=1e-4)
         assert f"no {name!r}" not in caplog.text
     assert "not recorded in full" not in caplog.text
-
-
-@pytest.mark.slow
-def test_a_donating_step_has_its_last_loss_if_it_keeps_it():
-    import jax.numpy as jnp
-
-    from oscilloscope.adapters.jax import instrument
-
-    recorded = starter()
-    step, n = instrument(lambda n: (n + 1, {"loss": 2 * n}), recorded.scope, donate=True, keep=["loss"]), jnp.zeros(())
-    for _ in range(7):
-        n, _ = step(n)
-    recorded.scope.finish()
-    assert recorded.series("loss") == {1: 0, 7: 12}
 
 
 def test_finish_may_bring_more_of_the_state():

@@ -1,5 +1,9 @@
 """The built-ins that remember: windows, the cosine and the distance from the start."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -127,3 +131,14 @@ def test_a_reference_is_copied_or_read_from_the_state():
     params += f32(3, 4)
     assert series(measurement, [{"params": params}]) == {1: 5}
     assert series(m.distance(reference="teacher"), [{"params": params, "teacher": f32(3, 3)}]) == {1: 1}
+
+
+def test_the_distance_file_clears_what_a_kill_left_and_refuses_one_that_expands():
+    ended = subprocess.Popen(["true"])
+    ended.wait()
+    Path(f"start.{ended.pid}.partial").write_text("half")
+    assert series(m.distance(file="start"), [weights(1), weights(2)], osc.at(2)) == {2: 10}
+    assert os.listdir() == ["start"]
+    np.savez_compressed("bomb.npz", np.zeros(10**8, "int8"), paths=["w"])
+    with pytest.raises(ValueError, match="expands"):
+        series(m.distance(file="bomb.npz"), [weights(7)], osc.every(1), start=7)

@@ -36,11 +36,10 @@ def test_with_no_uri_the_run_is_where_this_mlflow_looks(folder, monkeypatch):
     assert {store.parent.name for store in Path.cwd().parent.rglob("mlflow.db")} <= {folder}
 
 
-def test_mlflows_functions_go_before_its_variables(store, monkeypatch):
+def test_mlflows_functions_go_before_its_variables(store):
     mlflow.set_tracking_uri(store)
     mlflow.set_experiment("a")
-    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "b")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///other.db")
+    os.environ.update(MLFLOW_EXPERIMENT_NAME="b", MLFLOW_TRACKING_URI="sqlite:///other.db")
     with mlflow.start_run() as theirs:
         assert mlflow.get_experiment(theirs.info.experiment_id).name == "a"
     assert MlflowClient(store).get_run(train()).info.experiment_id == theirs.info.experiment_id

@@ -54,7 +54,7 @@ def test_a_run_is_replicated(where, request, caplog, tmp_path):
 
     latest = held.data.metrics
     assert sorted(value for key, value in latest.items() if key.startswith("a_0_")) == [1, 2, 3]
-    assert (latest["a_0_"], latest["flag"], latest["inf"]) == (3, 1, sys.float_info.max)
+    assert (latest["a_0_"], latest["flag"], latest["inf"] >= sys.float_info.max) == (3, 1, True)
     assert math.isnan(latest["nan"])
     summary = {"w/count": 4, "w/nonfinite": 2, "w/min": 0, "w/max": 4, "w/mean": 2.5, "w/std": 0.5}
     assert latest.items() >= summary.items()

@@ -173,9 +173,13 @@ class Program:
         """What a donating step returns in case it is the last, since it cannot be run again to find out more."""
         wanted = set(self.keep)
         rank = 0 if self.population is None else 1
-        for entry in unforeseen(self._engine):
-            read = self.inline.keys_read(entry, state) if entry.spec["compiled"] else None
-            wanted |= {key for key, x in shown.items() if on_device(x) and x.ndim == rank} if read is None else read
+        scalars = {key for key, x in shown.items() if on_device(x) and x.ndim == rank}
+        whole = unforeseen(self._engine)
+        for entry in self._engine.schedule.entries.values():
+            if entry in whole or entry.trigger._wants_last:
+                read = self.inline.keys_read(entry, state) if entry.spec["compiled"] else None
+                # `at_last_step()` takes only what is cheap to return on every step.
+                wanted |= scalars if read is None else read if entry in whole else read & scalars
         return {
             key: x
             if key in wanted or not split(x, on_device)[0]
