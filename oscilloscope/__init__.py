@@ -1,20 +1,14 @@
 """Watch a model train: named measurements, each a trigger and a function of the training state."""
 
+import sys
+
 from oscilloscope import alarms, arrays
-from oscilloscope._background import BackgroundReporter
-from oscilloscope._callback import MetricCallback
-from oscilloscope._checks import as_step
-from oscilloscope._combinators import ForwardingReporter
-from oscilloscope._histogram import Histogram
-from oscilloscope._logging import logging
-from oscilloscope._measurement import Stateful
-from oscilloscope._optional import require
-from oscilloscope._plain import plain_data
-from oscilloscope._processes import Process, current_process
-from oscilloscope._reporter import Reporter, ReportRefused
-from oscilloscope._state import State, lazy
-from oscilloscope._trigger import Moment, Trigger
-from oscilloscope._triggers import (
+from oscilloscope._reporting.background import BackgroundReporter
+from oscilloscope._reporting.reporter import ForwardingReporter, Reporter, ReportRefused
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.measurement import Stateful
+from oscilloscope._scope.state import State, lazy
+from oscilloscope._triggers.builtin import (
     at,
     at_end,
     at_last_step,
@@ -26,7 +20,17 @@ from oscilloscope._triggers import (
     log_spaced,
     never,
 )
-from oscilloscope._values import Values
+from oscilloscope._triggers.trigger import Moment, Trigger
+from oscilloscope._util.logging import logging
+from oscilloscope._util.optional import require
+from oscilloscope._util.processes import Process, current_process
+from oscilloscope._values.histogram import Histogram
+from oscilloscope._values.plain import plain_data
+from oscilloscope._values.snapshot import Values
+from oscilloscope._values.steps import as_step
+
+# Pickled histograms name the module by this path.
+sys.modules["oscilloscope._histogram"] = sys.modules[Histogram.__module__]
 
 __all__ = [
     "BackgroundReporter",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._state import Lazy
+from oscilloscope._scope.state import Lazy
 from oscilloscope.adapters._weights import Lengths, UnknownWeights, weights_of
 from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import framework_of

@@ -4,11 +4,12 @@ import abc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._checks import as_count, suggestion
-from oscilloscope._engine import Engine
-from oscilloscope._schedule import Entry, Plan
-from oscilloscope._state import Unavailable
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.schedule import Entry, Plan
+from oscilloscope._scope.state import Unavailable
+from oscilloscope._util.checks import suggestion
+from oscilloscope._values.steps import as_count
 
 
 def engine_of(scope: Any) -> Engine:

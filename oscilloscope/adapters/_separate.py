@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._engine import Engine
-from oscilloscope._evaluate import Computed, Members
-from oscilloscope._schedule import Entry, Plan
-from oscilloscope._state import Lazy, Unavailable
+from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.evaluate import Computed, Members
+from oscilloscope._scope.schedule import Entry, Plan
+from oscilloscope._scope.state import Lazy, Unavailable
 
 
 class _Wanted(BaseException):

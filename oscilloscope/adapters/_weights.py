@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oscilloscope._state import Lazy
+from oscilloscope._scope.state import Lazy
 from oscilloscope.arrays._foreign import converted, is_array_like
 from oscilloscope.arrays._kinds import is_a
 from oscilloscope.arrays._transfer import to_numpy

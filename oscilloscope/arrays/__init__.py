@@ -5,10 +5,10 @@ from oscilloscope.arrays._compile_clock import compile_seconds
 from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._jit import jit
 from oscilloscope.arrays._kinds import is_array, is_numeric
-from oscilloscope.arrays._ops import Ops
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import is_ready, snapshot, to_numpy, wait
 from oscilloscope.arrays._trees import leaves, map_arrays, with_leaves
+from oscilloscope.arrays.backends._numpy import Ops
 
 __all__ = [
     "Ops",

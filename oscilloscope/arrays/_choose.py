@@ -5,18 +5,18 @@ from typing import Any
 
 from oscilloscope.arrays._jit import framework_of
 from oscilloscope.arrays._kinds import Framework
-from oscilloscope.arrays._ops import Ops
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._numpy import Ops
 
 
 @functools.cache
 def _ops(framework: Framework) -> Ops:
     if framework == "jax":
-        from oscilloscope.arrays._ops_jax import JaxOps
+        from oscilloscope.arrays.backends._jax import JaxOps
 
         return JaxOps()
     if framework == "tensorflow":
-        from oscilloscope.arrays._ops_tensorflow import TensorFlowOps
+        from oscilloscope.arrays.backends._tensorflow import TensorFlowOps
 
         return TensorFlowOps()
     return Ops()

@@ -8,9 +8,9 @@ from typing import Any
 from oscilloscope.arrays._compile_clock import compile_seconds
 from oscilloscope.arrays._devices import call_anywhere
 from oscilloscope.arrays._foreign import converted, is_array_like, unmasked
-from oscilloscope.arrays._graphs import MAX_SKELETONS, Graphs
 from oscilloscope.arrays._kinds import Framework, is_array, is_concrete_jax, kind
 from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays.backends._tensorflow_graphs import MAX_SKELETONS, Graphs
 
 
 def framework_of(arrays: list[Any]) -> Framework:

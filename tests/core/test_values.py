@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import enum
 import pathlib
+import pickle
 from concurrent.futures import Future
 
 import numpy as np
@@ -130,3 +131,8 @@ def test_configs_become_plain_data():
     config = argparse.Namespace(model=Model(), path=pathlib.PurePosixPath("a/b"), mode=mode, seed=None)
     expected = {"model": {"widths": [1, 2], "dtype": "float32"}, "path": "a/b", "mode": "FAST", "seed": None}
     assert osc.plain_data(config) == expected
+
+
+def test_a_histogram_that_the_first_release_pickled_still_loads():
+    state = pickle.dumps({"counts": [1], "edges": [0, 1], "nonfinite": 0, "mean": None, "std": None}, 0)[:-1]
+    assert pickle.loads(b"coscilloscope._histogram\nHistogram\n)\x81" + state + b"b.") == osc.Histogram([1], [0, 1])

@@ -58,7 +58,7 @@ def test_a_rewind_supersedes_a_future_of_a_later_step():
 
 
 def test_a_future_that_never_resolves_is_given_up_and_named(monkeypatch, caplog):
-    monkeypatch.setattr("oscilloscope._values._IDLE_FUTURE_WAIT", 0.05)
+    monkeypatch.setattr("oscilloscope._util.futures._IDLE_FUTURE_WAIT", 0.05)
     memory = reporters.MemoryReporter()
     with reporters.start_run("run", mlflow=False) as run:
         run.report_all(1, {"loss": 1.0, "score": Future()})

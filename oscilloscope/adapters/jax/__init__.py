@@ -1,6 +1,6 @@
 """Measures inside compiled JAX steps, which have the form `train_step(carry, batch) -> (carry, dynamic_state)`."""
 
-from oscilloscope._optional import require
+from oscilloscope._util.optional import require
 
 require("jax", "jax", "oscilloscope.adapters.jax")
 

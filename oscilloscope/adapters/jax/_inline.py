@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._engine import Engine
-from oscilloscope._evaluate import Computed, Members
-from oscilloscope._schedule import Entry, Plan
-from oscilloscope._state import Lazy
+from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.evaluate import Computed, Members
+from oscilloscope._scope.schedule import Entry, Plan
+from oscilloscope._scope.state import Lazy
 from oscilloscope.adapters.jax._population import Population, member
 from oscilloscope.arrays._jit import Packed, pack
 from oscilloscope.arrays._kinds import kind

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._schedule import Plan
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.schedule import Plan
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, Stepper, as_keys, engine_of, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements

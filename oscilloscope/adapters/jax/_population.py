@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oscilloscope import arrays
-from oscilloscope._checks import as_count, as_name
-from oscilloscope._evaluate import Members
-from oscilloscope._state import Lazy, Unavailable
+from oscilloscope._scope.evaluate import Members
+from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope._util.checks import as_name
+from oscilloscope._values.steps import as_count
 from oscilloscope.arrays._devices import transfers_allowed
 
 Population = tuple[str, ...] | None

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from oscilloscope._engine import Engine
-from oscilloscope._state import Lazy, Unavailable
+from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.adapters._loop import LET_GO, as_state, unforeseen
 from oscilloscope.adapters.jax._inline import Inline, on_device
 from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_refs

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._callback import MetricCallback
-from oscilloscope._checks import as_count
-from oscilloscope._engine import Engine
-from oscilloscope._processes import current_process
-from oscilloscope._schedule import Plan
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.schedule import Plan
+from oscilloscope._util.processes import current_process
+from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements

@@ -1,6 +1,6 @@
 """Measures a plain `model.fit`, on the TensorFlow and JAX backends of Keras."""
 
-from oscilloscope._optional import require
+from oscilloscope._util.optional import require
 
 require("keras", "keras", "KerasCallback")
 

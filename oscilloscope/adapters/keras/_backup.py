@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from oscilloscope._processes import current_process
+from oscilloscope._util.processes import current_process
 from oscilloscope.adapters.keras import _internals
 
 # A backup is at most two epochs old, when Keras falls back on the one before the last.

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._checks import as_count, as_step
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._values.steps import as_count, as_step
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._backup import Mark, Marks
 from oscilloscope.adapters.keras._fit import Execution, Fit

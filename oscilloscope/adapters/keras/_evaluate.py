@@ -10,7 +10,7 @@ import numpy as np
 from absl import logging
 
 from oscilloscope import arrays
-from oscilloscope._state import State
+from oscilloscope._scope.state import State
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import hooked
 from oscilloscope.adapters.keras._loss import MISFED

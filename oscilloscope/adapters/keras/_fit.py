@@ -6,9 +6,9 @@ from typing import Any
 
 from absl import logging
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._schedule import Entry, Plan
-from oscilloscope._state import Lazy, MissingState, lazy
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.schedule import Entry, Plan
+from oscilloscope._scope.state import Lazy, MissingState, lazy
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import shielded
 from oscilloscope.adapters.keras._runner import Capture, Runner

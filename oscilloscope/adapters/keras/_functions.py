@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from oscilloscope._state import Unavailable, lazy
+from oscilloscope._scope.state import Unavailable, lazy
 from oscilloscope.adapters.keras import _internals, _weights
 
 _ACCURACIES = (

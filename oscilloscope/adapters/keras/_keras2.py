@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from oscilloscope._state import Unavailable
+from oscilloscope._scope.state import Unavailable
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import Capture
 from oscilloscope.adapters.keras._tensorflow import Uncaptured, updates_between

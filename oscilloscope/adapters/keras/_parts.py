@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from oscilloscope import arrays
-from oscilloscope._state import MissingState
+from oscilloscope._scope.state import MissingState
 from oscilloscope.adapters.keras._seen import WEIGHTS, Seen
 
 _STATE_THE_WEIGHT = (

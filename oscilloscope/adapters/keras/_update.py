@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from oscilloscope import arrays
-from oscilloscope._state import MissingState, Unavailable, lazy
+from oscilloscope._scope.state import MissingState, Unavailable, lazy
 from oscilloscope.adapters.keras._parts import joined_batch, joined_loss
 from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, Seen
 from oscilloscope.arrays._kinds import is_a

@@ -1,6 +1,6 @@
 """Measures in custom TensorFlow loops, whose steps have the form `train_step(*args) -> dynamic_state`."""
 
-from oscilloscope._optional import require
+from oscilloscope._util.optional import require
 
 require("tensorflow", "tensorflow", "oscilloscope.adapters.tensorflow")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._state import Lazy
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.state import Lazy
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
@@ -23,8 +23,8 @@ from oscilloscope.adapters._weights import (
     check_size,
 )
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
-from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
 
 
 def instrument(

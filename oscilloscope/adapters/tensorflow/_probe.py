@@ -12,15 +12,15 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from oscilloscope._callback import MetricCallback
-from oscilloscope._checks import as_step
-from oscilloscope._schedule import Plan
-from oscilloscope._state import Unavailable
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.schedule import Plan
+from oscilloscope._scope.state import Unavailable
+from oscilloscope._values.steps import as_step
 from oscilloscope.adapters._loop import as_state, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.tensorflow._instrument import state_if_alive, step_tensor
-from oscilloscope.arrays._graphs import is_computed
 from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays.backends._tensorflow_graphs import is_computed
 
 _GONE = Unavailable("of a step with nothing due, a Probe holds only variables and scalars. Pass it hold_state=True.")
 

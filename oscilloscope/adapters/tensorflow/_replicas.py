@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oscilloscope._checks import suggestion
-from oscilloscope._state import Lazy
+from oscilloscope._scope.state import Lazy
+from oscilloscope._util.checks import suggestion
 from oscilloscope.adapters._accumulate import AVERAGED, added, scaled
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, weights_of
-from oscilloscope.arrays._graphs import GraphFunction, is_computed
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
 
 _REDUCTIONS = ("mean", "sum", "concat", "first", "local")
 

@@ -1,0 +1,30 @@
+"""Ends a process that a measurement has crashed, so that the rest of its job is not left waiting."""
+
+import atexit
+import faulthandler
+import os
+import sys
+
+from oscilloscope._reporting.shutdown import close_at_exit
+from oscilloscope._util.processes import current_process
+
+_GRACE_SECONDS = 5
+
+
+def abandon_job_if_fatal() -> None:
+    """Call before raising a measurement's error. It does nothing unless an exception then ends the process.
+
+    At exit JAX waits for the other processes, which are waiting for this one in their next collective. Once it is
+    really gone, the engine tells them.
+    """
+    if current_process().world_size > 1:
+        atexit.unregister(_leave)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if getattr(sys, "last_value", None) is not None:
+        close_at_exit()
+        sys.stdout.flush()
+        # The other exit hooks get their turn. This timer needs no Python thread, so it works whatever they hold.
+        faulthandler.dump_traceback_later(_GRACE_SECONDS, exit=True, file=os.open(os.devnull, os.O_WRONLY))

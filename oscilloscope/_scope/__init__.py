@@ -1,0 +1,1 @@
+"""`MetricCallback`: it plans each step, evaluates what is due, and reports the values."""

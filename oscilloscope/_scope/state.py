@@ -1,0 +1,110 @@
+"""The state that a measurement reads."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from oscilloscope._util.checks import suggestion
+
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+class Lazy:
+    __slots__ = ("compute",)
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self.compute = compute
+
+
+def lazy(function: Callable[[], Any]) -> Any:
+    """Marks a state entry as `function()`, computed only if a measurement reads it, and once a call."""
+    if not callable(function):
+        raise TypeError(f"lazy takes a function of no arguments, not {function!r}.")
+    return Lazy(function)
+
+
+class Unavailable:
+    """Stands for an entry that an adapter cannot supply. Reading it gives the reason."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class MissingState(KeyError):
+    """A measurement read a key that the state lacks."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would show the message in quotes, escaped.
+
+
+def _missing(key: str, found: Unavailable | None) -> str:
+    return f"{key!r}, which " + (f"is not available: {found.reason}" if found else "is not in the state.")
+
+
+class State(Mapping[str, Any]):
+    """What a measurement function receives: dynamic state over static state, plus "step". It is read-only.
+
+    Attributes:
+        costs: The seconds that each measurement has so far taken on the training thread.
+    """
+
+    # Where to note, for each measurement, the last key that it asked after in vain, and why that was not there.
+    _lacks: dict[str, str] | None = None
+
+    def __init__(self, step: Any, *layers: Mapping[str, Any], costs: Mapping[str, float] = _EMPTY) -> None:
+        self.costs = costs
+        self._step = step
+        self._layers = layers
+        self._computed: dict[str, Any] = {}
+        self._reader = ""
+
+    def _entry(self, key: str) -> Any:
+        """The entry in a tuple of one, or else an `Unavailable`, or None if no layer has the key."""
+        missing = None
+        for layer in self._layers:
+            if key in layer:
+                entry = layer[key]
+                if type(entry) is not Unavailable:
+                    return (entry,)
+                missing = missing or entry
+        return missing
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "step":
+            return self._step
+        top = self._layers[0] if self._layers else _EMPTY
+        if key in top and type(entry := top[key]) is not Lazy and type(entry) is not Unavailable:
+            return entry
+        found = self._entry(key)
+        if type(found) is not tuple:
+            at = f" at step {self._step}" if isinstance(self._step, int) else ""
+            hint = "" if found else f" {suggestion(key, self)}"
+            raise MissingState(f"Measurement {self._reader!r}{at} read {_missing(key, found)}{hint}")
+        [entry] = found
+        if type(entry) is not Lazy:
+            return entry
+        if key not in self._computed:
+            self._computed[key] = entry.compute()
+        return self._computed[key]
+
+    def __contains__(self, key: object) -> bool:
+        if not isinstance(key, str):
+            return False
+        if key == "step" or type(found := self._entry(key)) is tuple:
+            return True
+        if self._lacks is not None:
+            self._lacks[self._reader] = _missing(key, found)
+        return False
+
+    def get(self, key: str, default: Any = None) -> Any:
+        # Mapping.get would also swallow a KeyError raised inside a lazy entry.
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        keys = dict.fromkeys(key for layer in (*self._layers, ("step",)) for key in layer)
+        return (key for key in keys if key == "step" or type(self._entry(key)) is tuple)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

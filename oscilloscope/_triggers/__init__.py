@@ -1,0 +1,1 @@
+"""Triggers decide when a measurement runs."""

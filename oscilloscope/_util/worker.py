@@ -1,0 +1,325 @@
+"""The work queue that keeps reporters and alarms off the training thread.
+
+A caller takes no lock, so a signal handler can use the queue whatever it has interrupted.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from oscilloscope._util.failures import Failures
+from oscilloscope._util.futures import LONGEST_WAIT, patience_for
+from oscilloscope._util.logging import THREAD_PREFIX, logging, messenger
+
+_PERIOD = 0.1
+_POLL = 0.002
+_MAX_BYTES = 64 * 2**20
+# How long a Future may hold up the values behind it. With _PERIOD, it must stay within the bound on kill -9.
+_FUTURE_GRACE = 0.2
+# How long a thread without a reporter waits for more work before it ends.
+_LINGER = 0.5
+# In a hurry: how long the device may take over a value, and the thread over a call.
+_HURRIED_DEVICE_WAIT = 2.0
+_HURRIED_WAIT = 3.0
+
+
+class Pending(Protocol):
+    """Values that a device or a Future may still be computing. `time` is when they were recorded."""
+
+    time: float
+
+    def is_ready(self) -> bool: ...
+
+    def size(self) -> int: ...
+
+    def pending(self) -> dict[str, Future[Any]]: ...
+
+    def split(self) -> Sequence["Pending"]: ...
+
+
+class Store(Protocol):
+    """What a worker needs of the reporter that it runs."""
+
+    def idle(self) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+# What to call, the values to call it with, their step, and the bytes that they hold.
+_Task = tuple[Callable[..., object], Pending | None, int, int]
+
+
+class _Thread(threading.Thread):
+    retired = False
+
+
+@dataclasses.dataclass(eq=False)
+class _Late:
+    """A value that is still a Future, set aside so that it holds up no other."""
+
+    call: Callable[[Pending], object]
+    value: Pending
+    step: int
+    overdue: bool = False
+
+
+class Worker:
+    """Makes calls in order on a background thread. With `capacity` calls or 64 MiB waiting, the caller blocks.
+
+    With a `reporter`, the thread runs until `stop`, and calls the reporter's `idle` between batches. Without one, it
+    runs only while there is work. `on_start` hears of the first thread, so that the queue can be drained at exit.
+
+    Attributes:
+        failures: The calls that raised, and the values that were given up.
+    """
+
+    def __init__(self, capacity: int, on_start: Callable[["Worker"], None], reporter: Store | None = None) -> None:
+        self._capacity = capacity
+        self._on_start = on_start
+        self._reporter = reporter
+        self._source = "Background work" if reporter is None else f"The reporter {type(reporter).__name__}"
+        self.failures = Failures()
+        self._reset()
+        if reporter is not None:
+            self._start()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._tasks: collections.deque[_Task] = collections.deque()
+        self._late: list[_Late] = []
+        self._bytes_in = self._bytes_out = 0
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiting: list[object] = []
+        self._thread: _Thread | None = None
+        self._turn = threading.Lock()
+        self._ident: int | None = None
+        self._progressed = time.monotonic()
+        self._hurried_at = self._deadline = math.inf
+        self._stopped = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is running on this worker's thread."""
+        return self._ident == threading.get_ident()
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether there is a thread to wait for, other than the caller's."""
+        running = self._thread is not None and (not self._thread.retired or bool(self._tasks))
+        return running and not self._stopped and self._pid == os.getpid() and not self.is_current
+
+    def submit(self, call: Callable[..., object], values: Pending | None = None, step: int = 0) -> None:
+        """Queues `call()`, or `call(values)` for when the device has computed them.
+
+        A Future among the values that is slow to resolve is left out, and gets a later call of its own.
+        """
+        if self._pid != os.getpid():
+            self._reset()
+        size = 0 if values is None else values.size()
+        tasks = self._tasks
+        if len(tasks) * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
+            self._make_room()
+        self._bytes_in += size
+        tasks.append((call, values, step, size))
+        if self._thread is None or self._thread.retired:
+            self._start()
+
+    def drop_after(self, step: int) -> None:
+        """Forgets the Futures of later steps, which a rewind has superseded."""
+
+        def drop() -> None:
+            self._late = [late for late in self._late if late.step <= step]
+
+        self.submit(drop)
+
+    def drain(self, then: Callable[[], object] = lambda: None, *, futures: bool = True) -> None:
+        """Waits for all that is queued, and for `then` after it. Without `futures`, it waits a moment for those."""
+        if self.can_wait:
+            self._run_and_wait(then)
+            if self._late and self._wait_for_futures(math.inf if futures else _FUTURE_GRACE):
+                self._run_and_wait(then)
+        messenger.wait()
+
+    def flush_by(self, deadline: float) -> None:
+        """Stores what the device has finished, waiting no later than `deadline` on the monotonic clock."""
+        if self.can_wait:
+            self._run_and_wait(self._reporter.flush if self._reporter else lambda: None, deadline)
+
+    def stop(self, last: Callable[[], object] | None = None) -> None:
+        """Ends the thread after all that is queued. `last` is its last call for good; without one it can go on."""
+
+        def finish() -> None:
+            if last is None:
+                thread = threading.current_thread()
+                assert isinstance(thread, _Thread)
+                thread.retired = not self._late
+                return
+            for late in self._late:
+                self._give_up(late.value, late.step, "Future")
+            self._late = []
+            self._attempt(last)
+            self._stopped = True
+
+        if last is None:
+            self.drain()
+        if self.can_wait:
+            self._run_and_wait(finish)
+        messenger.wait()
+
+    def hurry(self, seconds: float = math.inf) -> None:
+        """Ends every wait from now on once it stalls, or after `seconds`. Values not yet computed are given up."""
+        self._hurried_at = min(self._hurried_at, time.monotonic())
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _start(self) -> None:
+        if self._stopped:
+            return
+        if self._thread is None:
+            self._on_start(self)
+        self._progressed = time.monotonic()
+        thread = _Thread(target=self._work, name=f"{THREAD_PREFIX}reporter", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _is_stalled(self) -> bool:
+        now = time.monotonic()
+        hurried = now - max(self._progressed, self._hurried_at) > _HURRIED_WAIT
+        return hurried or now > self._deadline or now - self._progressed > LONGEST_WAIT
+
+    def _make_room(self) -> None:
+        if self._wake.empty():
+            self._wake.put(None)
+        while len(self._tasks) >= self._capacity or (self._tasks and self._bytes_in - self._bytes_out > _MAX_BYTES):
+            if not self.can_wait:
+                return
+            if self._is_stalled():
+                raise TimeoutError(f"{self._source} is stuck, and its queue is full.")
+            time.sleep(_POLL)
+            if self._wake.empty():
+                self._wake.put(None)
+
+    def _run_and_wait(self, call: Callable[[], object], deadline: float = math.inf) -> None:
+        # An Event will not do: a signal handler may interrupt the holder of its inner lock.
+        done = threading.Lock()
+        done.acquire()
+
+        def call_and_tell() -> None:
+            self._attempt(call)
+            done.release()
+
+        self._waiting.append(done)
+        try:
+            self._tasks.append((call_and_tell, None, 0, 0))
+            if self._thread is None or self._thread.retired:
+                self._start()
+            self._wake.put(None)
+            while not done.acquire(timeout=_PERIOD) and not self._stopped and time.monotonic() < deadline:
+                if self._is_stalled():
+                    self.failures.add(self._source, TimeoutError("it is stuck or too slow, and is not waited for"))
+                    return
+        finally:
+            self._waiting.remove(done)
+
+    def _wait_for_futures(self, seconds: float) -> bool:
+        """Waits for as long as they keep resolving. True if any did."""
+        before = awaited = [late for late in self._late if not late.overdue]
+        since, said = time.monotonic(), False
+        while awaited and not self._is_stalled():
+            waited = time.monotonic() - since
+            patience = patience_for([future for late in awaited for future in late.value.pending().values()])
+            if waited > min(seconds, patience, _FUTURE_GRACE if self._hurried_at < math.inf else math.inf):
+                for late in awaited:
+                    late.overdue = True
+                break
+            if waited > 5 and not said:
+                said = True
+                names = {name for late in awaited for name in late.value.pending()}
+                logging.warning("Waiting for the Futures of %s. All other values are stored.", sorted(names))
+            time.sleep(10 * _POLL)
+            if len(left := [late for late in awaited if not late.value.is_ready()]) < len(awaited):
+                awaited, since = left, time.monotonic()
+        return len(awaited) < len(before)
+
+    def _work(self) -> None:
+        thread = threading.current_thread()
+        assert isinstance(thread, _Thread)
+        # Two callers may each start a thread. They then take turns.
+        with self._turn:
+            self._ident, busy_at = threading.get_ident(), time.monotonic()
+            while not self._stopped and not thread.retired:
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(timeout=_POLL if self._waiting and self._tasks else _PERIOD)
+                if self._tasks or self._late:
+                    self._run_tasks()
+                    busy_at = time.monotonic()
+                if self._reporter is None:
+                    thread.retired = thread.retired or time.monotonic() - busy_at > _LINGER
+                elif not self._stopped:
+                    self._attempt(self._reporter.idle)
+                if not self._tasks:
+                    self._progressed = time.monotonic()
+            self._ident, thread.retired = None, True
+        # What was queued while this thread was ending.
+        if self._stopped:
+            self._run_tasks()
+        elif self._tasks:
+            self._start()
+
+    def _run_tasks(self) -> None:
+        tasks, count = self._tasks, len(self._tasks)
+        for late in [late for late in self._late if late.value.is_ready()]:
+            self._attempt(late.call, late.value)
+            self._late.remove(late)
+        for _ in range(count):
+            call, values, step, size = tasks[0]
+            if self._stopped:
+                self._refuse(values)
+            elif values is None:
+                self._attempt(call)
+            elif values.is_ready():
+                self._attempt(call, values)
+            elif not self._run_ready_part(call, values, step):
+                return
+            tasks.popleft()
+            self._bytes_out += size
+            self._progressed = time.monotonic()
+
+    def _run_ready_part(self, call: Callable[[Pending], object], values: Pending, step: int) -> bool:
+        """Deals with values that are not all computed, or returns False if they deserve more time."""
+        if values.pending():
+            if 0 <= time.time() - values.time < _FUTURE_GRACE:
+                return False
+            values, *futures = values.split()
+        else:
+            futures = []
+        if values.is_ready():
+            self._attempt(call, values)
+        elif time.monotonic() - self._hurried_at > _HURRIED_DEVICE_WAIT:
+            self._give_up(values, step, "device")
+        else:
+            return False
+        self._late += [_Late(call, future, step) for future in futures]
+        return True
+
+    def _refuse(self, values: Pending | None) -> None:
+        if values is not None:
+            self.failures.add(self._source, ValueError("another thread closed it during a report"))
+
+    def _give_up(self, values: Pending, step: int, what: str) -> None:
+        names = f" of {list(values.pending())}" if what == "Future" else ""
+        error = TimeoutError(f"the {what}{names} had not finished step {step} when reporting ended")
+        self.failures.add("Waiting for a value", error)
+
+    def _attempt(self, call: Callable[..., object], *args: Any) -> None:
+        try:
+            call(*args)
+        except BaseException as error:  # Even SystemExit: with this thread gone, nothing more would be stored.
+            self.failures.add(self._source, error)

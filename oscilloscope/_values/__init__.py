@@ -1,0 +1,1 @@
+"""What can be recorded, and how it gets from the device to the host."""

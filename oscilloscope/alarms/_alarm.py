@@ -1,0 +1,120 @@
+"""What an alarm is."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from oscilloscope._triggers.trigger import Trigger, as_trigger
+from oscilloscope._util.checks import suggestion
+from oscilloscope._values.steps import as_step
+
+# What is wrong in a value, by the ending of its name: "" for the whole, "/2" for an entry, "/max" of a histogram.
+Faults = dict[str, Any]
+# Judges one series, sample by sample, from its step and its value.
+Detector = Callable[[int, Any], Faults]
+Action = str | Callable[[dict[str, Any]], object]
+
+_ACTIONS = ("warn", "stop")
+_DEFAULT_AFTER = 5
+# The most entries of an array that are told apart, each with a name and a memory of its own.
+MAX_ENTRIES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """A named way to make a fresh detector.
+
+    Attributes:
+        objection: Why the condition can never hold for a value like this one, or None. The value may be on a device.
+    """
+
+    name: str
+    start: Callable[[], Detector]
+    objection: Callable[[Any], str | None] = lambda value: None
+
+
+def entries_of(array: np.ndarray[Any, Any], chosen: Any = True) -> Faults:
+    """The first of the entries that a mask chooses, each under its index as the ending of a name."""
+    places = np.flatnonzero(np.broadcast_to(chosen, array.shape))[:MAX_ENTRIES]
+    indices = zip(*(axis.tolist() for axis in np.unravel_index(places, array.shape)), strict=True)
+    return {"/" + "/".join(map(str, index)): x for index, x in zip(indices, array.flat[places].tolist(), strict=True)}
+
+
+def faults_of(value: Any, holds: Any) -> Faults:
+    """What a verdict finds wrong. It is one bool for the whole value, or one for each entry."""
+    if not isinstance(holds, np.ndarray) or not holds.ndim:
+        return {"": value} if holds else {}
+    if not holds.any():
+        return {}
+    return entries_of(value, holds) if np.shape(value) == holds.shape else {"": value}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Alarm:
+    measurement: str
+    condition: Condition
+    before: int
+    after: int
+    capture: tuple[str, ...]
+    actions: tuple[Action, ...]
+    sample: Trigger | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.measurement, *self.capture)
+
+    @property
+    def label(self) -> str:
+        return f"The {self.condition.name} alarm on {self.measurement!r}"
+
+    def without(self, name: str) -> "Alarm":
+        """The alarm less one of the measurements that it captures."""
+        if name not in self.capture:
+            return self
+        return dataclasses.replace(self, capture=tuple(other for other in self.capture if other != name))
+
+
+def define_alarm(
+    name: str,
+    condition: Any,
+    before: int,
+    after: int | None,
+    capture: Iterable[str],
+    action: Action | Iterable[Action],
+    sample: Callable[[int], bool] | None,
+) -> Alarm:
+    if isinstance(capture, str):
+        raise TypeError(f"capture must be a list of names, not a string: write [{capture!r}].")
+    actions = (action,) if isinstance(action, str) or callable(action) else tuple(action)
+    for one in actions:
+        if not callable(one) and one not in _ACTIONS:
+            raise ValueError(f"The alarm on {name!r} has the unknown action {one!r}. {suggestion(one, _ACTIONS)}")
+    before = as_step(before, "number of steps before")
+    if after is None:
+        after = _DEFAULT_AFTER if before else 0
+    return Alarm(
+        name,
+        _as_condition(name, condition),
+        before,
+        as_step(after, "number of steps after"),
+        tuple(capture),
+        actions,
+        None if sample is None else as_trigger(sample),
+    )
+
+
+def _as_condition(name: str, condition: Any) -> Condition:
+    if isinstance(condition, Condition):
+        return condition
+    if not callable(condition):
+        raise TypeError(f"The alarm on {name!r} needs a condition or a function value -> bool, not {condition!r}.")
+    label = getattr(condition, "__name__", "")
+    if getattr(condition, "__module__", None) == "oscilloscope.alarms._conditions":
+        raise TypeError(f"The condition {label} must be called: write {label}(...).")
+
+    def detect(step: int, value: Any) -> Faults:
+        return faults_of(value, condition(value))
+
+    return Condition(label if label.isidentifier() else "condition", lambda: detect)

@@ -1,0 +1,190 @@
+"""The built-in conditions."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from oscilloscope._util.checks import as_real
+from oscilloscope._values.histogram import Histogram
+from oscilloscope._values.steps import as_count
+from oscilloscope.alarms._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
+from oscilloscope.arrays._kinds import is_array
+
+# A spike is judged against the median of this many samples, once there have been this many.
+_BASELINE = 9
+_WARM_UP = 40
+# Without a floor, the smallest rise of a smooth series would be a spike.
+_MIN_NOISE = 0.05
+
+# Judges one number, sample by sample: (step, number) -> whether the condition holds.
+_Test = Callable[[int, Any], bool]
+
+
+def _not_numbers(value: Any) -> str | None:
+    if isinstance(value, str):
+        return "the value is text. Give add_alarm a function of the text as its condition."
+    return "the value is an empty array." if is_array(value) and 0 in tuple(value.shape) else None
+
+
+def _or_histograms(detect: Detector, statistic: str | None) -> Detector:
+    """Judges a histogram by one of the numbers in its summary. Values that are in no bin are always wrong."""
+
+    def detect_any(step: int, value: Any) -> Faults:
+        if not isinstance(value, Histogram):
+            return detect(step, value)
+        faults = {"/nonfinite": value.nonfinite} if value.nonfinite else {}
+        if statistic is not None and (number := value.summary().get(statistic)) is not None and detect(step, number):
+            faults[f"/{statistic}"] = number
+        return faults
+
+    return detect_any
+
+
+def _elementwise(
+    name: str,
+    healthy: Callable[[Any], Any],
+    statistic: str | None,
+    objection: Callable[[Any], str | None] = _not_numbers,
+) -> Condition:
+    def detect(step: int, value: Any) -> Faults:
+        verdict = healthy(value)
+        return {} if verdict is True else faults_of(value, np.logical_not(verdict))
+
+    return Condition(name, lambda: _or_histograms(detect, statistic), objection)
+
+
+def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condition:
+    """A condition that follows each entry of an array as a series of its own."""
+
+    def objection(value: Any) -> str | None:
+        if is_array(value) and (size := math.prod(value.shape)) > MAX_ENTRIES:
+            return f"the value has {size:,} entries, and {name}() follows {MAX_ENTRIES:,} at most. Watch a norm of it."
+        if isinstance(value, Histogram) and statistic == "mean" and value.mean is None:
+            return f"{name}() judges a histogram by its mean, which this one does not state."
+        return _not_numbers(value)
+
+    def start_each() -> Detector:
+        tests: dict[str, _Test] = collections.defaultdict(start)
+
+        def detect(step: int, value: Any) -> Faults:
+            if not isinstance(value, np.ndarray):
+                return faults_of(value, tests[""](step, value))
+            if (why := objection(value)) is not None:
+                raise ValueError(why)
+            return {ending: x for ending, x in entries_of(value).items() if tests[ending](step, x)}
+
+        return _or_histograms(detect, statistic)
+
+    return Condition(name, start_each, objection)
+
+
+def nonfinite() -> Condition:
+    """Holds for NaN or an infinity, and for an array or histogram that has one."""
+
+    def finite(value: Any) -> Any:
+        return math.isfinite(value) if type(value) is float else np.isfinite(value)
+
+    def objection(value: Any) -> str | None:
+        if is_array(value) and value.dtype.name.startswith(("int", "uint", "bool")):
+            return f"the value is of type {value.dtype.name}, which is always finite. On a count, use above(0)."
+        return _not_numbers(value)
+
+    return _elementwise("nonfinite", finite, None, objection)
+
+
+def above(threshold: float) -> Condition:
+    """Holds for a value, an entry of one or a histogram's maximum, that is greater than `threshold` or is NaN."""
+    threshold = as_real(threshold, "threshold of above()")
+    return _elementwise("above", lambda value: value <= threshold, "max")
+
+
+def below(threshold: float) -> Condition:
+    """Holds for a value, an entry of one or a histogram's minimum, that is less than `threshold` or is NaN."""
+    threshold = as_real(threshold, "threshold of below()")
+    return _elementwise("below", lambda value: value >= threshold, "min")
+
+
+def _sign(choice: str, what: str, signs: dict[str, int]) -> int:
+    if choice not in signs:
+        raise ValueError(f"The {what} must be one of {list(signs)}, not {choice!r}.")
+    return signs[choice]
+
+
+class _Spike:
+    def __init__(self, factor: float, window: int, sign: int) -> None:
+        self._factor, self._window, self._sign = factor, window, sign
+        self._count = 0
+        self._recent: collections.deque[float] = collections.deque(maxlen=_BASELINE)
+        # Deviations join the noise late, or a blow-up over a few steps would keep raising its own bar.
+        self._unjudged: collections.deque[float] = collections.deque()
+        self._peaks: collections.deque[tuple[int, float]] = collections.deque()
+
+    def __call__(self, step: int, value: Any) -> bool:
+        value = self._sign * float(value)
+        if not math.isfinite(value):
+            return True
+        baseline = sorted(self._recent)[len(self._recent) // 2] if self._recent else value
+        self._recent.append(value)
+        self._count += 1
+        noise = max(self._peaks[0][1] if self._peaks else 0.0, _MIN_NOISE * abs(baseline))
+        spiked = self._count > _WARM_UP and value - baseline > self._factor * noise
+        self._unjudged.append(0.0 if spiked else abs(value - baseline))
+        if len(self._unjudged) > _BASELINE:
+            self._add_to_noise(self._unjudged.popleft())
+        return bool(spiked)
+
+    def _add_to_noise(self, deviation: float) -> None:
+        peaks = self._peaks
+        while peaks and peaks[-1][1] <= deviation:
+            peaks.pop()
+        peaks.append((self._count, deviation))
+        if peaks[0][0] <= self._count - self._window:
+            peaks.popleft()
+
+
+def spike(factor: float = 6.0, *, window: int = 500, direction: Literal["up", "down"] = "up") -> Condition:
+    """Holds when a number jumps by `factor` times more than it has lately, or is not finite.
+
+    The jump is the distance from the median of the 9 samples before. It is compared with the largest such distance
+    in the last `window` samples, spikes left out, and with 5% of that median. The largest is used, not a standard
+    deviation, because mini-batch losses have heavy tails. The first 40 finite samples only set the scale.
+    Each entry of an array is judged on its own, and a histogram by its maximum, or for "down" its minimum.
+    """
+    factor, window = as_real(factor, "factor of spike()", above=1), as_count(window, "window of spike()")
+    sign = _sign(direction, "direction of spike()", {"up": 1, "down": -1})
+    return _with_memory("spike", lambda: _Spike(factor, window, sign), "max" if sign > 0 else "min")
+
+
+def plateau(
+    patience: int, *, min_delta: float = 0.0, mode: Literal["min", "max"] = "min", smooth: int = 1
+) -> Condition:
+    """Holds when a number has not bettered its best by more than `min_delta` for `patience` steps.
+
+    `mode` says which way is better. With `smooth`, the mean of that many samples is judged, not each one.
+    Each entry of an array is judged on its own, and a histogram by its mean.
+    """
+    patience, smooth = as_count(patience, "patience of plateau()"), as_count(smooth, "smooth of plateau()")
+    min_delta = abs(as_real(min_delta, "min_delta of plateau()"))
+    sign = _sign(mode, "mode of plateau()", {"min": 1, "max": -1})
+
+    def start() -> _Test:
+        recent: collections.deque[float] = collections.deque(maxlen=smooth)
+        best, best_step = math.inf, -1
+
+        def detect(step: int, value: Any) -> bool:
+            nonlocal best, best_step
+            recent.append(sign * float(value))
+            if len(recent) < smooth:
+                return False
+            if (mean := sum(recent) / smooth) < best - min_delta:
+                best, best_step = mean, step
+            elif best_step < 0:
+                best_step = step
+            return step - best_step >= patience
+
+        return detect
+
+    return _with_memory("plateau", start, "mean")
