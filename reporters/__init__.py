@@ -4,27 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reporters._common.params import flatten
     from reporters._config import active_reporter, build_reporters, load_dict, report_params, save_config, save_dict
-    from reporters._console import ConsoleReporter
-    from reporters._json import JSONReporter
+    from reporters._console.reporter import ConsoleReporter
+    from reporters._log.reader import History
+    from reporters._log.reporter import JSONReporter
     from reporters._memory import MemoryReporter
-    from reporters._mlflow import MLFlowReporter, MLflowReporter, sync
-    from reporters._params import flatten
-    from reporters._read import History, RunLog, read_run
+    from reporters._mlflow_reporter import MLFlowReporter, MLflowReporter, sync
+    from reporters._read import RunLog, read_run
     from reporters._run import Run, start_run
-    from reporters._tensorboard import TensorBoardReporter
+    from reporters._tensorboard.reporter import TensorBoardReporter
 else:
     # A script uses few of these, so each module is loaded when one of its names is first asked for.
     _MODULES = {
         "_config": ("active_reporter", "build_reporters", "load_dict", "report_params", "save_config", "save_dict"),
-        "_console": ("ConsoleReporter",),
-        "_json": ("JSONReporter",),
+        "_console.reporter": ("ConsoleReporter",),
+        "_log.reporter": ("JSONReporter",),
         "_memory": ("MemoryReporter",),
-        "_mlflow": ("MLFlowReporter", "MLflowReporter", "sync"),
-        "_params": ("flatten",),
-        "_read": ("History", "RunLog", "read_run"),
+        "_mlflow_reporter": ("MLFlowReporter", "MLflowReporter", "sync"),
+        "_common.params": ("flatten",),
+        "_log.reader": ("History",),
+        "_read": ("RunLog", "read_run"),
         "_run": ("Run", "start_run"),
-        "_tensorboard": ("TensorBoardReporter",),
+        "_tensorboard.reporter": ("TensorBoardReporter",),
     }
 
     def __getattr__(name: str) -> Any:

@@ -11,13 +11,13 @@ import orjson
 
 import oscilloscope as osc
 from oscilloscope import logging
-from reporters._console import ConsoleReporter
-from reporters._files import clear_partial_files, inside, local_path, replacing
-from reporters._format import LOG_NAME, encode
-from reporters._json import JSONReporter, flush_logs
+from reporters._common.files import clear_partial_files, inside, local_path, replacing
+from reporters._common.params import storable
+from reporters._console.reporter import ConsoleReporter
+from reporters._log.format import LOG_NAME, encode
+from reporters._log.reporter import JSONReporter, flush_logs
+from reporters._log.resume import LastStep, ResumeFrom, as_resume_from
 from reporters._memory import MemoryReporter
-from reporters._params import storable
-from reporters._resume import LastStep, ResumeFrom, as_resume_from
 from reporters._run import enclosing_run
 
 _R = TypeVar("_R", bound=osc.Reporter)
@@ -148,7 +148,7 @@ def save_dict(config: Any, tree: Any, name: str) -> Path:
     Every open log is flushed first, so that a checkpoint is not ahead of its log. If a log cannot be written, the
     checkpoint is still saved, and an error is logged.
     """
-    from reporters._archive import write_tree
+    from reporters._archive.trees import write_tree
 
     path, writes = _saved_file(config, name, ".npz")
     if writes:
@@ -171,7 +171,7 @@ def load_dict(config: Any, name: str, *, like: Any = None) -> Any:
     Dicts, lists, tuples and object arrays come back as they were. For other classes, such as an optimizer's state or
     an Equinox module, pass a tree of that structure as `like`: its arrays, numbers and strings are replaced.
     """
-    from reporters._archive import read_tree
+    from reporters._archive.trees import read_tree
 
     path, _ = _saved_file(config, name, ".npz")
     return read_tree(path, like)

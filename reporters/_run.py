@@ -6,7 +6,6 @@ import math
 import os
 import re
 import shutil
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,22 +13,28 @@ from types import TracebackType
 from typing import Any
 
 import oscilloscope as osc
-from reporters._credentials import public_uri
-from reporters._files import PathLike, inside, local_path, replacing
-from reporters._format import ARTIFACTS, LOG_NAME
-from reporters._json import LogReporter, open_log
-from reporters._params import flatten, storable
-from reporters._replica import Replica, interrupt_all
-from reporters._resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
-from reporters._scan import Scan
-from reporters._stores import as_uri, assigned_run_id, chosen_experiment, require_mlflow, store_for_run, workspace_for
-from reporters._writer import Silent, Writer
+from reporters._common.credentials import public_uri
+from reporters._common.files import PathLike, inside, local_path, replacing
+from reporters._common.params import flatten, storable
+from reporters._log import enclosing
+from reporters._log.format import ARTIFACTS, LOG_NAME
+from reporters._log.reporter import LogReporter, open_log
+from reporters._log.resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
+from reporters._log.scan import Scan
+from reporters._log.writer import Silent, Writer
+from reporters._mlflow.replica import Replica, interrupt_all
+from reporters._mlflow.settings import (
+    as_uri,
+    assigned_run_id,
+    chosen_experiment,
+    require_mlflow,
+    store_for_run,
+    workspace_for,
+)
 
 DEFAULT_TIMEOUT = 10.0
 _MAX_NAME_LENGTH = 250
 _RANK_TAG = "oscilloscope.rank"
-
-_started: list[tuple[threading.Thread, "Run"]] = []
 
 
 @dataclasses.dataclass
@@ -115,21 +120,14 @@ class Run(LogReporter):
             interrupt_all()
             raise
         finally:
-            for entry in list(_started):
-                if entry[1] is self:
-                    with contextlib.suppress(ValueError):
-                        _started.remove(entry)
+            enclosing.remove(self)
             if self._replica:
                 self._replica.close()
 
 
 def enclosing_run() -> Run | None:
-    """The newest open run that this thread started, or else the newest of the one thread that has any."""
-    entries = list(_started)
-    own = [run for thread, run in entries if thread is threading.current_thread()]
-    if not own and len({thread for thread, _ in entries}) == 1:
-        return entries[-1][1]
-    return own[-1] if own else None
+    run = enclosing.current()
+    return run if isinstance(run, Run) else None
 
 
 def new_directory(name: str | None) -> Path:
@@ -255,9 +253,5 @@ def start_run(
         run = Run(root / LOG_NAME, Silent(step_of_bystander(root / LOG_NAME, resume_from)))
     if settings:
         run.report_params(settings)
-    _started.append((threading.current_thread(), run))
+    enclosing.add(run)
     return run
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_started.clear)

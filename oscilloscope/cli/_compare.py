@@ -7,8 +7,8 @@ import reporters
 from oscilloscope.cli._output import add_json, as_json, param_text, print_table, step_text
 from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run
 from oscilloscope.cli._summary import facts, point
-from reporters._console_text import brief
-from reporters._plot_panels import labels_of
+from reporters._common.text import brief
+from reporters._views.panels import labels_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

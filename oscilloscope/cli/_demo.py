@@ -14,9 +14,9 @@ from oscilloscope.cli import _digits
 from oscilloscope.cli._runs import shown_path
 from oscilloscope.cli._show import print_values
 from oscilloscope.cli._summary import extremes, goal_of
-from reporters._console_text import literal
-from reporters._files import local_path
-from reporters._format import LOG_NAME
+from reporters._common.files import local_path
+from reporters._common.text import literal
+from reporters._log.format import LOG_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

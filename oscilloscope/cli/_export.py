@@ -13,9 +13,9 @@ import oscilloscope as osc
 import reporters
 from oscilloscope.cli._output import as_json
 from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run
-from reporters._console_text import literal
-from reporters._files import local_path, replacing
-from reporters._plot_panels import labels_of
+from reporters._common.files import local_path, replacing
+from reporters._common.text import literal
+from reporters._views.panels import labels_of
 
 # None is a cell in which nothing was measured, as opposed to a NaN that was.
 Row = list[Any]

@@ -7,8 +7,8 @@ import reporters
 from oscilloscope.cli._output import add_json, as_json, print_table, step_text, time_text
 from oscilloscope.cli._runs import DEFAULT_FOLDER, runs_under, shown_path
 from oscilloscope.cli._summary import facts
-from reporters._console_text import literal
-from reporters._files import local_path
+from reporters._common.files import local_path
+from reporters._common.text import literal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

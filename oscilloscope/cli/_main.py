@@ -12,7 +12,7 @@ from absl import logging
 from absl.flags import argparse_flags
 
 from oscilloscope.cli import _compare, _demo, _export, _ls, _plot, _show, _sync, _ui
-from reporters._console_text import literal
+from reporters._common.text import literal
 
 # Each has `add_arguments` and `run`, whose docstring is its help. They import what is heavy only when run.
 _COMMANDS = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from reporters._console_text import literal, shortened
-from reporters._format import encode
+from reporters._common.text import literal, shortened
+from reporters._log.format import encode
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

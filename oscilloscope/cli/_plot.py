@@ -3,7 +3,7 @@
 import argparse
 
 from oscilloscope.cli._runs import RUN_HELP, add_names, open_run
-from reporters._files import local_path, replacing
+from reporters._common.files import local_path, replacing
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from absl import logging
 
 import reporters
-from reporters._files import local_path
-from reporters._format import LOG_NAME
-from reporters._plot_panels import select
+from reporters._common.files import local_path
+from reporters._log.format import LOG_NAME
+from reporters._views.panels import select
 
 DEFAULT_FOLDER = "runs"
 RUN_HELP = "a run's directory or log file, or the name of a run under runs/"

@@ -11,9 +11,9 @@ import reporters
 from oscilloscope.cli._output import add_json, as_json, param_text, print_table, step_text, time_text
 from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
 from oscilloscope.cli._summary import extremes, facts, goal_of
-from reporters._console import selects
-from reporters._console_board import RECENT
-from reporters._console_text import brief, duration, event_line
+from reporters._common.patterns import selects
+from reporters._common.text import brief, duration, event_line
+from reporters._console.board import RECENT
 
 _POLL = 0.2
 _LINE_SECONDS = 2.0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import reporters
-from reporters._console import selects
+from reporters._common.patterns import selects
 
 _GOALS = {
     "min": re.compile(r"loss|error|err|mse|rmse|mae|mape|nll|perplexity|ppl|crossentropy|wer|cer|fid"),

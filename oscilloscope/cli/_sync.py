@@ -4,7 +4,7 @@ import argparse
 
 import reporters
 from oscilloscope.cli._runs import RUN_HELP, open_run, shown_path
-from reporters._console_text import literal
+from reporters._common.text import literal
 from reporters._run import DEFAULT_TIMEOUT
 
 

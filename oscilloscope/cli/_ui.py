@@ -15,9 +15,9 @@ from pathlib import Path
 import orjson
 
 from oscilloscope.cli._runs import open_run
-from reporters._console_text import literal
-from reporters._credentials import public_uri, scrubbed
-from reporters._stores import require_mlflow, served_artifacts, sqlite_file, store_for_sync
+from reporters._common.credentials import public_uri, scrubbed
+from reporters._common.text import literal
+from reporters._mlflow.settings import require_mlflow, served_artifacts, sqlite_file, store_for_sync
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5100)

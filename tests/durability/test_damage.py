@@ -93,8 +93,8 @@ def test_a_long_run_of_nul_bytes_is_read_in_little_memory(content, before):
 
 
 def test_a_record_of_many_megabytes_is_read_after_padding_and_one_past_the_limit_is_split(monkeypatch):
-    monkeypatch.setattr("reporters._format.MAX_LINE_BYTES", 5 * 2**19)
-    monkeypatch.setattr("reporters._lines.MAX_LINE_BYTES", 5 * 2**19)
+    monkeypatch.setattr("reporters._log.format.MAX_LINE_BYTES", 5 * 2**19)
+    monkeypatch.setattr("reporters._log.lines.MAX_LINE_BYTES", 5 * 2**19)
     texts = {name: name * 2**20 for name in "abcd"}
     with start() as run:
         run.report_all(1, texts)

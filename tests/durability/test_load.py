@@ -9,8 +9,8 @@ import pytest
 
 import oscilloscope as osc
 import reporters
-from reporters._points import Points
-from reporters._scan import Scan
+from reporters._log.scan import Scan
+from reporters._mlflow.points import MetricPoints
 from tests.durability.processes import run_script
 from tests.reporters.logs import curve, raw, record
 
@@ -52,7 +52,7 @@ def test_a_backlog_for_mlflow_stays_on_disk():
             log.report_all(step, {f"v{index}": float(step) for index in range(100)})
     tracemalloc.start()
     try:
-        points = Points(Scan(log.path).advance(), None, pytest.fail)
+        points = MetricPoints(Scan(log.path).advance(), None, pytest.fail)
         assert points.peek() == points.peek()  # As when sending fails.
         assert points.waiting() == 50_000
         assert tracemalloc.get_traced_memory()[1] < 2**20

@@ -29,4 +29,4 @@ def runs_of(uri, experiment):
 def feeders(process=None):
     """The processes that feed MLflow for this one, or for the one with that id."""
     children = psutil.Process(process).children()
-    return [child for child in children if "reporters._feeder" in str(child.as_dict(["cmdline"]))]
+    return [child for child in children if "reporters._mlflow.feeder" in str(child.as_dict(["cmdline"]))]

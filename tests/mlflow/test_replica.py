@@ -16,7 +16,7 @@ from mlflow.utils import validation
 
 import oscilloscope as osc
 import reporters
-from reporters._mlflow_keys import Keys
+from reporters._mlflow.keys import Keys
 from tests.durability.processes import wait_until
 from tests.mlflow.databases import PASSWORD
 from tests.mlflow.reading import feeders, logged, pairs, points, runs_of

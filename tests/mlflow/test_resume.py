@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 
 import oscilloscope as osc
 import reporters
-from reporters._points import Points
-from reporters._scan import Scan
+from reporters._log.scan import Scan
+from reporters._mlflow.points import MetricPoints
 from tests.durability.processes import script, wait_until
 from tests.mlflow.reading import logged, pairs, points, runs_of
 from tests.reporters.logs import record
@@ -98,5 +98,5 @@ def test_values_of_one_step_and_millisecond_keep_their_order():
             values = osc.Values({"loss": number})
             values.time = 5.0
             log.report_all(1, values)
-    batch = Points(Scan(log.path).advance(), None, pytest.fail).peek()
+    batch = MetricPoints(Scan(log.path).advance(), None, pytest.fail).peek()
     assert batch == [("loss", 2, 5000, 1), ("loss", 9, 5001, 1), ("loss", 2, 5002, 1)]

@@ -187,7 +187,7 @@ def test_memory_does_not_grow_with_the_run():
         for step in range(5000):
             console.report(step, "loss", step / 3)
         console.flush()
-        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/_console_board.py")])
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/_console/board.py")])
         tracemalloc.stop()
     assert sum(trace.size for trace in held.traces) < 150_000  # 5,000 points would be twice that.
 

@@ -138,7 +138,7 @@ def test_degenerate_series_are_drawn(log):
 def test_nothing_to_draw_is_an_error_and_too_much_is_said(monkeypatch):
     with pytest.raises(ValueError, match="no numbers"):
         logged("text", {"note": {1: "a"}}).plot()
-    monkeypatch.setattr("reporters._plot._MAX_PANELS", 2)
+    monkeypatch.setattr("reporters._views.plot._MAX_PANELS", 2)
     run = logged("many", dict.fromkeys("xyz", TWO))
     assert run.plot().get_suptitle() == "many; the first 2 of 3 panels"
     assert len(run.plot(list("xyz")).axes) == 3

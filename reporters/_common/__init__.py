@@ -1,0 +1,1 @@
+"""Helpers that several reporters share: files, locks, credentials, params and text."""

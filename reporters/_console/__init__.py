@@ -1,0 +1,1 @@
+"""A run as it goes, on a terminal or in plain lines."""

@@ -1,0 +1,185 @@
+"""Appends lines to a locked file. It holds them while the disk is full, and follows a file that is replaced."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from oscilloscope import logging
+from reporters._common import lock
+from reporters._common.files import open_descriptor, sync_directory
+from reporters._log.format import line_of
+from reporters._log.recover import is_same_log, restore
+
+_WRITE_AT = 2**16
+_MAX_HELD = 16 * 2**20
+
+_descriptors: set[int] = set()
+
+
+def _open_locked(path: Path) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = open_descriptor(path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+    _descriptors.add(descriptor)
+    try:
+        lock.take(descriptor, path)
+    except BaseException:
+        _close(descriptor)
+        raise
+    sync_directory(path.parent)
+    return descriptor
+
+
+def _close(descriptor: int) -> None:
+    _descriptors.discard(descriptor)
+    os.close(descriptor)
+
+
+class Appender:
+    """One thread at a time may use it.
+
+    Attributes:
+        path: The file being written.
+        dropped: How many records never reached the file.
+        header: The lines to begin again with, if someone empties the file.
+        restores: Whether a file that someone has removed or replaced is put right.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.dropped = 0
+        self.header = b""
+        self.restores = True
+        self._noted = 0
+        self._held = bytearray()
+        self._failing = False
+        self._partial = 0  # How much of the first held line is in the file.
+        self._size = 0
+        self._descriptor = _open_locked(path)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether lines are waiting because the file cannot be written."""
+        return self._failing
+
+    def continue_at(self, offset: int) -> None:
+        """Cuts off what a crash left after the last whole record."""
+        os.ftruncate(self._descriptor, offset)
+        self._continue_at_end()
+
+    def _continue_at_end(self) -> None:
+        self._size, self._partial = os.fstat(self._descriptor).st_size, 0
+        if not self._size:
+            self._held[:0] = self.header
+            return
+        os.lseek(self._descriptor, -1, os.SEEK_END)
+        if os.read(self._descriptor, 1) != b"\n":
+            self._held[:0] = b"\n"
+
+    def add(self, line: bytes, *, essential: bool = False) -> None:
+        """An essential line changes what others mean, and so is never dropped to save memory."""
+        if self._failing and not essential and len(self._held) + len(line) > _MAX_HELD:
+            self.dropped += 1
+            return
+        self._held += line
+        if len(self._held) >= _WRITE_AT and not self._failing:
+            self.write()
+
+    def write(self) -> None:
+        held = self._held
+        try:
+            if held and self.restores:
+                self._follow_file()
+            while held:
+                count = os.write(self._descriptor, held)
+                newline = held.rfind(b"\n", 0, count)
+                self._partial = self._partial + count if newline < 0 else count - newline - 1
+                self._size += count
+                del held[:count]
+        except OSError as error:
+            self._fail(error)
+            return
+        if self._failing:
+            self._failing = False
+            logging.warning("Writing to %s works again.", self.path)
+        if self.dropped > self._noted:
+            held += line_of("dropped", time.time(), count=self.dropped - self._noted)
+            self._noted = self.dropped
+            self.write()
+
+    def _follow_file(self) -> None:
+        """Goes on in the file that is at `path` now, if someone has removed, replaced or shortened ours."""
+        ours = os.fstat(self._descriptor)
+        try:
+            is_ours = os.path.samestat(ours, os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            self._reopen("REMOVED OR MOVED")
+            return
+        if not is_ours:
+            self._reopen("REPLACED")
+        elif ours.st_size < self._size:
+            logging.error("%s WAS CUT SHORT while in use. What was cut is gone; later records are kept.", self.path)
+            self._continue_at_end()
+
+    def _reopen(self, fate: str) -> None:
+        """The old file can still be read through its descriptor, so what the new one lacks is copied from it."""
+        path = self.path
+        if not is_same_log(self._descriptor, path):
+            path = path.with_name(f"{path.stem}-{os.urandom(3).hex()}{path.suffix}")
+        descriptor = _open_locked(path)
+        try:
+            outcome = "Its records are restored" if restore(self._descriptor, descriptor) else "Its records are gone"
+        except BaseException:
+            _close(descriptor)
+            raise
+        logging.error("%s WAS %s while in use. %s, and the run goes on in %s.", self.path, fate, outcome, path)
+        old, self._descriptor, self.path = self._descriptor, descriptor, path
+        with contextlib.suppress(OSError):  # It may be stale, on a network file system.
+            _close(old)
+        if not self._partial:
+            self._continue_at_end()
+
+    def sync(self) -> None:
+        self.write()
+        try:
+            os.fsync(self._descriptor)
+        except OSError as error:
+            self._fail(error)
+
+    def close(self) -> None:
+        self.sync()
+        self.dropped += sum(
+            line.startswith((b'{"kind":"values"', b'{"kind":"event"')) for line in self._held.split(b"\n")
+        )
+        if self._partial:
+            self.dropped += 1
+            with contextlib.suppress(OSError):  # Readers cope with a torn line; jq does not.
+                os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - self._partial)
+        if self.dropped or self._held:
+            logging.error("%d records were dropped because %s could not be written.", self.dropped, self.path)
+        self._held.clear()
+        self.release()
+
+    def release(self) -> None:
+        _close(self._descriptor)
+
+    def _fail(self, error: OSError) -> None:
+        if not self._failing:
+            self._failing = True
+            logging.error(
+                "CANNOT WRITE %s: %s. Training goes on. Up to %d MiB of records wait in memory until there is room; "
+                "later ones are dropped and counted.",
+                self.path,
+                error.strerror or error,
+                _MAX_HELD >> 20,
+            )
+
+
+def _in_forked_child() -> None:
+    # A data-loader worker that outlives its parent would otherwise keep the lock.
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_forked_child)

@@ -1,0 +1,33 @@
+"""The runs that are open, of which other reporters follow the one that encloses them."""
+
+import contextlib
+import os
+import threading
+
+from reporters._log.reporter import LogReporter
+
+_started: list[tuple[threading.Thread, LogReporter]] = []
+
+
+def add(run: LogReporter) -> None:
+    _started.append((threading.current_thread(), run))
+
+
+def remove(run: LogReporter) -> None:
+    for entry in list(_started):
+        if entry[1] is run:
+            with contextlib.suppress(ValueError):  # Another thread is closing it too.
+                _started.remove(entry)
+
+
+def current() -> LogReporter | None:
+    """The newest open run that this thread started, or else the newest of the one thread that has any."""
+    entries = list(_started)
+    own = [run for thread, run in entries if thread is threading.current_thread()]
+    if not own and len({thread for thread, _ in entries}) == 1:
+        return entries[-1][1]
+    return own[-1] if own else None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_started.clear)

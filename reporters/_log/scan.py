@@ -1,0 +1,170 @@
+"""Reads a log line by line, in constant memory, whatever has happened to it."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from oscilloscope import logging
+from reporters._common import lock
+from reporters._common.params import merged
+from reporters._log.format import FIRST_BYTES, NewerFormat, Record, parse
+from reporters._log.lines import read_lines
+
+_TAIL_BYTES = 128
+
+
+def lines(path: Path, start: int, stop: float = math.inf) -> Iterator[tuple[int, bytes, bool]]:
+    with open(path, "rb") as file:
+        yield from read_lines(file, start, stop)
+
+
+class Scan:
+    """What a log says as a whole, up to `offset`. `advance` takes in what has been appended since.
+
+    Attributes:
+        offset: The end of the last line taken in. A torn last line lies beyond it.
+        about: The fields of the start records, later ones over earlier.
+        sessions: How many times the log was opened for writing.
+        opened_at: The last step when it was last opened.
+        end: The end record of the last session, if it has one.
+        first_steps: For each name, its lowest step that is not superseded.
+        params_version: How many times params were reported.
+        rewinds: The end offset, step and time of each rewind.
+        artifacts: For each name, when it was last logged.
+    """
+
+    def __init__(self, path: Path, *, quiet: bool = False) -> None:
+        self.path = path
+        self.offset = 0
+        self.about: dict[str, Any] = {}
+        self.sessions = 0
+        self.opened_at: int | None = None
+        self.end: Record | None = None
+        self.started: float | None = None
+        self.updated: float | None = None
+        self.last_step: int | None = None
+        self.first_steps: dict[str, int] = {}
+        self.params: dict[str, Any] = {}
+        self.params_version = 0
+        self.events: list[dict[str, Any]] = []
+        self.rewinds: list[tuple[int, int, float]] = []
+        self.artifacts: dict[str, float] = {}
+        self.dropped = 0
+        self.damaged: list[int] = []
+        self.torn = False
+        self._line = 1
+        self._tail = b""
+        self._quiet = quiet
+
+    def advance(self, each: Callable[[Record], object] | None = None) -> "Scan":
+        known, start = len(self.damaged), self.offset
+        self.torn = False
+        for end, line, whole in lines(self.path, self.offset):
+            try:
+                record = parse(line) if line else None
+            except NewerFormat as error:
+                raise ValueError(f"{self.path} {error}.") from None
+            if record is not None:
+                self._take(record, end)
+                if each is not None:
+                    each(record)
+            elif not whole:
+                self._check_tail(line)
+                break
+            elif line:
+                self.damaged.append(self._line)
+            self.offset = end
+            self._line += whole
+        if self.offset != start:
+            self._tail = self._read_tail()
+        if self.damaged and self.started is None:
+            raise self._not_a_log()
+        if (new := self.damaged[known:]) and not self._quiet:
+            more = f" and {len(new) - 10:,} more" if len(new) > 10 else ""
+            logging.warning("%s is damaged at line %s%s. The rest is read.", self.path, str(new[:10])[1:-1], more)
+        return self
+
+    def is_stale(self) -> bool:
+        """Whether the file has been edited so that `offset` is no longer where the next line starts."""
+        return self._read_tail() != self._tail
+
+    def _read_tail(self) -> bytes:
+        with open(self.path, "rb") as file:
+            return file.read(self.offset - file.seek(max(0, self.offset - _TAIL_BYTES)))
+
+    def status(self) -> str:
+        """How the last session ended, as of the last `advance`."""
+        if self.end is None and not lock.is_held(self.path):
+            # The writer may have closed since, and then its end record is there.
+            closed = any(b'"end"' in line for _, line, whole in lines(self.path, self.offset) if whole)
+            return "running" if closed else "crashed"
+        return "running" if self.end is None else str(self.end["status"])
+
+    def records(self, start: int = 0, wanted: bytes = b"") -> Iterator[tuple[int, bytes, Record]]:
+        """The values and events that are not superseded, each with its end offset and its line.
+
+        Lines that cannot hold the text `wanted` are passed over unparsed.
+        """
+        ends = [end for end, _, _ in self.rewinds]
+        ceilings = [*itertools.accumulate((step for _, step, _ in self.rewinds[::-1]), min, initial=2**63)][::-1]
+        for end, line, _ in lines(self.path, start, self.offset):
+            record = parse(line) if wanted in line or b"\\" in line else None
+            if (
+                record
+                and record["kind"] in ("values", "event")
+                and record["step"] <= ceilings[bisect.bisect(ends, end)]
+            ):
+                yield end, line, record
+
+    def end_of(self, is_wanted: Callable[[bytes], bool]) -> int:
+        """The end offset of the first line that is wanted, or 0 if there is none."""
+        return next((end for end, line, _ in lines(self.path, 0, self.offset) if is_wanted(line)), 0)
+
+    def _not_a_log(self) -> ValueError:
+        return ValueError(f"{self.path} is not an Oscilloscope log: it has no record in UTF-8 JSON Lines.")
+
+    def _check_tail(self, line: bytes) -> None:
+        """A writer cuts off a torn last line, so nothing else may pass for one."""
+        if b"\r{" in line:
+            raise ValueError(f"The lines of {self.path} end in CR alone. Convert them to LF or CRLF.")
+        if self.started is None and not FIRST_BYTES.startswith(line[: len(FIRST_BYTES)]):
+            raise self._not_a_log()
+        self.torn = bool(line)
+
+    def _take(self, record: Record, end: int) -> None:
+        kind = record["kind"]
+        self.updated = record["time"]
+        if self.started is None:
+            self.started = record["time"]
+        if kind == "values":
+            step, first_steps = record["step"], self.first_steps
+            for name in record["values"]:
+                if step < first_steps.get(name, math.inf):
+                    first_steps[name] = step
+            if self.last_step is None or step > self.last_step:
+                self.last_step = step
+        elif kind == "start":
+            self.about |= {key: value for key, value in record.items() if value is not None}
+            self.sessions += 1
+            self.opened_at, self.end = record.get("step"), None
+        elif kind == "params":
+            self.params = merged(self.params, record["params"])
+            self.params_version += 1
+        elif kind == "event":
+            self.events.append({key: record[key] for key in ("step", "name", "details")})
+        elif kind == "rewind":
+            self.last_step = step = record["step"]
+            self.rewinds.append((end, step, record["time"]))
+            self.first_steps = {name: first for name, first in self.first_steps.items() if first <= step}
+            self.events = [event for event in self.events if event["step"] <= step]
+        elif kind == "artifact":
+            self.artifacts[record["name"]] = record["time"]
+        elif kind == "dropped":
+            self.dropped += record["count"]
+        elif kind == "end":
+            self.end = record
+            if type(step := record.get("step")) is int:
+                self.last_step = max(step, self.last_step or 0)

@@ -1,0 +1,1 @@
+"""Feeds MLflow from a log. `replica`, `feeder_process`, `settings` and `receipt` serve training; the rest is the feeder."""

@@ -1,0 +1,109 @@
+"""The training process's handle on one process that feeds MLflow."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from reporters._common.files import reserve_standard_streams
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from reporters._mlflow.feeder import main; main()"
+_NICENESS = 10
+_CREDENTIAL_VARIABLES = re.compile(
+    r"MLFLOW_(TRACKING_(?!URI)|S3_|ALLOW_|ARTIFACTS_DESTINATION)|AWS_|AZURE_|DATABRICKS_|GOOGLE_APPLICATION_|PG[A-Z]+$"
+)
+_CREDENTIAL_FILES = ("~/.mlflow/credentials", "~/.databrickscfg", "~/.aws/credentials", "~/.pgpass")
+
+
+def _credentials() -> object:
+    """Changes when the credentials that MLflow and its artifact stores would find do."""
+    found: dict[str, object] = {name: os.environ.get(name) for name in os.environ if _CREDENTIAL_VARIABLES.match(name)}
+    for file in _CREDENTIAL_FILES:
+        with contextlib.suppress(OSError):
+            found[file] = os.stat(os.path.expanduser(file)).st_mtime_ns
+    return found
+
+
+class FeederProcess:
+    """Starts the process with the present environment. Orders and answers are JSON lines on its standard streams."""
+
+    def __init__(self, job: dict[str, Any], cwd: str, workspace: str | None) -> None:
+        import subprocess  # It would be half of this package's import time.
+
+        self._credentials = _credentials()
+        environment = {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
+        environment |= {"OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"}
+        environment.pop("MLFLOW_WORKSPACE", None)
+        environment |= {"MLFLOW_WORKSPACE": workspace} if workspace else {}
+        # Ctrl-C is for the training process.
+        group: dict[str, Any] = {"process_group": 0}
+        if sys.platform == "win32":
+            group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        reserve_standard_streams()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # MLflow's own messages repeat the URI, credentials and all.
+            bufsize=0,
+            cwd=cwd if os.path.isdir(cwd) else None,
+            env=environment,
+            **group,
+        )
+        self.send(job)  # Through the pipe, since anyone can read a command line.
+
+    def has_old_credentials(self) -> bool:
+        return _credentials() != self._credentials
+
+    def send(self, order: dict[str, Any]) -> None:
+        """An order to a dead process is dropped."""
+        assert self._process.stdin is not None
+        # A program that has restored the default for SIGPIPE would die of writing to it.
+        if self._process.poll() is None:
+            with contextlib.suppress(OSError, ValueError):
+                self._process.stdin.write(orjson.dumps(order, option=orjson.OPT_APPEND_NEWLINE))
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        """Its answers, until it ends."""
+        assert self._process.stdout is not None
+        unread = b""
+        while chunk := self._process.stdout.read(2**16):
+            *lines, unread = (unread + chunk).split(b"\n")
+            # Any other line was printed while Python started.
+            yield from (orjson.loads(line) for line in lines if line.startswith(b'{"'))
+
+    def hang_up(self) -> None:
+        """Leaves it to finish by itself."""
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self) -> int:
+        with self._process as process:
+            return process.wait()
+
+    def set_priority(self, *, low: bool) -> bool:
+        """False where that is not allowed: few users may give a process its priority back."""
+        try:
+            ours = os.getpriority(os.PRIO_PROCESS, 0)
+            if self._process.poll() is None:
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, ours + _NICENESS * low)
+        except (OSError, AttributeError):
+            return False
+        return True
+
+    def is_starved(self) -> bool:
+        """On a machine that others keep busy, a process of low priority would hold up `close` tenfold."""
+        import psutil
+
+        try:
+            process = psutil.Process(self._process.pid)
+            return process.cpu_percent(0.3) < 25 and process.status() == psutil.STATUS_RUNNING
+        except psutil.Error:
+            return False

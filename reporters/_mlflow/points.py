@@ -1,0 +1,119 @@
+"""Turns a log into the metric points that MLflow should hold, in batches that can be sent again."""
+
+import collections
+import hashlib
+import itertools
+from collections.abc import Callable, Collection, Iterator
+
+import oscilloscope as osc
+from reporters._log.format import Record
+from reporters._log.scan import Scan
+from reporters._mlflow.keys import Keys, StoreKind
+
+# The key, the value, the time in milliseconds and the step: MLflow merges points that agree in all four.
+MetricPoint = tuple[str, float, int, int]
+
+BATCH = 1000
+
+
+def _mark(line: bytes) -> str:
+    return hashlib.blake2b(line, digest_size=12).hexdigest()
+
+
+def count_points(record: Record) -> int:
+    """How many points a record gives, at most."""
+    values = record["values"].values() if record["kind"] == "values" else [1.0] if record["kind"] == "event" else []
+    return sum(len(x.summary()) if type(x) is osc.Histogram else isinstance(x, int | float) for x in values)
+
+
+class MetricPoints:
+    """The points after the line whose digest is `mark`.
+
+    A digest finds its line even in a log that an editor has rewritten. If the line is gone, all is sent again.
+
+    Attributes:
+        mark: The digest of the last line whose points were all confirmed.
+    """
+
+    def __init__(
+        self,
+        scan: Scan,
+        mark: str | None,
+        warn: Callable[[str], None],
+        store: StoreKind | None = None,
+        only: Collection[str] | None = None,
+    ) -> None:
+        self._scan, self._warn, self._store, self._only = scan, warn, store, only
+        self._keys = Keys(store)
+        self._last: dict[str, tuple[int, str, int]] = {}
+        self._unfit: set[str] = set()
+        self._queue: collections.deque[tuple[MetricPoint, str | None]] = collections.deque()
+        self._delivered = 0 if mark is None else scan.end_of(lambda line: _mark(line) == mark)
+        self.mark = mark if self._delivered else None
+        self._offset = self._seen = self._waiting = self._counted = 0
+
+    def again(self, keys: Collection[str]) -> "MetricPoints":
+        """The points of these keys, from the start."""
+        return MetricPoints(self._scan, None, self._warn, self._store, set(keys))
+
+    def has_read_on(self) -> bool:
+        """Whether `peek` has got further through the log since this was last asked."""
+        before, self._seen = self._seen, self._offset
+        return self._seen > before
+
+    def waiting(self) -> int:
+        if self._counted <= (start := max(self._offset, self._delivered)):
+            self._waiting, self._counted = 0, start
+        self._waiting += sum(count_points(record) for _, _, record in self._scan.records(self._counted))
+        self._counted = self._scan.offset
+        return self._waiting + len(self._queue)
+
+    def peek(self) -> list[MetricPoint]:
+        """The next batch, which stays the next until it is confirmed."""
+        if len(self._queue) < BATCH:
+            for end, line, record in self._scan.records(self._offset):
+                # Keys go to whatever asks first, so what was delivered is gone through again too.
+                points, self._offset = self._convert(record), end
+                if end <= self._delivered:
+                    continue
+                self._waiting -= count_points(record)
+                if points := [point for point in points if self._only is None or point[0] in self._only]:
+                    self._queue.extend((point, None) for point in points[:-1])
+                    self._queue.append((points[-1], _mark(line)))
+                if len(self._queue) >= BATCH:
+                    break
+            else:
+                self._offset = self._scan.offset
+        return [point for point, _ in itertools.islice(self._queue, BATCH)]
+
+    def confirm(self, count: int) -> None:
+        for _ in range(count):
+            self.mark = self._queue.popleft()[1] or self.mark
+
+    def _convert(self, record: Record) -> list[MetricPoint]:
+        step, milliseconds = record["step"], int(record["time"] * 1000)
+        points = []
+        for key, number in list(self._numbers(record)):  # Finding a key may fail, and must then change nothing.
+            at, text, last = milliseconds, number.hex(), self._last.get(key)
+            if last is not None and last[0] == step:
+                if last[1] == text:
+                    continue  # A final measurement often repeats the last periodic one.
+                at = max(at, last[2] + 1)  # Of two in one millisecond, MLflow would show the greater, not the later.
+            self._last[key] = step, text, at
+            points.append((key, number, at, step))
+        return points
+
+    def _numbers(self, record: Record) -> Iterator[tuple[str, float]]:
+        if record["kind"] == "event":
+            yield self._keys.of(f"events/{record['name']}", "event"), float(record["step"])
+            return
+        for name, value in record["values"].items():
+            if isinstance(value, int | float):
+                yield self._keys.of(name), float(value)
+            elif isinstance(value, osc.Histogram):
+                for statistic, number in value.summary().items():
+                    yield self._keys.of(f"{name}/{statistic}", "histogram"), number
+            elif name not in self._unfit:
+                self._unfit.add(name)
+                what = "text" if isinstance(value, str) else "an array"
+                self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.")

@@ -1,0 +1,69 @@
+"""The file beside a log that says how far each MLflow store has been fed."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from oscilloscope import logging
+from reporters._common.files import replacing
+
+
+@dataclasses.dataclass
+class Receipt:
+    """Losing one costs only time: the run is found again by its tag, and MLflow merges points that it has.
+
+    Attributes:
+        store: The tracking URI, without credentials.
+        run_id: The MLflow run being fed.
+        token: The tag of a run about to be created, by which a retry finds it.
+        previous: The MLflow run that this one replaces.
+        mark: A digest of the last line delivered.
+        refused: The keys of the metrics that lack points from before `mark`.
+        rewinds: The times of the rewinds that the run is known to agree with.
+        artifacts: For each artifact uploaded, when it was logged.
+        summarized: The time of the end record for which the config and the plot were uploaded.
+    """
+
+    store: str
+    run_id: str | None = None
+    token: str | None = None
+    previous: str | None = None
+    mark: str | None = None
+    refused: list[str] = dataclasses.field(default_factory=list)
+    rewinds: list[float] = dataclasses.field(default_factory=list)
+    artifacts: dict[str, float] = dataclasses.field(default_factory=dict)
+    summarized: float | None = None
+
+
+def receipts_path(log: Path) -> Path:
+    return log.with_name(f"{log.stem}.mlflow.json")
+
+
+def read_receipts(log: Path) -> list[Receipt]:
+    """One for each store, the most recently fed last."""
+    known = {field.name for field in dataclasses.fields(Receipt)}
+    try:
+        entries: list[dict[str, Any]] = orjson.loads(receipts_path(log).read_text("utf-8-sig"))
+        return [Receipt(**{key: entry[key] for key in known & entry.keys()}) for entry in entries]
+    except FileNotFoundError:
+        return []
+    except (ValueError, TypeError, AttributeError):
+        logging.warning("%s is damaged, and is ignored.", receipts_path(log))
+        return []
+
+
+def latest_receipt(log: Path) -> Receipt | None:
+    """Of the store most recently fed. One that never answered, as after a slip in its URI, does not count."""
+    return next((receipt for receipt in read_receipts(log)[::-1] if receipt.run_id or receipt.previous), None)
+
+
+def receipt_for(log: Path, store: str) -> Receipt:
+    return next((receipt for receipt in read_receipts(log) if receipt.store == store), Receipt(store))
+
+
+def write_receipt(log: Path, receipt: Receipt) -> None:
+    others = [other for other in read_receipts(log) if other.store != receipt.store]
+    with replacing(receipts_path(log), durable=False) as file:
+        file.write(orjson.dumps([*others, receipt], option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

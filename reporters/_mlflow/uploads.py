@@ -1,0 +1,188 @@
+"""Uploads a run's artifacts to MLflow, on a thread, so that a slow upload holds up no point."""
+
+import functools
+import importlib
+import importlib.util
+import io
+import math
+import os
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import orjson
+import psutil
+
+from reporters._log.format import ARTIFACTS, encode
+from reporters._log.reader import LogReader
+from reporters._mlflow.channels import TRIES, Channel
+from reporters._mlflow.delivery import Delivery
+from reporters._mlflow.errors import Refusal, is_outage
+from reporters._mlflow.settings import served_artifacts
+from reporters._views.plot import plot_runs
+
+_SUMMARY = ("config.json", "overview.png")
+# Where the system does not count what a process reads, an upload is taken to advance at this rate.
+_ASSUMED_BYTES_PER_SECOND = 2**20
+_LEAST_BYTES = 2**14
+
+
+def _bytes_read() -> int | None:
+    counters: object = getattr(psutil.Process(), "io_counters", tuple)()
+    return getattr(counters, "read_chars", getattr(counters, "read_bytes", None))
+
+
+def _is_being_read(size: int) -> Callable[[], bool]:
+    """Tells whether an upload has advanced since it was last asked. Reading a file again and again is no advance."""
+    began = time.monotonic()
+    first = last = _bytes_read()
+
+    def advances() -> bool:
+        nonlocal last
+        before, last = last, _bytes_read()
+        if first is None or before is None or last is None:
+            return time.monotonic() - began < size / _ASSUMED_BYTES_PER_SECOND
+        return last - before > _LEAST_BYTES and before - first < TRIES * size
+
+    return advances
+
+
+class Artifacts(Channel):
+    """The user's files and, once the run has ended, its config and a plot. A refused file is tried again at the end."""
+
+    noun = "artifact"
+
+    def __init__(self, delivery: Delivery) -> None:
+        super().__init__(delivery)
+        self._receipt, self._location = delivery.receipt, str(delivery.run.info.artifact_uri)
+        self._thread = ThreadPoolExecutor(1)
+        self._job: Future[None] | None = None
+        self._uploaded: dict[str, float] = {}
+        self._retried = self._summarized = False
+        self._repository: Any = None
+        self._tried: set[str] = set()
+        self._cause = ""
+
+    def send(self, finishing: bool) -> bool:
+        if self._job is not None:
+            job, is_done = self._job, self._job.done()
+            if self._uploaded:
+                self._receipt.artifacts |= dict(self._uploaded.popitem() for _ in range(len(self._uploaded)))
+                self._delivery.save()
+            if not is_done:
+                return True
+            self._job = None
+            job.result()
+        if finishing and not self._retried:
+            self._retried = True
+            self.refused.clear()
+        scan = self._delivery.scan
+        new = {name: at for name, at in scan.artifacts.items() if self._receipt.artifacts.get(name) != at}
+        if new := {name: at for name, at in new.items() if name not in self.refused}:
+            self._start(lambda: self._upload_logged(new))
+        elif finishing and self._needs_summary():
+            self._start(self._upload_summary)
+        return self._job is not None
+
+    def _needs_summary(self) -> bool:
+        end, tried = self._delivery.scan.end, self._summarized or self._delivery.is_borrowed
+        return end is not None and not tried and self._receipt.summarized != end["time"]
+
+    def left(self) -> list[str]:
+        """Why files of the user's are missing. The summary is made from the log, so nothing is lost with it."""
+        return [text for name, text in self.refused.items() if name in self._delivery.scan.artifacts]
+
+    def _start(self, job: Callable[[], None]) -> None:
+        self._job = self._thread.submit(job)
+        self._job.add_done_callback(lambda _: self._link.wake())
+
+    def _upload_logged(self, names: dict[str, float]) -> None:
+        folder = self._delivery.scan.path.parent / ARTIFACTS
+        for name, logged in names.items():
+            file = folder / name
+            # A log from elsewhere must not get other files of this machine uploaded.
+            if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
+                self._link.warn(f"The artifact {name!r} is not in {folder}, and is not uploaded.")
+            elif not self._upload(file, name):
+                continue
+            self._uploaded[name] = logged
+
+    def _upload_summary(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            whole = all(self._upload(file, file.name) for file in self._summary_files(Path(scratch)))
+        self._summarized = True
+        if whole and (end := self._delivery.scan.end):
+            self._receipt.summarized = end["time"]
+
+    def _summary_files(self, folder: Path) -> Iterator[Path]:
+        scan, (config, plot) = self._delivery.scan, (folder / name for name in _SUMMARY)
+        if scan.params and config.name not in scan.artifacts:
+            options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+            config.write_bytes(orjson.dumps(encode(scan.params), option=options))
+            yield config
+        if self._receipt.mark and plot.name not in scan.artifacts and self._overview is not None:
+            plot.write_bytes(self._overview)
+            yield plot
+
+    @functools.cached_property
+    def _overview(self) -> bytes | None:
+        """Drawn once, however often its upload is tried."""
+        if not self._delivery.scan.first_steps or importlib.util.find_spec("matplotlib") is None:
+            return None
+        try:
+            with self._link.working():
+                image = io.BytesIO()
+                plot_runs([LogReader(self._delivery.scan.path)]).savefig(image, format="png")
+                return image.getvalue()
+        except Exception as error:
+            self._link.warn(f"The overview plot for MLflow could not be drawn: {error!r}")
+            return None
+
+    def _upload(self, file: Path, name: str) -> bool:
+        """False if the file is refused."""
+        self._link.say(uploading=name)
+        for attempt in range(1, TRIES + 1):
+            # Only the first try at a file counts as progress.
+            advances = _is_being_read(0 if name in self._tried else file.stat().st_size)
+            self._tried.add(name)
+            try:
+                with self._link.working(math.inf, advances):
+                    self._open_repository().log_artifact(str(file), name.rpartition("/")[0] or None)
+            except Exception as error:
+                if is_outage(error):
+                    raise
+                if attempt == TRIES or type(error).__name__ == self._cause:
+                    self._cause = type(error).__name__
+                    self._refuse(name, error, topic=self._cause)
+                    break
+                time.sleep(0.1)
+            else:
+                self._link.say(progress=True)
+                break
+        self._link.say(uploading=None)
+        return name not in self.refused
+
+    def _open_repository(self) -> Any:
+        if self._repository is None:
+            registry = importlib.import_module("mlflow.store.artifact.artifact_repository_registry")
+            self._repository = registry.get_artifact_repository(self._reachable_location())
+        return self._repository
+
+    def _reachable_location(self) -> str:
+        """A dashboard gives experiments a location that only it can resolve. Without it, go where it would."""
+        uri, location = self._delivery.store.uri, urllib.parse.urlsplit(self._location)
+        if uri.startswith("databricks"):
+            helpers = importlib.import_module("mlflow.utils.uri")
+            return str(helpers.add_databricks_profile_info_to_artifact_uri(self._location, uri))
+        if location.scheme != "mlflow-artifacts" or uri.startswith(("http:", "https:")):
+            return self._location
+        if (root := served_artifacts(uri)) is None or ".." in location.path.split("/"):
+            raise Refusal(
+                "its experiment keeps artifacts behind a tracking server. Use that server as the tracking_uri, or set "
+                "MLFLOW_ARTIFACTS_DESTINATION to where it keeps them"
+            )
+        return root.rstrip("/") + location.path if "://" in root else os.path.abspath(root + location.path)
