@@ -18,7 +18,7 @@ test-oldest: .venv/oldest/installed
 
 test-databases: .venv/dev.installed .venv/databases.installed .venv/servers/bin/mysqld
 	for store in postgresql mysql; do \
-		PATH="$(CURDIR)/.venv/servers/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadscope --store $$store -m database tests/mlflow || exit 1; \
+		PATH="$(CURDIR)/.venv/servers/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadscope --store $$store -m database tests/reporters/mlflow || exit 1; \
 	done
 
 lint: .venv/dev.installed

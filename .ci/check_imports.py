@@ -1,6 +1,7 @@
-"""Checks which package may import which, and that importing them loads nothing heavy."""
+"""Checks which folder may import which, that no modules import in a circle, and that importing loads nothing heavy."""
 
 import ast
+import graphlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ ROOT = Path(__file__).parents[1]
 PLUG_INS = ("measurements", "reporters")
 PUBLIC = ("oscilloscope", "oscilloscope.arrays")
 HEAVY = {"tensorflow", "keras", "jax", "mlflow", "pandas", "matplotlib"}
+# A folder may import only those before it. The files beside them may import all.
+LAYERS = {
+    "oscilloscope": ["_util", "arrays", "_values", "_reporting", "_triggers", "alarms", "_scope", "adapters", "cli"],
+    "reporters": ["_common", "_log", "_archive", "_console", "_tensorboard", "_views", "_mlflow"],
+}
 
 
 def uses(path: Path) -> Iterator[tuple[int, str, str | None]]:
@@ -29,30 +35,54 @@ def uses(path: Path) -> Iterator[tuple[int, str, str | None]]:
             yield node.lineno, bound[ast.unparse(node.value)], node.attr
 
 
-def fault(importer: tuple[str, ...], module: str, name: str | None) -> str | None:
-    own, other = importer[0], module.partition(".")[0]
-    if other in PLUG_INS and other != own and importer[:2] != ("oscilloscope", "cli"):
+def layer(module: str) -> int:
+    package, _, rest = module.partition(".")
+    folders, folder = LAYERS.get(package, []), rest.partition(".")[0]
+    return folders.index(folder) if folder in folders else len(folders)
+
+
+def fault(importer: str, module: str, name: str | None) -> str | None:
+    own, other = importer.partition(".")[0], module.partition(".")[0]
+    is_command = importer.startswith("oscilloscope.cli")
+    if other in PLUG_INS and other != own and not is_command:
         return f"only oscilloscope.cli may import {other}"
     if own in PLUG_INS and other == "oscilloscope":
         public = module in PUBLIC and name in (None, *importlib.import_module(module).__all__)
         return None if public else f"a plug-in may use only the core's public names, not {module}.{name}"
+    if own == other and not is_command and layer(module) > layer(importer):
+        return f"{module} is in a later layer"
     return None
 
 
-def main() -> int:
-    sys.path.insert(0, str(ROOT))
-    faults = []
+def source_faults() -> Iterator[str]:
+    paths = [path for package in ("oscilloscope", *PLUG_INS) for path in sorted((ROOT / package).rglob("*.py"))]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    imports: dict[str, set[str]] = {module: set() for module in modules}
+    for importer, path in modules.items():
+        for line, source, name in uses(path):
+            if f"{source}.{name}" in modules:
+                source, name = f"{source}.{name}", None
+            imports[importer] |= {source} & modules.keys()
+            if why := fault(importer, source, name):
+                yield f"{path.relative_to(ROOT)}:{line}: {why}"
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        yield "these modules import in a circle: " + " <- ".join(error.args[1])
+
+
+def loading_faults() -> Iterator[str]:
     for package in ("oscilloscope", *PLUG_INS):
         module = importlib.import_module(package)
         for name in module.__all__:  # Some load their module only now.
             getattr(module, name)
         if loaded := HEAVY & set(sys.modules):
-            faults.append(f"importing {package} loads {sorted(loaded)}")
-        for path in sorted((ROOT / package).rglob("*.py")):
-            relative = path.relative_to(ROOT)
-            for line, source, name in uses(path):
-                if why := fault(relative.parts, source, name):
-                    faults.append(f"{relative}:{line}: {why}")
+            yield f"importing {package} loads {sorted(loaded)}"
+
+
+def main() -> int:
+    sys.path.insert(0, str(ROOT))
+    faults = [*loading_faults(), *source_faults()]
     print("\n".join(faults) or "The import rules hold.")
     return bool(faults)
 

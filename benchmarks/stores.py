@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from benchmarks import contenders, harness, workloads
-from tests.mlflow.server import free_port, mlflow_server
+from tests.reporters.mlflow.server import free_port, mlflow_server
 
 
 class Race:

@@ -1,1 +1,1 @@
-"""Feeds MLflow from a log. `replica`, `feeder_process`, `settings` and `receipt` serve training; the rest is the feeder."""
+"""Feeds MLflow from a log, in a process of its own that `replica` starts and `feeder` runs."""

@@ -17,7 +17,7 @@ import pytest
 
 import oscilloscope as osc
 import reporters
-from tests.viewing.runs import logged
+from tests.reporters.runs import logged
 
 COMMAND = [sys.executable, "-m", "oscilloscope"]
 

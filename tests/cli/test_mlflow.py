@@ -15,8 +15,8 @@ import pytest
 
 import reporters
 from tests.cli.browser import CHROMIUM, open_page
-from tests.mlflow.server import empty_store
-from tests.viewing.runs import logged
+from tests.reporters.mlflow.server import empty_store
+from tests.reporters.runs import logged
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 
 import oscilloscope as osc
 import reporters
-from tests.durability.processes import run_script, script
+from tests.processes import run_script, script
 from tests.reporters.logs import curve, record
 
 

@@ -10,8 +10,9 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._values.steps import as_count, as_step
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._backup import Mark, Marks
+from oscilloscope.adapters.keras._choose import runner_of
 from oscilloscope.adapters.keras._fit import Execution, Fit
-from oscilloscope.adapters.keras._runner import Runner, runner_of
+from oscilloscope.adapters.keras._runner import Runner
 from oscilloscope.adapters.keras._update import Update, Window
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

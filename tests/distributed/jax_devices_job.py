@@ -1,8 +1,0 @@
-"""One process with four devices."""
-
-import jax
-
-from tests.distributed.jax_steps import run_scenarios
-
-jax.config.update("jax_num_cpu_devices", 4)
-run_scenarios()
