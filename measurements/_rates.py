@@ -26,7 +26,11 @@ _summed = fused(lambda ops, x: ops.sum(ops.stored(x)[0]))
 def _marker(state: osc.State) -> Any:
     """A scalar that exists only once the device has run this step."""
     for key in ("loss", "params", "opt_state", "grads"):
-        if found := [x for x in arrays.leaves(state.get(key)).values() if arrays.is_numeric(x)]:
+        try:
+            entry = state.get(key)
+        except ValueError:  # An adapter may refuse an entry's value, and only its time matters here.
+            continue
+        if found := [x for x in arrays.leaves(entry).values() if arrays.is_numeric(x)]:
             return found[0] if found[0].shape == () else _summed(found[0])
     return None
 

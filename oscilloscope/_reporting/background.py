@@ -83,7 +83,7 @@ class BackgroundReporter(Reporter):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._end(lambda: self._reporter.__exit__(kind, error, traceback), not isinstance(error, KeyboardInterrupt))
+        self._end(lambda: self._reporter.__exit__(kind, error, traceback))
         self.close()
 
     def _reached(self, step: int) -> None:
@@ -116,14 +116,14 @@ class BackgroundReporter(Reporter):
             self._drain_upstreams()
             self._worker.drain(call)
 
-    def _end(self, call: Callable[[], object], wait_for_futures: bool = True) -> None:
+    def _end(self, call: Callable[[], object]) -> None:
         worker = self._worker
         if not worker.can_wait:
             return
         try:
             self._drain_upstreams()
             self._closed = True
-            worker.drain(futures=wait_for_futures)
+            worker.drain()
             worker.stop(call)
         except KeyboardInterrupt:
             self._closed = True

@@ -13,15 +13,23 @@ class Failures:
         self._said: collections.Counter[str] = collections.Counter()
 
     def add(self, source: str, error: BaseException) -> None:
-        self.counts[source] += 1
-        if self.counts[source] == 1:
-            self._said[source] = 1
+        if self._is_first(source):
             logging.warning(
                 "%s failed with %r. Training goes on; further failures of it are only counted.",
                 source,
                 error,
                 exc_info=error,
             )
+
+    def lost(self, source: str, message: str) -> None:
+        """Like `add`, for a failure that has no exception."""
+        if self._is_first(source):
+            logging.warning("%s", message)
+
+    def _is_first(self, source: str) -> bool:
+        self.counts[source] += 1
+        self._said[source] = self._said[source] or 1
+        return self.counts[source] == 1
 
     def summarize(self) -> None:
         """Logs the counts that have grown since they were last logged."""

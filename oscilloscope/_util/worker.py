@@ -26,8 +26,8 @@ _MAX_BYTES = 64 * 2**20
 _FUTURE_GRACE = 0.2
 # How long a thread without a reporter waits for more work before it ends.
 _LINGER = 0.5
-# In a hurry: how long the device may take over a value, and the thread over a call.
-_HURRIED_DEVICE_WAIT = 2.0
+# In a hurry: how long the device or a Future may take over a value, and the thread over a call.
+_HURRIED_VALUE_WAIT = 2.0
 _HURRIED_WAIT = 3.0
 
 
@@ -140,11 +140,11 @@ class Worker:
 
         self.submit(drop)
 
-    def drain(self, then: Callable[[], object] = lambda: None, *, futures: bool = True) -> None:
-        """Waits for all that is queued, and for `then` after it. Without `futures`, it waits a moment for those."""
+    def drain(self, then: Callable[[], object] = lambda: None) -> None:
+        """Waits for all that is queued, Futures included, and for `then` after it."""
         if self.can_wait:
             self._run_and_wait(then)
-            if self._late and self._wait_for_futures(math.inf if futures else _FUTURE_GRACE):
+            if self._late and self._wait_for_futures():
                 self._run_and_wait(then)
         messenger.wait()
 
@@ -223,19 +223,19 @@ class Worker:
             self._wake.put(None)
             while not done.acquire(timeout=_PERIOD) and not self._stopped and time.monotonic() < deadline:
                 if self._is_stalled():
-                    self.failures.add(self._source, TimeoutError("it is stuck or too slow, and is not waited for"))
+                    self.failures.lost(self._source, f"{self._source} is stuck or too slow, and is not waited for.")
                     return
         finally:
             self._waiting.remove(done)
 
-    def _wait_for_futures(self, seconds: float) -> bool:
+    def _wait_for_futures(self) -> bool:
         """Waits for as long as they keep resolving. True if any did."""
         before = awaited = [late for late in self._late if not late.overdue]
         since, said = time.monotonic(), False
         while awaited and not self._is_stalled():
             waited = time.monotonic() - since
             patience = patience_for([future for late in awaited for future in late.value.pending().values()])
-            if waited > min(seconds, patience, _FUTURE_GRACE if self._hurried_at < math.inf else math.inf):
+            if waited > patience or time.monotonic() - self._hurried_at > _HURRIED_VALUE_WAIT:
                 for late in awaited:
                     late.overdue = True
                 break
@@ -302,7 +302,7 @@ class Worker:
             futures = []
         if values.is_ready():
             self._attempt(call, values)
-        elif time.monotonic() - self._hurried_at > _HURRIED_DEVICE_WAIT:
+        elif time.monotonic() - self._hurried_at > _HURRIED_VALUE_WAIT:
             self._give_up(values, step, "device")
         else:
             return False
@@ -311,12 +311,13 @@ class Worker:
 
     def _refuse(self, values: Pending | None) -> None:
         if values is not None:
-            self.failures.add(self._source, ValueError("another thread closed it during a report"))
+            self.failures.lost(self._source, f"{self._source} was closed by another thread during a report.")
 
     def _give_up(self, values: Pending, step: int, what: str) -> None:
         names = f" of {list(values.pending())}" if what == "Future" else ""
-        error = TimeoutError(f"the {what}{names} had not finished step {step} when reporting ended")
-        self.failures.add("Waiting for a value", error)
+        self.failures.lost(
+            "Waiting for a value", f"The {what}{names} had not finished step {step} when reporting ended."
+        )
 
     def _attempt(self, call: Callable[..., object], *args: Any) -> None:
         try:

@@ -18,6 +18,7 @@ from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
 
 POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
+_COPY_FIRST = " A later step has donated what it read: give the Future oscilloscope.arrays.snapshot(...) of that."
 # The host values that a reporter is being called with, by id, and the snapshots that they came from.
 _in_flight: dict[int, "Snapshot"] = {}
 
@@ -109,9 +110,10 @@ def on_host(points: list[Point]) -> list[Point]:
             elif (result := result_of(value)) is not None:
                 inner = on_host(points_of(name, result))
                 fetched += [(full, keys + rest[1:], x) for full, rest, x in inner]
-        except Exception:
+        except Exception as error:
             # One failed computation must not cost the other values of its step.
-            logging.exception("The value of %r could not be computed, and is not recorded.", name)
+            advice = _COPY_FIRST if isinstance(value, Future) and "deleted" in str(error) else ""
+            logging.exception("The value of %r could not be computed, and is not recorded.%s", name, advice)
     return fetched
 
 

@@ -17,12 +17,15 @@ Size = Callable[[Any], Any] | None
 Lengths = tuple[Any, ...]
 
 
+_PASS_SIZE = (
+    "Pass `size=`, a function that gives the weight of a batch, such as its number of examples or of real tokens; or "
+    'return as "batch" only what has a row for each example.'
+)
+
+
 class UnknownWeights(ValueError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"{cause} Pass `size=`, a function that gives the weight of a batch, such as its number of examples or "
-            'of real tokens; or return as "batch" only what has a row for each example.'
-        )
+    def __init__(self, cause: str, advice: str = _PASS_SIZE) -> None:
+        super().__init__(f"{cause} {advice}")
 
 
 def check_size(size: Any) -> None:

@@ -115,5 +115,5 @@ class MetricPoints:
                     yield self._keys.of(f"{name}/{statistic}", "histogram"), number
             elif name not in self._unfit:
                 self._unfit.add(name)
-                what = "text" if isinstance(value, str) else "an array"
-                self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.")
+                what, advice = ("text", "") if isinstance(value, str) else ("an array", " A dict of scalars would fit.")
+                self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.{advice}")

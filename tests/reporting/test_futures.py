@@ -1,5 +1,6 @@
 """A value that is still a Future holds up no other."""
 
+import signal
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 import oscilloscope as osc
 import reporters
-from tests.processes import wait_until
+from tests.processes import run_script, wait_until
 from tests.reporters.logs import curve, raw, record
 
 
@@ -67,3 +68,26 @@ def test_a_future_that_never_resolves_is_given_up_and_named(monkeypatch, caplog)
     assert memory.store == {"loss": [1]}
     assert "'score'" in caplog.text
     assert "'unheard' could not be computed" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_does_not_cost_an_evaluation_that_is_about_to_finish(number):
+    source = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool, reporters.start_run("run", mlflow=False) as run:
+            run.report(1, "score", pool.submit(lambda: time.sleep(0.8) or 0.5))
+            os.kill(os.getpid(), {int(number)})
+            time.sleep(60)
+    """
+    assert (run_script(source)[0], stored("score")) == (-number, {1: 0.5})
+
+
+def test_a_future_that_read_a_donated_array_is_told_to_copy_it(caplog):
+    import jax.numpy as jnp
+
+    weights = jnp.ones(2)
+    weights.delete()
+    with ThreadPoolExecutor() as pool:
+        reporters.MemoryReporter().report(1, "score", pool.submit(jnp.sum, weights))
+    assert "arrays.snapshot" in caplog.text

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Lazy
+from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
 from oscilloscope.adapters._separate import SeparateMeasurements
@@ -25,6 +26,12 @@ from oscilloscope.adapters._weights import (
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
 from oscilloscope.arrays._trees import Skeleton, split
 from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
+
+_RAN_OUT = (
+    "The step ran out of data. That call is not counted as a micro-batch, but an optimizer with "
+    "gradient_accumulation_steps may have counted it, and its updates would then no longer be the steps that are "
+    "recorded. Draw each batch outside the step."
+)
 
 
 def instrument(
@@ -140,7 +147,7 @@ class _Step(Stepper):
         self._local_keys = tuple(key for key in averaged if replicas is not None and key in replicas.local_keys)
         self._local_accumulator = Accumulator(self._local_keys)
         self._accumulator = Accumulator(tuple(key for key in averaged if key not in self._local_keys))
-        self._accumulating = self._checked = False
+        self._accumulating = self._checked = self._ran_out = False
         self._held: Callable[[], dict[str, Any]] = dict
         self._lasting: Callable[[], dict[str, Any]] = dict
         # Weak, so that a scope that outlives the model does not keep its variables.
@@ -167,7 +174,13 @@ class _Step(Stepper):
         if self._graph is None:
             tensors, skeleton = split(self._function(*args, **kwargs), is_computed)
         else:
-            tensors, skeleton = self._graph.call_flat(*args, **kwargs)
+            try:
+                tensors, skeleton = self._graph.call_flat(*args, **kwargs)
+            except tf.errors.OutOfRangeError:
+                if self._calls_per_update > 1 and not self._ran_out:
+                    self._ran_out = True
+                    logging.warning(_RAN_OUT)
+                raise
         state_of_call = functools.partial(self._state, skeleton, tensors)
         kept = None
         if self._keep or self._accumulating or not self._checked:
@@ -197,7 +210,10 @@ class _Step(Stepper):
             return (as_weight(self._size(batch)),), []
         for iterator in split(batch, lambda x: isinstance(x, tf.data.Iterator))[0]:
             if any(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten(iterator.element_spec)):
-                raise UnknownWeights("The step draws batches from an iterator, and they may differ in length.")
+                raise UnknownWeights(
+                    "The step draws batches from an iterator, and they may differ in length.",
+                    'Return each as "batch" in the state; or, to weight them equally, pass size=lambda _: 1.',
+                )
         found = arrays_with_rows(batch)
         return tuple(x.shape[0] for x in found), found
 

@@ -59,3 +59,17 @@ def test_python_numbers_inside_an_entry_are_averaged_too():
     calls = [[tf.zeros(9)], [tf.ones(1)]]
     found = accumulated(lambda x: {"loss": {"main": float(x[0])}}, calls, run_eagerly=True)
     assert found == pytest.approx({"loss/main": 0.1})
+
+
+def test_a_rate_needs_no_weights_and_running_out_of_data_is_said(caplog):
+    import tensorflow as tf
+
+    from oscilloscope.adapters.tensorflow import instrument
+
+    recorded, iterator = Recorded(), iter(tf.data.Dataset.range(8).batch(2))
+    recorded.add("rate", osc.every(1), measurements.steps_per_second())
+    step = instrument(lambda it: {"loss": tf.cast(next(it)[0], "float32")}, recorded.scope, accumulation_steps=2)
+    with pytest.raises(tf.errors.OutOfRangeError):
+        while True:
+            step(iterator)
+    assert (recorded.steps("rate"), caplog.text.count("ran out of data")) == ([2], 1)
