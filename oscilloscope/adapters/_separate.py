@@ -25,18 +25,29 @@ class _Compiled:
     """One measurement, which is passed only the entries that it has been seen to read."""
 
     def __init__(self, engine: Engine, entry: Entry) -> None:
-        def measure(step: Any, given: dict[str, Any], withheld: tuple[str, ...]) -> Any:
+        def measure(step: Any, given: dict[str, Any], withheld: tuple[str, ...], refused: tuple[str, ...]) -> Any:
             dynamic = given | {key: Lazy(functools.partial(_want, key)) for key in withheld}
+            dynamic |= {key: Lazy(functools.partial(self._refuse, key)) for key in refused}
             return arrays.snapshot(entry.sample(engine.evaluator.state(step, dynamic, entry.name)))
 
         self._function = arrays.jit(measure)
         self._reads: list[str] = []
+        self._refusals: dict[str, ValueError] = {}
+
+    def _refuse(self, key: str) -> None:
+        raise self._refusals[key]
 
     def __call__(self, step: Any, keys: list[str], state: Mapping[str, Any]) -> Any:
         while True:
-            given = {key: _traceable(state[key]) for key in self._reads if key in keys}
+            given, self._refusals = {}, {}
+            for key in filter(keys.__contains__, self._reads):
+                try:
+                    given[key] = _traceable(state[key])
+                except ValueError as error:  # It is raised where the measurement reads it, which may do without.
+                    self._refusals[key] = error
             try:
-                return self._function(step, given, tuple(key for key in keys if key not in given))
+                withheld = tuple(key for key in keys if key not in given)
+                return self._function(step, given, withheld, tuple(self._refusals))
             except _Wanted as wanted:
                 self._reads.append(wanted.args[0])
 
