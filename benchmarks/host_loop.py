@@ -1,6 +1,7 @@
 """What the core costs a hand-written loop: deciding, measuring many tensors, and being imported."""
 
 import compileall
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,24 @@ def nothing_due() -> None:
                 raise AssertionError
 
     harness.compare("`record`, 20 triggers and none due, against 20 lambdas", by_hand, by_scope, pairs=20, at_most=1)
+
+
+def idle_starter_set() -> None:
+    state, counter = {"loss": 0.0, "learning_rate": 0.1, "params": workloads.weights("MLP")}, itertools.count(2)
+    empty, starter = osc.MetricCallback(), osc.MetricCallback()
+    measurements.add_starter_set(starter, osc.at(1) | osc.at_last_step())
+
+    def idling(scope: osc.MetricCallback) -> harness.Trial:
+        def trial() -> None:
+            for step in itertools.islice(counter, 50_000):
+                scope.record(step, state)
+
+        scope.record(1, state)
+        return trial
+
+    harness.compare(
+        "An idle step of the starter set, against none", idling(empty), idling(starter), pairs=40, at_most=2
+    )
 
 
 def per_layer_norms(framework: str, convert: Any, norm: Any) -> None:
@@ -102,6 +121,7 @@ def command_start_up() -> None:
 
 def main() -> None:
     nothing_due()
+    idle_starter_set()
     importing()
     command_start_up()
     import jax.numpy as jnp

@@ -198,7 +198,7 @@ class MetricCallback:
             if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict and step > (engine.step or 0):
                 engine.move_to(step)
                 if schedule.wants_last:
-                    engine.hold_scalars(step, state)
+                    engine.last_scalars.hold(step, state)
                 return None
             if engine.turns.loop_id in (threading.get_ident(), None):
                 return self._follow(report, step if step <= MAX_STEP else as_step(step), state)
@@ -221,8 +221,8 @@ class MetricCallback:
         if step != engine.step:
             engine.move_to(step)
         plan = schedule.plan(step)
-        if schedule.wants_last:
-            engine.hold_scalars(step, state)
+        if schedule.wants_last and isinstance(state, dict):
+            engine.last_scalars.hold(step, state)
         if plan is None:
             engine.turns.in_step = False
             return None

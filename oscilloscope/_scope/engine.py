@@ -11,6 +11,7 @@ from oscilloscope._reporting.abandon import abandon_job_if_fatal
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
 from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._scope.evaluate import Computed, Evaluator
+from oscilloscope._scope.last_scalars import LastScalars
 from oscilloscope._scope.remote import fetched, holds_remote
 from oscilloscope._scope.schedule import PAUSE, Entry, Plan, Schedule
 from oscilloscope._triggers.builtin import every, never
@@ -18,7 +19,6 @@ from oscilloscope._triggers.trigger import Trigger
 from oscilloscope._util.logging import logging
 from oscilloscope._util.processes import current_process
 from oscilloscope._util.worker import Worker
-from oscilloscope._values.row import ON_HOST
 from oscilloscope._values.snapshot import Snapshot, nest
 from oscilloscope._values.steps import as_step
 from oscilloscope.alarms._alarm import Alarm
@@ -77,7 +77,7 @@ class Engine:
         self._alarm_checks = AlarmChecks(self.reporter)
         self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True), self._alarm_checks)
         self._changing = threading.RLock()
-        self._scalars: tuple[int | None, dict[str, Any]] = (None, {})
+        self.last_scalars = LastScalars()
         self._remote: Worker | None = None
         self._remote_error: Exception | None = None
         self.driven = False
@@ -136,12 +136,6 @@ class Engine:
         self.last_state = state
         self.turns.in_step = False
 
-    def hold_scalars(self, step: int, state: Any) -> None:
-        """Keeps what is small of a step that may be the last. To keep its trees would add to the peak of memory."""
-        if isinstance(state, dict):
-            small = {key: x for key, x in state.items() if type(x) in ON_HOST or getattr(x, "shape", None) == ()}
-            self._scalars = (step, small)
-
     def in_turn(self, name: str, call: Callable[[], Any], needs_step: bool = False) -> Any:
         """Makes a call between two steps, and returns its result, or None if it is left to the loop's next step.
 
@@ -199,7 +193,7 @@ class Engine:
         if (plan := self.schedule.plan_last_step(step)) is None:
             return
         try:
-            state: Mapping[str, Any] = self._scalars[1] if self._scalars[0] == step else {}
+            state: Mapping[str, Any] = self.last_scalars.of(step)
             if self.last_state is not None and step == self.step:
                 state = self.last_state()
             if given is not None:
@@ -273,7 +267,7 @@ class Engine:
         self._drain()
         self._serve(state)
         self._finished = True
-        self._scalars = (None, {})
+        self.last_scalars.clear()
         self.turns.end_step()
         if self._remote is not None:
             self._remote.stop()
@@ -338,7 +332,8 @@ class Engine:
         with self._changing:
             self.schedule.restart()
             self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
-        self.last_state, self._scalars = None, (None, {})
+        self.last_state = None
+        self.last_scalars.clear()
         self.should_stop = False
 
     def _drain(self) -> None:

@@ -41,7 +41,10 @@ class Stateful(abc.ABC):
         return None
 
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
-        """Whether to sample a step that is not due; by default, all. `may_be_due` tells if any step may be read."""
+        """Whether to sample a step that is not due; by default, all. It may be asked ahead of time, and again.
+
+        `may_be_due` tells whether any given step may be read.
+        """
         return True
 
     @abc.abstractmethod

@@ -13,6 +13,10 @@ from oscilloscope._triggers.trigger import Event, Moment, Trigger, as_trigger
 from oscilloscope._util.checks import suggestion
 
 _MAX_KNOWN = 256
+# How many steps ahead a `Stateful` is asked which it wants.
+_LOOKAHEAD = 256
+# No range of steps is known to be idle.
+_UNKNOWN = (0, -1)
 
 
 class Entry:
@@ -36,7 +40,7 @@ class Entry:
         self.memory: dict[str | None, Any] = {}
         self.sampled_step: int | None = None
         self.needs_first_sample = self.is_rate or (self.stateful is not None and self.stateful.samples_first)
-        self.idle: tuple[int, float] = (0, 0)
+        self.idle: tuple[int, float] = _UNKNOWN
 
     @property
     def is_simple(self) -> bool:
@@ -53,11 +57,22 @@ class Entry:
 
     def earliest(self, step: int) -> float:
         """A step, `step` or later, before which it has nothing to do."""
-        if self.stateful is not None:
+        if self.needs_first_sample:
             return step
-        if not self.idle[0] <= step < self.idle[1]:
-            self.idle = (step, self.earliest_read(step))
+        if not self.idle[0] <= step <= self.idle[1]:
+            read = self.earliest_read(step)
+            self.idle = (step, read if self.stateful is None else self._earliest_wanted(self.stateful, step, read))
         return self.idle[1]
+
+    def _earliest_wanted(self, stateful: Stateful, first: int, read: float) -> int:
+        step, wants, may_be_read = first, stateful.wants, self._may_be_read
+        try:
+            for step in range(first, int(min(read, first + _LOOKAHEAD)) + 1):
+                if wants(step, may_be_read):
+                    break
+        except Exception:  # It is asked again on that step, where its error belongs.
+            return step
+        return step
 
     def earliest_read(self, step: int) -> float:
         """A step, `step` or later, before which it is neither due nor watched."""
@@ -156,7 +171,7 @@ class Schedule:
         self._triggers = self._distinct_triggers()
         self._known: dict[tuple[bool, ...], tuple[list[Entry], set[Entry], set[Entry]]] = {}
         for entry in self._current:
-            entry.idle = (0, 0)
+            entry.idle = _UNKNOWN
 
     def restart(self) -> None:
         self.quiet_until = 0

@@ -193,3 +193,25 @@ def test_a_resumed_run_continues_from_where_training_finished(tmp_path):
         scope.finish()
     with reporters.start_run(tmp_path / "run", mlflow=False, resume_from="last") as run:
         assert osc.MetricCallback(reporter=run).last_step == 13
+
+
+def test_a_stateful_gets_exactly_the_steps_it_wants_and_fails_on_the_step_that_it_fails_for():
+    class Seen(osc.Stateful):
+        def wants(self, step, may_be_due):
+            return step in (3, 4, 300, 900) or may_be_due(step + 1) or (step == 1200 and 1 / 0)
+
+        def sample(self, state):
+            return None
+
+        def update(self, memory, step, sample):
+            return [*(memory or []), step]
+
+        def read(self, memory):
+            return memory, memory
+
+    scope = osc.MetricCallback()
+    scope.add_measurement("seen", osc.every(1000), Seen())
+    results = {step: scope.record(step, {}) for step in range(1, 1200)}
+    assert list(results[1000]["seen"]) == [3, 4, 300, 900, 999, 1000]
+    with pytest.raises(ZeroDivisionError):
+        scope.record(1200, {})

@@ -86,3 +86,12 @@ def test_it_takes_conditions_and_needs_a_step(steps, expected):
         recorded.scope.record(step, {})
     recorded.scope.finish(steps)
     assert recorded.steps("a") == expected
+
+
+@pytest.mark.parametrize("first", [{}, {"grads": np.ones(2)}, {"learning_rate": 0.1}, {"loss": 9.0, "other": 0.1}])
+def test_the_last_loss_is_found_whatever_earlier_states_held(first):
+    recorded = starter()
+    recorded.scope.record(2, first)
+    recorded.scope.record(3, {"loss": 0.5})
+    recorded.scope.finish()
+    assert (recorded.series("loss"), recorded.steps("learning_rate")) == ({3: 0.5}, [])
