@@ -14,7 +14,14 @@ from reporters._log.scan import Scan
 from reporters._log.writer import Silent
 from reporters._mlflow.receipt import latest_receipt
 from reporters._mlflow.replica import Replica
-from reporters._mlflow.settings import active_run_id, as_uri, require_mlflow, store_for_sync, workspace_for
+from reporters._mlflow.settings import (
+    active_run_id,
+    as_uri,
+    assigned_run_id,
+    require_mlflow,
+    store_for_sync,
+    workspace_for,
+)
 from reporters._run import DEFAULT_TIMEOUT, Run, Target, enclosing_run, new_directory, open_run
 
 
@@ -53,7 +60,8 @@ class MLflowReporter(osc.ForwardingReporter):
             require_mlflow("MLflowReporter")
             directory = new_directory("mlflow")
             if osc.current_process().is_chief:
-                run = open_run(directory, None, {"mlflow_run_id": run_id or active_run_id(tracking_uri)}, target)
+                borrowed = run_id or active_run_id(tracking_uri) or assigned_run_id(tracking_uri)
+                run = open_run(directory, None, {"mlflow_run_id": borrowed}, target)
             else:
                 run = Run(directory / LOG_NAME, Silent(None))
         self._run, self._ended = run, False

@@ -27,6 +27,7 @@ from reporters._mlflow.settings import (
     as_uri,
     assigned_run_id,
     chosen_experiment,
+    mark_taken,
     require_mlflow,
     store_for_run,
     workspace_for,
@@ -152,7 +153,7 @@ def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any],
             uri = store_for_run(target.tracking_uri, before.about.get("tracking_uri"))
             fields.update(tracking_uri=public_uri(uri), workspace=workspace_for(uri, before.about))
         if target.fed and before.started is None:
-            fields.update(_take_assigned_run(fields, target))
+            fields.update(_take_assigned_run(about, fields, target))
         return {key: value for key, value in fields.items() if value}
 
     writer = open_log(log, resume_from, describe)
@@ -166,15 +167,16 @@ def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any],
     return Run(log, writer, replica)
 
 
-def _take_assigned_run(fields: Mapping[str, Any], target: Target) -> dict[str, Any]:
-    """As in MLflow, the first run that a process opens is the one in MLFLOW_RUN_ID. Workers' runs go under it."""
+def _take_assigned_run(given: Mapping[str, Any], fields: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    """As in MLflow, a process's first run is the one in MLFLOW_RUN_ID, unless the user has said where it belongs."""
     assigned = assigned_run_id(target.tracking_uri)
-    if not assigned or any(fields.get(key) for key in ("mlflow_run_id", "parent_run_id", "parent_log")):
+    if not assigned or any(given.get(key) for key in ("experiment", "mlflow_run_id", "parent_run_id", "parent_log")):
         return {}
     if _RANK_TAG in fields["tags"]:
         return {"parent_run_id": assigned}
-    del os.environ["MLFLOW_RUN_ID"]
-    return {"adopted_run_id": assigned, "adopted_in": fields["tracking_uri"]}
+    mark_taken(assigned)
+    renamed = {"mlflow.runName": given["name"]} if given.get("name") else {}
+    return {"adopted_run_id": assigned, "adopted_in": fields["tracking_uri"], "tags": fields["tags"] | renamed}
 
 
 def _as_label(text: str | None, what: str) -> str | None:

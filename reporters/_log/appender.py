@@ -13,6 +13,7 @@ from reporters._log.recover import is_same_log, restore
 
 _WRITE_AT = 2**16
 _MAX_HELD = 16 * 2**20
+_LOOK_EVERY = 1.0
 
 _descriptors: set[int] = set()
 
@@ -55,6 +56,7 @@ class Appender:
         self._failing = False
         self._partial = 0  # How much of the first held line is in the file.
         self._size = 0
+        self._next_look = 0.0
         self._descriptor = _open_locked(path)
 
     @property
@@ -85,11 +87,13 @@ class Appender:
         if len(self._held) >= _WRITE_AT and not self._failing:
             self.write()
 
-    def write(self) -> None:
+    def write(self, *, must_exist: bool = False) -> None:
         held = self._held
         try:
-            if held and self.restores:
-                self._follow_file()
+            # On a network file system each look costs a request.
+            if self.restores and (held or must_exist or time.monotonic() > self._next_look):
+                self._next_look = time.monotonic() + _LOOK_EVERY
+                self._follow_file(must_exist or bool(held))
             while held:
                 count = os.write(self._descriptor, held)
                 newline = held.rfind(b"\n", 0, count)
@@ -107,17 +111,21 @@ class Appender:
             self._noted = self.dropped
             self.write()
 
-    def _follow_file(self) -> None:
-        """Goes on in the file that is at `path` now, if someone has removed, replaced or shortened ours."""
+    def _follow_file(self, must_exist: bool) -> None:
+        """Goes on in the file that is at `path` now, if someone has removed, replaced or shortened ours.
+
+        An idle run's file is not put back, since a notebook's user may have removed it to start again.
+        """
         ours = os.fstat(self._descriptor)
         try:
             is_ours = os.path.samestat(ours, os.stat(self.path))
         except (FileNotFoundError, NotADirectoryError):
-            self._reopen("REMOVED OR MOVED")
+            if must_exist:
+                self._reopen("REMOVED OR MOVED")
             return
         if not is_ours:
             self._reopen("REPLACED")
-        elif ours.st_size < self._size:
+        elif must_exist and ours.st_size < self._size:
             logging.error("%s WAS CUT SHORT while in use. What was cut is gone; later records are kept.", self.path)
             self._continue_at_end()
 
@@ -140,7 +148,7 @@ class Appender:
             self._continue_at_end()
 
     def sync(self) -> None:
-        self.write()
+        self.write(must_exist=True)
         try:
             os.fsync(self._descriptor)
         except OSError as error:

@@ -40,7 +40,7 @@ _START_TEXTS: tuple[str, ...] = (
     "parent_run_id",
     "parent_log",
 )
-_START_TEXTS += ("mlflow_run_id", "adopted_run_id", "adopted_in", "workspace")
+_START_TEXTS += ("mlflow_run_id", "adopted_run_id", "adopted_in", "experiment_in", "workspace")
 _OPTIONAL_IN_START = {"step": int, "tags": dict} | dict.fromkeys(_START_TEXTS, str)
 
 

@@ -142,7 +142,7 @@ class Delivery:
             return str(client.get_run(self.receipt.previous).info.experiment_id)
         name = about.get("experiment")
         if name is None:
-            if "experiment_id" in about and about.get("tracking_uri") == self.receipt.store:
+            if "experiment_id" in about and about.get("experiment_in", about.get("tracking_uri")) == self.store.name:
                 return str(about["experiment_id"])
             return self._default_experiment_id()
         experiment = client.get_experiment_by_name(name)

@@ -28,7 +28,6 @@ _REST_PER_SECOND_OF_WORK = 4
 _MAX_PAUSE = 5.0
 _MAX_PAUSE_WHEN_FINISHING = 0.5
 _REQUEST_SECONDS = 8
-_MAX_PARENT_SECONDS = 60
 # A scheduler signals every process of a job, and this one must outlast the training process.
 _IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 
@@ -135,8 +134,8 @@ class _Channels:
         return f"MLflow refuses the run's {what} ({self._retries[channel].cause})."
 
     def conclude(self) -> None:
-        with self._link.working(_MAX_PARENT_SECONDS):
-            deadline = time.monotonic() + _MAX_PARENT_SECONDS
+        with self._link.working(self._link.timeout):
+            deadline = time.monotonic() + self._link.timeout
             while self._delivery.parent_is_pending() and time.monotonic() < deadline:
                 time.sleep(0.5)
         self._try(self._tags, True)

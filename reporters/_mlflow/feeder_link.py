@@ -26,6 +26,7 @@ class Link:
     Attributes:
         finishing: Whether to deliver what is left and end.
         orphaned: Whether the training process is gone.
+        timeout: The seconds without progress after which the training process stops waiting.
         question: The number of the latest request for the run's id.
     """
 
@@ -33,6 +34,7 @@ class Link:
         self.finishing: bool = job["finish"]
         self.question: int = job["question"]
         self.orphaned = False
+        self.timeout: float = job["timeout"]
         self._job = job
         self._answers = answers
         self._wake = threading.Event()
@@ -47,8 +49,10 @@ class Link:
         """`progress` must mean that less is left to do. Trying again, or redoing what was done, is none."""
         if message.get("progress"):
             self._progressed = time.monotonic()
-        with self._saying, contextlib.suppress(OSError):  # An orphan goes on with no one to tell.
-            os.write(self._answers, b"\n" + orjson.dumps(message) + b"\n")
+        # A child of the dead parent may hold the pipe open, unread, and a write would block once it is full.
+        if self._has_parent():
+            with self._saying, contextlib.suppress(OSError):
+                os.write(self._answers, b"\n" + orjson.dumps(message) + b"\n")
 
     def warn(self, text: str) -> None:
         self.say(warning=text)
@@ -102,7 +106,7 @@ class Link:
         return not self._hung_up and (os.getppid() == parent if os.name == "posix" else psutil.pid_exists(parent))
 
     def _watch(self) -> None:
-        timeout = self._job["timeout"]
+        timeout = self.timeout
         while True:
             self.say(progress=any(is_progress() for is_progress in list(self._work)))
             if not self.orphaned and not self._has_parent():

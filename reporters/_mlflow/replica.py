@@ -55,6 +55,7 @@ class Replica:
         self._problem: str | None = None
         self._left: list[str] | None = None
         self._said: set[str] = set()
+        self._printer: threading.Thread | None = None
         self._over = self._closed = self._fragile = self._replacing = False
         self._finishing = self._urgent = self._catching_up = catching_up
         self._refused_at: float | None = None
@@ -153,6 +154,8 @@ class Replica:
         else:
             self._feeder.kill()
             self._thread.join(1)
+        if self._printer is not None:
+            self._printer.join(1)
 
     def _supervise(self) -> None:
         starts, rest = 0, _REST_SECONDS
@@ -257,14 +260,24 @@ class Replica:
             return
         self._shown = time.monotonic()
         doing = f"{self._waiting:,} points to go" if self._waiting else "finishing" if self.run_id else "connecting"
-        # absl hides information by default, and a silent wait looks like a hang.
-        # Ctrl-C also ends a `tee` that was reading this, and the delivery matters more than the line.
-        with contextlib.suppress(OSError, ValueError):
-            if sys.stderr is not None:
-                print(f"Delivering to MLflow at {self.store}: {doing}.", file=sys.stderr, flush=True)
+        # Not on this thread, which must go on hearing progress while a signal handler's caller holds the stream.
+        if self._printer is None or not self._printer.is_alive():
+            line = f"Delivering to MLflow at {self.store}: {doing}."
+            printer = threading.Thread(target=_print, args=(line,), name="oscilloscope-progress", daemon=True)
+            with contextlib.suppress(RuntimeError):  # Early releases of Python 3.12 start no thread during exit.
+                printer.start()
+                self._printer = printer
         if not self._urgent and not self._fragile and self._feeder.is_starved():
             self._urgent = True
             self._replace()
+
+
+def _print(line: str) -> None:
+    """absl hides information by default, and a silent wait looks like a hang."""
+    # Ctrl-C also ends a `tee` that was reading this, and the delivery matters more than the line.
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr is not None:
+            print(line, file=sys.stderr, flush=True)
 
 
 def interrupt_all() -> None:

@@ -13,6 +13,7 @@ from reporters._common.credentials import public_uri
 from reporters._common.files import PathLike
 
 _SQLITE = "sqlite:///"
+_TAKEN = "_OSCILLOSCOPE_TAKEN_RUN_ID"
 _SQLITE_IS_DEFAULT_SINCE = (3, 7)
 _PATHS_ARE_QUOTED_SINCE = (2, 1)
 
@@ -125,8 +126,9 @@ def chosen_experiment(given: PathLike | None) -> dict[str, str | None]:
     identity = os.environ.get("MLFLOW_EXPERIMENT_ID") if is_mlflows_own(given) else None
     # mlflow.set_experiment goes before both variables, and sets the second.
     if identity and (active := _loaded("mlflow.tracking.fluent", "_active_experiment_id")):
-        return {"experiment_id": active}
-    return {"experiment": name, "experiment_id": identity}
+        name, identity = None, active
+    store = public_uri(store_for_run(None)) if identity else None
+    return {"experiment": name, "experiment_id": identity, "experiment_in": store}
 
 
 def active_run_id(given: PathLike | None) -> str | None:
@@ -138,7 +140,13 @@ def active_run_id(given: PathLike | None) -> str | None:
 
 def assigned_run_id(given: PathLike | None) -> str | None:
     """The MLflow run that a launcher, such as `mlflow run`, has made for this process."""
-    return os.environ.get("MLFLOW_RUN_ID") if is_mlflows_own(given) else None
+    assigned = os.environ.get("MLFLOW_RUN_ID")
+    return assigned if assigned and assigned != os.environ.get(_TAKEN) and is_mlflows_own(given) else None
+
+
+def mark_taken(run_id: str) -> None:
+    """Later runs, of child processes too, are new ones. MLFLOW_RUN_ID stays, for the user's own MLflow calls."""
+    os.environ[_TAKEN] = run_id
 
 
 def is_mlflows_own(given: PathLike | None) -> bool:

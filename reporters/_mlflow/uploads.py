@@ -9,7 +9,7 @@ import os
 import tempfile
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,9 @@ class Artifacts(Channel):
         self._uploaded: dict[str, float] = {}
         self._retried = self._summarized = False
         self._repository: Any = None
+        self._started: dict[str, float] = {}
         self._tried: set[str] = set()
+        self._arrived: set[str] = set()
         self._cause = ""
 
     def send(self, finishing: bool) -> bool:
@@ -80,13 +82,15 @@ class Artifacts(Channel):
         if finishing and not self._retried:
             self._retried = True
             self.refused.clear()
-        scan = self._delivery.scan
-        new = {name: at for name, at in scan.artifacts.items() if self._receipt.artifacts.get(name) != at}
-        if new := {name: at for name, at in new.items() if name not in self.refused}:
-            self._start(lambda: self._upload_logged(new))
-        elif finishing and self._needs_summary():
-            self._start(self._upload_summary)
-        return self._job is not None
+        logged = self._delivery.scan.artifacts.items()
+        new = {name: at for name, at in logged if self._receipt.artifacts.get(name) != at and name not in self.refused}
+        jobs = {name: functools.partial(self._upload_logged, name, at) for name, at in new.items()}
+        if finishing and self._needs_summary():
+            jobs[""] = functools.partial(self._upload_summary)
+        if jobs:
+            self._job = self._thread.submit(self._run, jobs)
+            self._job.add_done_callback(lambda _: self._link.wake())
+        return bool(jobs)
 
     def _needs_summary(self) -> bool:
         end, tried = self._delivery.scan.end, self._summarized or self._delivery.is_borrowed
@@ -96,26 +100,27 @@ class Artifacts(Channel):
         """Why files of the user's are missing. The summary is made from the log, so nothing is lost with it."""
         return [text for name, text in self.refused.items() if name in self._delivery.scan.artifacts]
 
-    def _start(self, job: Callable[[], None]) -> None:
-        self._job = self._thread.submit(job)
-        self._job.add_done_callback(lambda _: self._link.wake())
+    def _run(self, jobs: Mapping[str, Callable[[], None]]) -> None:
+        """An outage ends the pass. The file that met it goes last in the next, in case it is the cause."""
+        for name in sorted(jobs, key=lambda name: self._started.get(name, 0.0)):
+            self._started[name] = time.monotonic()
+            jobs[name]()
 
-    def _upload_logged(self, names: dict[str, float]) -> None:
+    def _upload_logged(self, name: str, logged: float) -> None:
         folder = self._delivery.scan.path.parent / ARTIFACTS
-        for name, logged in names.items():
-            file = folder / name
-            # A log from elsewhere must not get other files of this machine uploaded.
-            if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
-                self._link.warn(f"The artifact {name!r} is not in {folder}, and is not uploaded.")
-            elif not self._upload(file, name):
-                continue
-            self._uploaded[name] = logged
+        file = folder / name
+        # A log from elsewhere must not get other files of this machine uploaded.
+        if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
+            self._link.warn(f"The artifact {name!r} is not in {folder}, and is not uploaded.")
+        elif not self._upload(file, name):
+            return
+        self._uploaded[name] = logged
 
     def _upload_summary(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            whole = all(self._upload(file, file.name) for file in self._summary_files(Path(scratch)))
+            outcomes = [self._upload(file, file.name) for file in self._summary_files(Path(scratch))]
         self._summarized = True
-        if whole and (end := self._delivery.scan.end):
+        if all(outcomes) and (end := self._delivery.scan.end):
             self._receipt.summarized = end["time"]
 
     def _summary_files(self, folder: Path) -> Iterator[Path]:
@@ -161,7 +166,8 @@ class Artifacts(Channel):
                     break
                 time.sleep(0.1)
             else:
-                self._link.say(progress=True)
+                self._link.say(progress=name not in self._arrived)
+                self._arrived.add(name)
                 break
         self._link.say(uploading=None)
         return name not in self.refused

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import reporters
-from tests.processes import run_script, script
+from tests.processes import run_script, script, wait_until
 from tests.reporters.logs import curve, raw, record
 
 LOG = Path("run/log.jsonl")
@@ -173,3 +173,14 @@ def test_resuming_from_the_last_step_keeps_a_later_event(per_worker):
     assert [[event["step"] for event in reporters.read_run(path).events] for path in (folder, "jobs/a")] == [[14], [14]]
     start(resume_from=10, per_worker=per_worker).close()
     assert reporters.read_run(folder).events == []
+
+
+def test_flush_puts_a_removed_log_back_and_an_idle_run_follows_an_edit():
+    with start() as run:
+        record(run, [1])
+        run.flush()
+        shutil.rmtree("run")
+        run.flush()
+        assert curve("run") == {1: 1}
+        subprocess.run(["sed", "-i", "s/nothing/else/", LOG], check=True)
+        wait_until(lambda: reporters.read_run("run").status == "running")

@@ -46,16 +46,24 @@ def test_mlflows_functions_go_before_its_variables(store):
     assert not os.path.exists("other.db")
 
 
-def test_the_first_run_is_the_one_that_a_launcher_made(store, monkeypatch):
+def test_the_first_run_is_the_one_that_a_launcher_made(store):
     client = MlflowClient(store)
     assigned = client.create_run(client.create_experiment("launched"), run_name="theirs").info.run_id
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
-    monkeypatch.setenv("MLFLOW_RUN_ID", assigned)
-    worker = train(per_worker=True)
-    assert client.get_run(worker).data.tags["mlflow.parentRunId"] == assigned
-    assert (train(directory="first"), "MLFLOW_RUN_ID" in os.environ) == (assigned, False)
+    os.environ.update(MLFLOW_TRACKING_URI=store, MLFLOW_RUN_ID=assigned)
+    assert client.get_run(train(per_worker=True)).data.tags["mlflow.parentRunId"] == assigned
+    assert train(experiment_name="mine") != assigned
+    assert (train(run_name="first") == assigned, train() == assigned) == (True, False)
     held = client.get_run(assigned).info
-    assert (held.status, held.run_name, pairs(store, assigned)) == ("FINISHED", "theirs", [(1, 1)])
+    assert (held.status, held.run_name, pairs(store, assigned)) == ("FINISHED", "first", [(1, 1)])
+    with mlflow.start_run() as theirs:
+        assert theirs.info.run_id == assigned
+
+
+def test_a_later_sync_goes_to_the_experiment_that_was_set(store):
+    mlflow.set_tracking_uri(store)
+    experiment = mlflow.set_experiment("a").experiment_id
+    train(directory="run", mlflow=False)
+    assert MlflowClient(store).get_run(reporters.sync("run")).info.experiment_id == experiment
 
 
 @pytest.mark.skipif(not hasattr(mlflow, "set_workspace"), reason="this MLflow has no workspaces")

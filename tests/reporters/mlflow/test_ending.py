@@ -1,5 +1,6 @@
 """However a run ends, its process and its feeder end too."""
 
+import contextlib
 import json
 import os
 import signal
@@ -150,3 +151,42 @@ def test_sync_ends_though_the_run_keeps_growing(store):
         job.stdout.readline()
         run_id = reporters.sync("run", store)
     assert (len(points(store, run_id)) > 10, MlflowClient(store).get_run(run_id).info.status) == (True, "RUNNING")
+
+
+def test_sigterm_delivers_everything_while_the_interrupted_code_holds_standard_error(server, proxy):
+    proxy.delay = 0.7
+    source = """
+        import threading
+        class Held:
+            def write(self, text):
+                threading.Event().wait()
+        run = reporters.start_run("run", tracking_uri=sys.argv[1], mlflow_timeout=4)
+        print(run.mlflow_run_id)
+        for step in range(12_000):
+            run.report(step, "loss", 1.0)
+        sys.stderr = Held()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    run_id = run_script(source, proxy.url)[1].strip()
+    assert (len(points(server, run_id)), MlflowClient(server).get_run(run_id).info.status) == (12_000, "KILLED")
+
+
+def test_an_orphan_finishes_though_a_forked_child_holds_its_pipe_open_and_full(store):
+    source = """
+        run = reporters.start_run("run", tracking_uri=sys.argv[1])
+        print(run.mlflow_run_id)
+        if os.fork() == 0:
+            time.sleep(600)
+        input()
+    """
+    with script(source, store) as job:
+        run_id = job.stdout.readline().strip()
+        [feeder] = feeders(job.pid)
+        job.kill()
+        job.wait()
+        with contextlib.suppress(OSError):  # Until the pipe is full, or the feeder is gone.
+            pipe = os.open(f"/proc/{feeder.pid}/fd/3", os.O_WRONLY | os.O_NONBLOCK)
+            while True:
+                os.write(pipe, b"\n")
+        wait_until(lambda: has_ended(feeder), 60)
+    assert MlflowClient(store).get_run(run_id).info.status == "KILLED"

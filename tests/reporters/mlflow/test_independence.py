@@ -31,8 +31,8 @@ def train(uri, **settings):
         "experiment_name": "a",
     } | settings
     with reporters.start_run("run", tracking_uri=uri, **settings) as run:
-        run.log_artifact("notes.txt")
         run.log_artifact("notes.txt", "more/notes.txt")
+        run.log_artifact("notes.txt")
         for step in range(100):
             run.report_all(step, {"loss": float(step), "bad": -1.0})
     return run.mlflow_run_id
@@ -108,7 +108,7 @@ def test_artifacts_that_cannot_be_stored_cost_only_themselves(store, location, c
 
 @pytest.mark.parametrize("status", [400, 500])
 def test_an_entry_that_is_refused_costs_only_itself_and_arrives_once_it_is_not(server, proxy, status, caplog):
-    proxy.rule = lambda path, body: status if b'"bad"' in body else None
+    proxy.rule = lambda path, body: status if "log-batch" in path and b'"bad"' in body else None
     run_id = train(proxy.url)
     assert arrived(server, run_id) == _ALL
     assert sorted(warning.partition(" (")[0] for warning in warnings_of(caplog)) == [
@@ -209,3 +209,9 @@ def test_runs_that_start_together_on_a_new_database_build_it_once(new_database):
         record(run, [1])
         run.close()
     assert [pairs(uri, run.mlflow_run_id) for run in runs] == [[(1, 1)]] * 2
+
+
+@pytest.mark.parametrize("unlucky", ["more/notes.txt", "overview.png"])
+def test_a_file_that_always_meets_an_outage_holds_up_no_other(server, proxy, unlucky):
+    proxy.rule = lambda path, body: 504 if path.endswith(unlucky) else None
+    assert arrived(server, train(proxy.url, mlflow_timeout=4)) == _ALL
