@@ -4,7 +4,6 @@ import collections
 import datetime
 import enum
 import functools
-import hashlib
 import inspect
 import itertools
 import math
@@ -217,6 +216,8 @@ class _Converter:
             text = valid
         if len(text) > limit:
             self._note(path, f"is shortened from {len(text):,} characters")
+            import hashlib  # Loading OpenSSL would be a tenth of the import time.
+
             text = f"{text[: limit - 12]}... {hashlib.sha256(text.encode()).hexdigest()[:8]}"
         return text
 
