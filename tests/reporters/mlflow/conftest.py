@@ -1,6 +1,5 @@
 import os
 
-import mlflow
 import pytest
 import sqlalchemy
 
@@ -18,6 +17,9 @@ def pytest_itemcollected(item):
 @pytest.fixture(autouse=True)
 def _forget_fluent_settings():
     """MLflow's fluent calls leave their settings in the environment, and in its modules."""
+    # Not at the top: a conftest loads outside pytest's capture, whose stream MLflow 2 would then have absl close.
+    import mlflow
+
     before = dict(os.environ)
     yield
     mlflow.end_run()
@@ -42,6 +44,8 @@ def new_database(backend, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _shared_database(new_database):
+    import mlflow
+
     uri = new_database("shared")
     mlflow.MlflowClient(uri).search_experiments()
     return uri
