@@ -239,6 +239,7 @@ def test_a_missing_package_names_its_extra(cli, monkeypatch):
 
 def test_ui_refuses_a_port_in_use_and_points_to_a_servers_own_dashboard(cli):
     Path("mlflow.db").touch()
+    Path("mlruns").mkdir()  # The default before MLflow 3.7.
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"Port {port} cannot be used" in cli("ui", "--port", str(port), status=1)
