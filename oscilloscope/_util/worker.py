@@ -124,13 +124,10 @@ class Worker:
         if self._pid != os.getpid():
             self._reset()
         size = 0 if values is None else values.size()
-        tasks = self._tasks
-        if len(tasks) * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
+        if len(self._tasks) * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
             self._make_room()
         self._bytes_in += size
-        tasks.append((call, values, step, size))
-        if self._thread is None or self._thread.retired:
-            self._start()
+        self._enqueue((call, values, step, size))
 
     def drop_after(self, step: int) -> None:
         """Forgets the Futures of later steps, which a rewind has superseded."""
@@ -179,6 +176,15 @@ class Worker:
         self._hurried_at = min(self._hurried_at, time.monotonic())
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
+    def _enqueue(self, task: _Task) -> None:
+        self._tasks.append(task)
+        if self._thread is None or self._thread.retired:
+            self._start()
+
+    def _nudge(self) -> None:
+        if self._wake.empty():
+            self._wake.put(None)
+
     def _start(self) -> None:
         if self._stopped:
             return
@@ -195,16 +201,14 @@ class Worker:
         return hurried or now > self._deadline or now - self._progressed > LONGEST_WAIT
 
     def _make_room(self) -> None:
-        if self._wake.empty():
-            self._wake.put(None)
+        self._nudge()
         while len(self._tasks) >= self._capacity or (self._tasks and self._bytes_in - self._bytes_out > _MAX_BYTES):
             if not self.can_wait:
                 return
             if self._is_stalled():
                 raise TimeoutError(f"{self._source} is stuck, and its queue is full.")
             time.sleep(_POLL)
-            if self._wake.empty():
-                self._wake.put(None)
+            self._nudge()
 
     def _run_and_wait(self, call: Callable[[], object], deadline: float = math.inf) -> None:
         # An Event will not do: a signal handler may interrupt the holder of its inner lock.
@@ -217,9 +221,7 @@ class Worker:
 
         self._waiting.append(done)
         try:
-            self._tasks.append((call_and_tell, None, 0, 0))
-            if self._thread is None or self._thread.retired:
-                self._start()
+            self._enqueue((call_and_tell, None, 0, 0))
             self._wake.put(None)
             while not done.acquire(timeout=_PERIOD) and not self._stopped and time.monotonic() < deadline:
                 if self._is_stalled():
