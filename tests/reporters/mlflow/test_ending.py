@@ -94,8 +94,19 @@ def test_ctrl_c_delivers_everything_though_it_also_ends_the_reader_of_the_output
     assert (len(points(server, run_id)), MlflowClient(server).get_run(run_id).info.status) == (6000, "KILLED")
 
 
-@pytest.mark.parametrize("closing", ["with first, second: pass", "", "os.kill(os.getpid(), signal.SIGTERM)"])
-def test_one_ctrl_c_ends_the_wait_for_every_run_and_names_sync(server, proxy, closing):
+_TERMINATED = "os.kill(os.getpid(), signal.SIGTERM)"
+
+
+@pytest.mark.parametrize(
+    ("closing", "number"),
+    [
+        ("with first, second: pass", signal.SIGINT),
+        ("", signal.SIGINT),
+        (_TERMINATED, signal.SIGINT),
+        (_TERMINATED, signal.SIGTERM),
+    ],
+)
+def test_one_more_signal_ends_the_wait_for_every_run_and_names_sync(server, proxy, closing, number):
     proxy.set("hang")
     source = f"""
         first, second = (reporters.start_run(name, tracking_uri=sys.argv[1], mlflow_timeout=500) for name in "ab")
@@ -107,7 +118,7 @@ def test_one_ctrl_c_ends_the_wait_for_every_run_and_names_sync(server, proxy, cl
         while "Delivering to MLflow" not in job.stderr.readline():
             assert job.poll() is None
         processes = feeders(job.pid)
-        job.send_signal(signal.SIGINT)
+        job.send_signal(number)
         errors = job.communicate(timeout=120)[1]
     assert [f"oscilloscope sync {Path(name).absolute()}" in errors for name in "ab"] == [True, True]
     assert [len(curve(name)) for name in "ab"] == [100, 100]

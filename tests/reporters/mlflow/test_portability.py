@@ -1,0 +1,54 @@
+"""What Windows and macOS lack or forbid, taken away on this system. It is no substitute for running there."""
+
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.processes import run_script
+from tests.reporters.mlflow.reading import pairs
+
+pytestmark = pytest.mark.slow
+
+# Python runs this at start-up, in the feeding process too.
+_RESTRICTIONS = """
+import os, signal, socket, psutil
+del os.set_blocking, os.setpriority, signal.SIGHUP, socket.SO_PASSCRED, psutil.Process.io_counters
+replace = os.replace
+
+def replace_unless_open(source, target):
+    if str(source).endswith(".draft"):
+        if str(source) in [file.path for file in psutil.Process().open_files()]:
+            raise PermissionError(f"{source} is open")
+        open("renamed", "w").close()
+    replace(source, target)
+
+os.replace = replace_unless_open
+"""
+
+
+def test_a_new_store_is_fed_without_the_calls_that_only_linux_has(tmp_path):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(_RESTRICTIONS)
+    source = """
+        with reporters.start_run(tracking_uri="sqlite:///mlflow.db") as run:
+            run.report(1, "loss", 0.5)
+            run.log_artifact("site/sitecustomize.py")
+        print(run.mlflow_run_id)
+    """
+    code, output, errors = run_script(source, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert (code, "WARNING" in errors, Path("renamed").exists()) == (0, False, True), errors
+    uri, run_id = f"sqlite:///{tmp_path}/mlflow.db", output.strip()
+    assert pairs(uri, run_id) == [(1, 0.5)]
+    assert "sitecustomize.py" in [file.path for file in MlflowClient(uri).list_artifacts(run_id)]
+
+
+def test_a_colon_is_respelled_on_windows():
+    source = """
+        import reporters._mlflow
+        os.name = "nt"
+        from reporters._mlflow.keys import Keys
+        os.name = "posix"
+        print(Keys().of("dense/kernel:0").rpartition("-")[0])
+    """
+    assert run_script(source)[:2] == (0, "dense/kernel_0\n")
