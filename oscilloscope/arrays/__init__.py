@@ -8,11 +8,15 @@ from oscilloscope.arrays._kinds import is_array, is_numeric
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import is_ready, snapshot, to_numpy, wait
 from oscilloscope.arrays._trees import leaves, map_arrays, with_leaves
+from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._numpy import Ops
 
 __all__ = [
+    "Array",
+    "DType",
     "Ops",
     "Scalars",
+    "Tree",
     "compile_seconds",
     "is_array",
     "is_numeric",

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 LISTING = Path(__file__).with_suffix(".txt")
@@ -41,7 +42,9 @@ def listing():
     for module in map(importlib.import_module, MODULES):
         for key in sorted(module.__all__):
             name, item = f"{module.__name__}.{key}", getattr(module, key)
-            if inspect.isclass(item):
+            if item is typing.Any:  # A type alias.
+                lines.append(name)
+            elif inspect.isclass(item):
                 lines += _members(name, item)
             else:
                 lines.append(name + (_signature(item) if callable(item) else ""))

@@ -1,0 +1,10 @@
+"""Names for what no one static type can describe without importing every framework."""
+
+from typing import Any, TypeAlias
+
+# An array, tensor or variable of NumPy, JAX, TensorFlow or Keras.
+Array: TypeAlias = Any
+# A data type of one of those frameworks, or its name.
+DType: TypeAlias = Any
+# Arrays in nested dicts, lists, tuples, dataclasses or modules.
+Tree: TypeAlias = Any
