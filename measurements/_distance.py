@@ -1,6 +1,5 @@
 """How far the weights have moved."""
 
-import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -48,15 +47,6 @@ def _same(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     )
 
 
-def _clear_partial_files(file: Path) -> None:
-    """Removes what processes that were killed have left of the file."""
-    import psutil
-
-    for partial in file.parent.glob(f"{glob.escape(file.name)}.*.partial"):
-        if (writer := partial.suffixes[-2][1:]).isdecimal() and not psutil.pid_exists(int(writer)):
-            partial.unlink(missing_ok=True)
-
-
 def _keep(file: Path, reference: dict[str, Any]) -> None:
     on_host = {path: arrays.to_numpy(x, gather=True) for path, x in sorted(reference.items())}
     if file.exists():
@@ -66,14 +56,9 @@ def _keep(file: Path, reference: dict[str, Any]) -> None:
                 "Give each its own file, or delete this one."
             )
     elif osc.current_process().is_chief:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        _clear_partial_files(file)
-        partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
-        with partial.open("wb") as stream:
+        osc.AtomicFile.remove_leftovers(file.parent)
+        with osc.AtomicFile(file) as stream:
             np.savez(stream, *on_host.values(), paths=np.array(list(on_host)))
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
 
 
 class _Memory(NamedTuple):

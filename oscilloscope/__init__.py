@@ -21,6 +21,8 @@ from oscilloscope._triggers.builtin import (
     never,
 )
 from oscilloscope._triggers.trigger import Moment, Trigger
+from oscilloscope._util.checks import did_you_mean
+from oscilloscope._util.files import AtomicFile
 from oscilloscope._util.logging import logging
 from oscilloscope._util.optional import require
 from oscilloscope._util.processes import Process, current_process
@@ -33,6 +35,7 @@ from oscilloscope._values.steps import as_step
 sys.modules["oscilloscope._histogram"] = sys.modules[Histogram.__module__]
 
 __all__ = [
+    "AtomicFile",
     "BackgroundReporter",
     "ForwardingReporter",
     "Histogram",
@@ -54,6 +57,7 @@ __all__ = [
     "between",
     "budget",
     "current_process",
+    "did_you_mean",
     "epoch_end",
     "every",
     "every_seconds",

@@ -11,7 +11,7 @@ import orjson
 
 import oscilloscope as osc
 from oscilloscope import logging
-from reporters._common.files import clear_partial_files, inside, local_path, replacing
+from reporters._common.files import inside, local_path
 from reporters._common.params import storable
 from reporters._console.reporter import ConsoleReporter
 from reporters._log.format import LOG_NAME, encode
@@ -123,7 +123,7 @@ def _keep_earlier(path: Path, text: bytes) -> None:
     """The config of a job that is run again still describes the checkpoints and the log that are there."""
     if path.is_file() and (earlier := path.read_bytes()) != text:
         copy = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".{n}.json")).exists())
-        with replacing(copy) as file:
+        with osc.AtomicFile(copy) as file:
             file.write(earlier)
         logging.warning("%s held a different config, which is kept as %s.", path, copy.name)
 
@@ -137,7 +137,7 @@ def save_config(config: Any) -> Path:
     text = orjson.dumps(encode(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
     if writes:
         _keep_earlier(path, text)
-        with replacing(path) as file:
+        with osc.AtomicFile(path) as file:
             file.write(text)
     return path
 
@@ -153,7 +153,7 @@ def save_dict(config: Any, tree: Any, name: str) -> Path:
     path, writes = _saved_file(config, name, ".npz")
     if writes:
         behind = flush_logs()
-        clear_partial_files(path.parent)
+        osc.AtomicFile.remove_leftovers(path.parent)
         write_tree(path, tree)
         for log in behind:
             logging.error(

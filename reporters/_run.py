@@ -14,7 +14,7 @@ from typing import Any
 
 import oscilloscope as osc
 from reporters._common.credentials import public_uri
-from reporters._common.files import PathLike, inside, local_path, replacing
+from reporters._common.files import PathLike, inside, local_path
 from reporters._common.params import flatten, storable
 from reporters._log import enclosing
 from reporters._log.format import ARTIFACTS, LOG_NAME
@@ -97,7 +97,7 @@ class Run(LogReporter):
             raise ValueError(f"The artifact {source} holds the run's own artifacts. Log the files in it instead.")
         for file in sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]:
             copy = target / file.relative_to(source)
-            with open(file, "rb") as original, replacing(copy) as new:
+            with open(file, "rb") as original, osc.AtomicFile(copy) as new:
                 shutil.copyfileobj(original, new)
             self._writer.note_artifact(copy.relative_to(folder).as_posix())
 

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from oscilloscope._util.files import reserve_standard_streams
 from oscilloscope._util.logging import THREAD_PREFIX
 
 # The main thread's own handler gets this long to start.
@@ -29,10 +30,7 @@ class SignalWatch:
 
     def __init__(self, number: int, handle: Callable[[int], None]) -> None:
         self._number, self._handle = number, handle
-        # If the socket took the number of a closed standard stream, printing would pass for a signal.
-        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-            pass
-        os.close(spare)
+        reserve_standard_streams()  # Or printing to a closed stream would pass for a signal.
         self._reader, self._writer = socket.socketpair()
         self._reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._reader.settimeout(None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from oscilloscope._scope.state import State
 from oscilloscope._triggers.trigger import as_trigger
-from oscilloscope._util.checks import as_name, suggestion
+from oscilloscope._util.checks import as_name, did_you_mean
 
 _REQUIRED = ("name", "trigger", "function")
 _KEYS = (*_REQUIRED, "compiled")
@@ -68,7 +68,7 @@ def definition(spec: Any, trigger: Any, function: Any, compiled: bool | None) ->
         label = f"The spec of measurement {spec['name']!r}" if "name" in spec else "A measurement spec"
         for key in spec:
             if key not in _KEYS:
-                raise ValueError(f"{label} has the unknown key {key!r}. {suggestion(key, _KEYS)}")
+                raise ValueError(f"{label} has the unknown key {key!r}. {did_you_mean(key, _KEYS)}")
         if missing := [key for key in _REQUIRED if key not in spec]:
             raise ValueError(f"{label} lacks {missing}.")
         compiled = spec.get("compiled") if compiled is None else compiled

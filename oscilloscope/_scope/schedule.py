@@ -10,7 +10,7 @@ from oscilloscope._scope.measurement import Stateful
 from oscilloscope._scope.turns import Turns
 from oscilloscope._triggers.builtin import never
 from oscilloscope._triggers.trigger import Event, Moment, Trigger, as_trigger
-from oscilloscope._util.checks import suggestion
+from oscilloscope._util.checks import did_you_mean
 
 _MAX_KNOWN = 256
 # How many steps ahead a `Stateful` is asked which it wants.
@@ -181,7 +181,7 @@ class Schedule:
     def find(self, name: str) -> Entry:
         entries = self.entries
         if not isinstance(name, str) or name not in entries:
-            raise UnknownMeasurement(f"There is no measurement {name!r}. {suggestion(name, entries)}")
+            raise UnknownMeasurement(f"There is no measurement {name!r}. {did_you_mean(name, entries)}")
         return entries[name]
 
     def named(self, names: Iterable[str]) -> list[Entry]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from oscilloscope._util.checks import suggestion
+from oscilloscope._util.checks import did_you_mean
 
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
@@ -80,7 +80,7 @@ class State(Mapping[str, Any]):
         found = self._entry(key)
         if type(found) is not tuple:
             at = f" at step {self._step}" if isinstance(self._step, int) else ""
-            hint = "" if found else f" {suggestion(key, self)}"
+            hint = "" if found else f" {did_you_mean(key, self)}"
             raise MissingState(f"Measurement {self._reader!r}{at} read {_missing(key, found)}{hint}")
         [entry] = found
         if type(entry) is not Lazy:

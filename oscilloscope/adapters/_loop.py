@@ -8,7 +8,7 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.engine import Engine
 from oscilloscope._scope.schedule import Entry, Plan
 from oscilloscope._scope.state import Unavailable
-from oscilloscope._util.checks import suggestion
+from oscilloscope._util.checks import did_you_mean
 from oscilloscope._values.steps import as_count
 
 
@@ -33,7 +33,7 @@ def as_state(state: Any, keep: Iterable[str] = ()) -> dict[str, Any]:
         )
     for key in keep:
         if key not in state:
-            raise ValueError(f"keep names {key!r}, which the train step does not return. {suggestion(key, state)}")
+            raise ValueError(f"keep names {key!r}, which the train step does not return. {did_you_mean(key, state)}")
     return dict(state)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope._triggers.trigger import Trigger, as_trigger
-from oscilloscope._util.checks import suggestion
+from oscilloscope._util.checks import did_you_mean
 from oscilloscope._values.steps import as_step
 
 # What is wrong in a value, by the ending of its name: "" for the whole, "/2" for an entry, "/max" of a histogram.
@@ -90,7 +90,7 @@ def define_alarm(
     actions = (action,) if isinstance(action, str) or callable(action) else tuple(action)
     for one in actions:
         if not callable(one) and one not in _ACTIONS:
-            raise ValueError(f"The alarm on {name!r} has the unknown action {one!r}. {suggestion(one, _ACTIONS)}")
+            raise ValueError(f"The alarm on {name!r} has the unknown action {one!r}. {did_you_mean(one, _ACTIONS)}")
     before = as_step(before, "number of steps before")
     if after is None:
         after = _DEFAULT_AFTER if before else 0

@@ -13,7 +13,7 @@ import oscilloscope as osc
 import reporters
 from oscilloscope.cli._output import as_json
 from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run
-from reporters._common.files import local_path, replacing
+from reporters._common.files import local_path
 from reporters._common.text import literal
 from reporters._views.panels import labels_of
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     if out is None:
         _write_csv(sys.stdout, header, rows)
         return
-    with replacing(out) as file:
+    with osc.AtomicFile(out) as file:
         if out.suffix.lower() == ".parquet":
             _write_parquet(file, header, rows)
         else:

@@ -2,8 +2,9 @@
 
 import argparse
 
+import oscilloscope as osc
 from oscilloscope.cli._runs import RUN_HELP, add_names, open_run
-from reporters._common.files import local_path, replacing
+from reporters._common.files import local_path
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -28,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
     figure = first.plot(
         arguments.names, others=others, smoothing=arguments.smoothing, log_x=arguments.log_x, log_y=arguments.log_y
     )
-    with replacing(out) as file:
+    with osc.AtomicFile(out) as file:
         figure.savefig(file, format=out.suffix.lower()[1:])

@@ -16,7 +16,6 @@ import orjson
 import oscilloscope as osc
 from reporters._archive.classes import is_module, settings_of, shaped_like
 from reporters._archive.limits import TooLarge, check_sizes, read_array
-from reporters._common.files import replacing
 from reporters._log.format import decode, encode
 
 _VERSION = 1
@@ -123,7 +122,7 @@ def write_tree(path: Path, tree: Any) -> None:
     arrays: dict[str, Any] = {}
     layout = orjson.dumps({"format": _VERSION, "tree": _describe(tree, path.stem, 0, arrays)})
     arrays[_LAYOUT] = np.frombuffer(layout, dtype=np.uint8)
-    with replacing(path) as file:
+    with osc.AtomicFile(path) as file:
         np.savez(file, **arrays)
 
 

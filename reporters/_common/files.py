@@ -1,20 +1,15 @@
-"""Checks of paths and names, and files that appear whole or not at all."""
+"""Checks paths and names, and opens files for writing."""
 
 import contextlib
 import os
 import re
-import time
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import IO
 
-from reporters._common import lock
 from reporters._common.credentials import public_uri
 
 PathLike = str | os.PathLike[str]
 
 _MAX_NAME_BYTES = 200
-_PARTIAL = re.compile(r"\.[0-9a-f]+\.partial")
 
 
 def local_path(path: PathLike, what: str) -> Path:
@@ -67,38 +62,3 @@ def open_descriptor(path: PathLike, flags: int) -> int:
     """Opens a binary file for writing. It also serves as the `opener` of `open`."""
     reserve_standard_streams()
     return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666)
-
-
-@contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once the block has ended well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
-    try:
-        with open(partial, "wb", opener=open_descriptor) as file:
-            with contextlib.suppress(OSError):  # Without locks, `clear_partial_files` removes nothing.
-                lock.hold(file.fileno())
-            yield file
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-            if os.name != "posix":
-                file.close()  # Windows renames no open file.
-            os.replace(partial, path)
-        if durable:
-            sync_directory(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def clear_partial_files(folder: Path, *, below: bool = False) -> None:
-    """Removes what `replacing` left in processes that were killed, from a folder and, with `below`, those in it."""
-    for file in (folder.rglob if below else folder.glob)(".*.partial"):
-        if _PARTIAL.fullmatch(file.name):
-            # It may be in use or gone, or another user's. An empty one may be about to be locked.
-            with contextlib.suppress(OSError), open(file, "rb") as leftover:
-                status = os.fstat(leftover.fileno())
-                if status.st_size or time.time() - status.st_mtime > 1:
-                    lock.hold(leftover.fileno(), shared=True)
-                    leftover.close()
-                    file.unlink()

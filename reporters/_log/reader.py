@@ -1,7 +1,6 @@
 """Reads a log back."""
 
 import array
-import difflib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,9 +145,7 @@ class LogReader:
         chosen = self.names if names is None else [names] if isinstance(names, str) else list(names)
         for name in chosen:
             if name not in self._scan.first_steps:
-                nearest = difflib.get_close_matches(str(name), self.names, n=1, cutoff=0.4)
-                hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its names begin with {self.names[:10]}."
-                raise KeyError(f"{self.path} has no values named {name!r}. {hint}")
+                raise KeyError(f"{self.path} has no values named {name!r}. {osc.did_you_mean(name, self.names)}")
         if self._scan.is_stale():
             self.refresh()
         columns: dict[str, Any] = {name: (array.array("q"), [], array.array("d")) for name in chosen}

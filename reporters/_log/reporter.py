@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import oscilloscope as osc
 from oscilloscope import logging
-from reporters._common.files import PathLike, clear_partial_files, local_path
+from reporters._common.files import PathLike, local_path
 from reporters._log.format import LOG_NAME
 from reporters._log.resume import LastStep, ResumeFrom, as_resume_from, in_turn, step_of_bystander
 from reporters._log.scan import Scan
@@ -53,7 +53,7 @@ def open_log(path: Path, resume_from: ResumeFrom, about: Callable[[Scan], Mappin
             resume_from = None if before.last_step is None else LastStep(before.last_step)
         writer.begin(resume_from, about(before))
         if before.started is not None:
-            clear_partial_files(path.parent, below=path.name == LOG_NAME)
+            osc.AtomicFile.remove_leftovers(path.parent, recursive=path.name == LOG_NAME)
     except BaseException:
         writer.abandon()
         raise

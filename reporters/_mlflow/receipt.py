@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
+import oscilloscope as osc
 from oscilloscope import logging
-from reporters._common.files import replacing
 
 
 @dataclasses.dataclass
@@ -65,5 +65,5 @@ def receipt_for(log: Path, store: str) -> Receipt:
 
 def write_receipt(log: Path, receipt: Receipt) -> None:
     others = [other for other in read_receipts(log) if other.store != receipt.store]
-    with replacing(receipts_path(log), durable=False) as file:
+    with osc.AtomicFile(receipts_path(log), durable=False) as file:
         file.write(orjson.dumps([*others, receipt], option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import tempfile
 import time
 from pathlib import Path
 
@@ -29,30 +30,30 @@ def _is_complete(file: Path) -> bool:
         return False
 
 
-def _create(file: Path) -> None:
-    draft = file.with_name(f"{file.name}.draft")
-    for leftover in (draft, Path(f"{draft}-journal")):
-        leftover.unlink(missing_ok=True)
+def _empty_store() -> bytes:
+    """Returns the content of a new store, which MLflow builds in a temporary folder."""
     pool = os.environ.get(_POOL)
-    os.environ[_POOL] = "NullPool"  # So that no connection stays open: Windows renames no open file.
+    os.environ[_POOL] = "NullPool"  # So that no connection stays open: Windows removes no open file.
     try:
-        osc.require("mlflow", "mlflow", "An MLflow store").MlflowClient(sqlite_uri(draft)).search_experiments()
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, "store.draft")
+            osc.require("mlflow", "mlflow", "An MLflow store").MlflowClient(sqlite_uri(draft)).search_experiments()
+            return draft.read_bytes()
     finally:
         del os.environ[_POOL]
         os.environ.update({} if pool is None else {_POOL: pool})
-    if not file.exists():
-        os.replace(draft, file)
-    draft.unlink(missing_ok=True)
 
 
 def prepare(file: Path) -> None:
-    """Builds a missing store under another name, and renames it when it is whole."""
+    """Creates the store if it is missing, and waits while another process is creating it."""
     if _is_complete(file):
         return
     file.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{file}.lock", timeout=_MAX_TURN_SECONDS):
         if not file.exists():
-            _create(file)
-        # The user's own MLflow calls may be creating it, and they take no lock.
+            content = _empty_store()
+            # The user's own MLflow calls may be creating it too, and they take no lock.
+            with osc.AtomicFile(file, overwrite=False) as new:
+                new.write(content)
         while not _is_complete(file) and abs(time.time() - file.stat().st_mtime) < _QUIET_SECONDS:
             time.sleep(0.2)

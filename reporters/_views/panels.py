@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import difflib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -43,9 +42,7 @@ def select(patterns: Iterable[str], names: Sequence[str]) -> dict[str, list[str]
     for pattern in patterns:
         selected[pattern] = [pattern] if pattern in names else [name for name in names if selects(pattern, name)]
         if not selected[pattern]:
-            nearest = difflib.get_close_matches(pattern, names, n=1, cutoff=0.4)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The names begin with {list(names[:10])}."
-            raise KeyError(f"No values are named {pattern!r}. {hint}")
+            raise KeyError(f"No values are named {pattern!r}. {osc.did_you_mean(pattern, names)}")
     return selected
 
 

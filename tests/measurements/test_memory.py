@@ -1,7 +1,6 @@
 """The built-ins that remember: windows, the cosine and the distance from the start."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -134,9 +133,7 @@ def test_a_reference_is_copied_or_read_from_the_state():
 
 
 def test_the_distance_file_clears_what_a_kill_left_and_refuses_one_that_expands():
-    ended = subprocess.Popen(["true"])
-    ended.wait()
-    Path(f"start.{ended.pid}.partial").write_text("half")
+    Path(".0123456789ab.partial").write_text("half")
     assert series(m.distance(file="start"), [weights(1), weights(2)], osc.at(2)) == {2: 10}
     assert os.listdir() == ["start"]
     np.savez_compressed("bomb.npz", np.zeros(10**8, "int8"), paths=["w"])

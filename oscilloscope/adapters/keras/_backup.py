@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from oscilloscope._util.files import AtomicFile
 from oscilloscope._util.processes import current_process
 from oscilloscope.adapters.keras import _internals
 
@@ -52,7 +53,5 @@ class Marks:
     def add(self, mark: Mark) -> None:
         assert self._path is not None
         self._marks = [*self._marks, mark][-_KEPT:]
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        partial.write_bytes(orjson.dumps([list(mark) for mark in self._marks]))
-        partial.replace(self._path)
+        with AtomicFile(self._path, durable=False) as file:
+            file.write(orjson.dumps([list(mark) for mark in self._marks]))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from oscilloscope._scope.state import Lazy
-from oscilloscope._util.checks import suggestion
+from oscilloscope._util.checks import did_you_mean
 from oscilloscope.adapters._accumulate import AVERAGED, added, scaled
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, weights_of
@@ -43,7 +43,7 @@ def as_reductions(reduce: str | Mapping[str, str]) -> Mapping[str, str]:
     reductions = reduce if isinstance(reduce, Mapping) else dict.fromkeys(AVERAGED, reduce)
     for how in reductions.values():
         if how not in _REDUCTIONS:
-            raise ValueError(f"There is no reduction {how!r}. {suggestion(how, _REDUCTIONS)}")
+            raise ValueError(f"There is no reduction {how!r}. {did_you_mean(how, _REDUCTIONS)}")
     return reductions
 
 
@@ -83,7 +83,7 @@ class Replicas:
         first = replicas[0][1]
         for key in self._named:
             if key not in first:
-                raise ValueError(f"reduce names {key!r}, which the step does not return. {suggestion(key, first)}")
+                raise ValueError(f"reduce names {key!r}, which the step does not return. {did_you_mean(key, first)}")
         return {
             key: Lazy(functools.partial(self._entry, key, replicas)) if split(entry, is_computed)[0] else entry
             for key, entry in first.items()

@@ -14,16 +14,16 @@ pytestmark = pytest.mark.slow
 _RESTRICTIONS = """
 import os, signal, socket, psutil
 del os.set_blocking, os.setpriority, signal.SIGHUP, socket.SO_PASSCRED, psutil.Process.io_counters
-replace = os.replace
+unlink = os.unlink
 
-def replace_unless_open(source, target):
-    if str(source).endswith(".draft"):
-        if str(source) in [file.path for file in psutil.Process().open_files()]:
-            raise PermissionError(f"{source} is open")
-        open("renamed", "w").close()
-    replace(source, target)
+def unlink_unless_open(path, **options):
+    if str(path).endswith(".draft"):
+        if any(file.path.endswith(".draft") for file in psutil.Process().open_files()):
+            raise OSError(f"{path} is open")
+        open("removed", "w").close()
+    unlink(path, **options)
 
-os.replace = replace_unless_open
+os.unlink = unlink_unless_open
 """
 
 
@@ -37,7 +37,7 @@ def test_a_new_store_is_fed_without_the_calls_that_only_linux_has(tmp_path):
         print(run.mlflow_run_id)
     """
     code, output, errors = run_script(source, env={"PYTHONPATH": str(tmp_path / "site")})
-    assert (code, "WARNING" in errors, Path("renamed").exists()) == (0, False, True), errors
+    assert (code, "WARNING" in errors, Path("removed").exists()) == (0, False, True), errors
     uri, run_id = f"sqlite:///{tmp_path}/mlflow.db", output.strip()
     assert pairs(uri, run_id) == [(1, 0.5)]
     assert "sitecustomize.py" in [file.path for file in MlflowClient(uri).list_artifacts(run_id)]

@@ -1,6 +1,7 @@
 """Many processes, and killed ones, on one store."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import psutil
@@ -50,12 +51,10 @@ def test_a_kill_while_the_store_is_being_created_leaves_it_usable():
         print("mlflow" in sys.modules, os.path.exists("mlflow.db"))
         time.sleep(300)
     """
-    with script(source) as job:
+    with script(source, env={"TMPDIR": os.getcwd()}) as job:
         assert job.stdout.readline() == "False False\n"
         [feeder] = psutil.Process(job.pid).children()
-        wait_until(
-            lambda: any(file.stat().st_size > 50_000 for file in Path().glob("mlflow.db*") if "-" not in file.name)
-        )
+        wait_until(lambda: any(file.stat().st_size > 50_000 for file in Path().glob("*/store.draft")))
         job.kill()
         feeder.kill()
     assert not Path("mlflow.db").exists()
