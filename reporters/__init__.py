@@ -1,9 +1,10 @@
 """Reporters store measured values, and read them back."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from reporters._commands import add_commands
     from reporters._common.params import flatten
     from reporters._config import active_reporter, build_reporters, load_dict, report_params, save_config, save_dict
     from reporters._console.reporter import ConsoleReporter
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 else:
     # A script uses few of these, so each module is loaded when one of its names is first asked for.
     _MODULES = {
+        "_commands": ("add_commands",),
         "_config": ("active_reporter", "build_reporters", "load_dict", "report_params", "save_config", "save_dict"),
         "_console.reporter": ("ConsoleReporter",),
         "_log.reporter": ("JSONReporter",),
@@ -29,7 +31,7 @@ else:
         "_tensorboard.reporter": ("TensorBoardReporter",),
     }
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
                 return getattr(importlib.import_module(f"reporters.{module}"), name)
@@ -50,6 +52,7 @@ __all__ = [
     "RunLog",
     "TensorBoardReporter",
     "active_reporter",
+    "add_commands",
     "build_reporters",
     "flatten",
     "load_dict",

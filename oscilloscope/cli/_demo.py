@@ -9,14 +9,9 @@ import sysconfig
 from pathlib import Path
 
 import oscilloscope as osc
-import reporters
 from oscilloscope.cli import _digits
-from oscilloscope.cli._runs import shown_path
-from oscilloscope.cli._show import print_values
-from oscilloscope.cli._summary import extremes, goal_of
-from reporters._common.files import local_path
-from reporters._common.text import literal
-from reporters._log.format import LOG_NAME
+from oscilloscope.cli._text import escaped
+from reporters import ConsoleReporter, add_commands, read_run, start_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,16 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _scope(data: _digits.Digits, reporter: osc.Reporter) -> osc.MetricCallback:
-    import measurements
+    from measurements import histogram, norm, value
 
     scope = osc.MetricCallback(reporter=reporter)
-    scope.add_measurement("loss", osc.every(10), measurements.value("loss"))
+    scope.add_measurement("loss", osc.every(10), value("loss"))
     scope.add_measurement(
         "test_accuracy", osc.at(1) | osc.every(50) | osc.at_end(), lambda s: _digits.accuracy(s["params"], *data.test)
     )
-    scope.add_measurement("grad_norm", osc.every(25), measurements.norm("grads", per_layer=True))
-    scope.add_measurement("weight_norm", osc.log_spaced() | osc.at_end(), measurements.norm("params"))
-    scope.add_measurement("weights", osc.at(1) | osc.every(100), measurements.histogram("params"))
+    scope.add_measurement("grad_norm", osc.every(25), norm("grads", per_layer=True))
+    scope.add_measurement("weight_norm", osc.log_spaced() | osc.at_end(), norm("params"))
+    scope.add_measurement("weights", osc.at(1) | osc.every(100), histogram("params"))
     scope.add_measurement("train_accuracy", osc.never(), lambda s: _digits.accuracy(s["params"], *data.train))
     scope.add_alarm("loss", osc.alarms.nonfinite(), before=20)
     return scope
@@ -49,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     framework, steps, rate = arguments.framework, arguments.steps, arguments.learning_rate
     if steps < 1 or not rate > 0:
         raise ValueError("--steps and --learning-rate must be positive.")
-    if arguments.directory is not None and (local_path(arguments.directory, "run directory") / LOG_NAME).exists():
+    if arguments.directory and Path(arguments.directory, "log.jsonl").expanduser().exists():
         raise FileExistsError(f"{arguments.directory} already holds a run. Choose another --directory.")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -57,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("KERAS_BACKEND", "jax")
     osc.require(framework, framework, f"--framework {framework}")
     data = _digits.load()
-    with reporters.start_run(
+    with start_run(
         arguments.directory,
         experiment_name="oscilloscope-demo",
         run_name=f"digits-{framework}",
@@ -65,27 +60,34 @@ def run(arguments: argparse.Namespace) -> None:
         tracking_uri=arguments.tracking_uri,
         mlflow=arguments.mlflow,
     ) as recording:
-        with reporters.ConsoleReporter(steps) as console:
+        with ConsoleReporter(steps) as console:
             scope = _scope(data, recording.plus(console))
             state = _digits.LOOPS[framework](scope, _digits.initial_weights(), *data.batches(steps), rate)
             scope.record(steps, state, ["train_accuracy"])  # Forced: its trigger never fires.
         if arguments.mlflow:
             print("Waiting for MLflow to catch up ...", flush=True)
-    _report(reporters.read_run(recording.directory))
+    _print_results(recording.directory)
+
+
+def _shell_word(path: Path) -> str:
+    """Returns a path as a user would type it: quoted, and relative if it is below the working directory."""
+    return escaped(shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)))
 
 
 def _program() -> str:
-    """How to type this command: `make demo` runs it from an environment that is not on the path."""
+    """Returns how to type this command. `make demo` runs it from an environment that is not on the path."""
     script = shutil.which("oscilloscope", path=sysconfig.get_path("scripts"))
-    if script is None or script == shutil.which("oscilloscope"):
-        return "oscilloscope"
-    return literal(shlex.quote(os.path.relpath(script) if Path(script).is_relative_to(Path.cwd()) else script))
+    return "oscilloscope" if script is None or script == shutil.which("oscilloscope") else _shell_word(Path(script))
 
 
-def _report(log: reporters.RunLog) -> None:
-    program = _program()
-    print_values({name: extremes(history, goal_of(name)) for name, history in log.histories().items()})
-    directory = literal(shlex.quote(shown_path(log.path)))
+def _print_results(path: Path) -> None:
+    """Prints what `oscilloscope show` does, and the commands to try next."""
+    parser = argparse.ArgumentParser()
+    add_commands(parser.add_subparsers())
+    show = parser.parse_args(["show", str(path)])
+    print()
+    show.command(show)
+    log, program, directory = read_run(path), _program(), _shell_word(path)
     print(f"\nTest accuracy: {log.series('test_accuracy')[1][-1]:.4f}")
     print(f"Run directory: {directory}")
     print(f"Plot it:       {program} plot {directory} --out plot.png")

@@ -4,18 +4,17 @@ Each loop returns its last state, or None where an adapter has told the scope of
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import oscilloscope as osc
+from oscilloscope.arrays import Array, Tree
 
 _HIDDEN, _BATCH, _MOMENTUM, _SEED = 64, 32, 0.9, 0
 SETTINGS = {"hidden_units": _HIDDEN, "batch_size": _BATCH, "momentum": _MOMENTUM, "seed": _SEED}
 
-Array = NDArray[Any]
-Weights = dict[str, Any]
+Weights = dict[str, Array]
 
 
 class Digits(NamedTuple):
@@ -25,7 +24,7 @@ class Digits(NamedTuple):
     test: tuple[Array, Array]
 
     def batches(self, steps: int) -> tuple[Array, Array]:
-        """Images and one-hot labels, stacked by step."""
+        """Returns images and one-hot labels, stacked by step."""
         images, labels = self.train
         chosen = np.random.default_rng(_SEED).integers(len(labels), size=(steps, _BATCH))
         return images[chosen], np.eye(10, dtype=np.float32)[labels[chosen]]
@@ -46,18 +45,18 @@ def initial_weights() -> Weights:
     return weights
 
 
-def _forward(w: Weights, images: Any, tanh: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """The hidden layer's activity, and the logits."""
+def _forward(w: Weights, images: Array, tanh: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Returns the hidden layer's activations and the logits."""
     hidden = tanh(images @ w["hidden/kernel"] + w["hidden/bias"])
     return hidden, hidden @ w["output/kernel"] + w["output/bias"]
 
 
-def accuracy(params: Any, images: Array, labels: Array) -> float:
+def accuracy(params: Tree, images: Array, labels: Array) -> float:
     weights = {path: osc.arrays.to_numpy(array) for path, array in osc.arrays.leaves(params).items()}
     return float(np.mean(_forward(weights, images, np.tanh)[1].argmax(axis=1) == labels))
 
 
-def _numpy(scope: osc.MetricCallback, params: Weights, xs: Array, ys: Array, rate: float) -> dict[str, Any]:
+def _numpy(scope: osc.MetricCallback, params: Weights, xs: Array, ys: Array, rate: float) -> Tree:
     velocity = {path: np.zeros_like(array) for path, array in params.items()}
     for step, (x, y) in enumerate(zip(xs, ys, strict=True), start=1):
         hidden, logits = _forward(params, x, np.tanh)
@@ -85,10 +84,10 @@ def _jax(scope: osc.MetricCallback, params: Weights, xs: Array, ys: Array, rate:
 
     from oscilloscope.adapters.jax import instrument
 
-    def loss_of(params: Weights, x: Any, y: Any) -> Any:
+    def loss_of(params: Weights, x: Array, y: Array) -> Array:
         return -(y * jax.nn.log_softmax(_forward(params, x, jax.numpy.tanh)[1])).sum() / len(x)
 
-    def train_step(carry: Any, batch: Any) -> Any:
+    def train_step(carry: Tree, batch: Tree) -> Tree:
         params, velocity = carry
         loss, grads = jax.value_and_grad(loss_of)(params, *batch)
         velocity = jax.tree.map(lambda v, g: _MOMENTUM * v - rate * g, velocity, grads)
@@ -102,7 +101,7 @@ def _jax(scope: osc.MetricCallback, params: Weights, xs: Array, ys: Array, rate:
     scope.finish()
 
 
-def _tensorflow(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Array, rate: float) -> dict[str, Any]:
+def _tensorflow(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Array, rate: float) -> Tree:
     import tensorflow as tf
 
     from oscilloscope.adapters.tensorflow import instrument
@@ -110,7 +109,7 @@ def _tensorflow(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Arra
     params = {path: tf.Variable(array) for path, array in weights.items()}
     velocity = {path: tf.Variable(tf.zeros_like(array)) for path, array in weights.items()}
 
-    def train_step(x: Any, y: Any) -> dict[str, Any]:
+    def train_step(x: Array, y: Array) -> Tree:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(y, _forward(params, x, tf.tanh)[1]))
         grads = tape.gradient(loss, params)
@@ -125,7 +124,7 @@ def _tensorflow(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Arra
     return {"params": params}
 
 
-def _keras(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Array, rate: float) -> dict[str, Any]:
+def _keras(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Array, rate: float) -> Tree:
     import keras
 
     from oscilloscope.adapters.keras import KerasCallback
@@ -140,7 +139,7 @@ def _keras(scope: osc.MetricCallback, weights: Weights, xs: Array, ys: Array, ra
     return {"params": dict(zip(weights, model.get_weights(), strict=True))}
 
 
-LOOPS: dict[str, Callable[[osc.MetricCallback, Weights, Array, Array, float], dict[str, Any] | None]] = {
+LOOPS: dict[str, Callable[[osc.MetricCallback, Weights, Array, Array, float], Tree | None]] = {
     "numpy": _numpy,
     "keras": _keras,
     "tensorflow": _tensorflow,

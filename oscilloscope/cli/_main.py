@@ -11,43 +11,32 @@ from typing import NoReturn
 from absl import logging
 from absl.flags import argparse_flags
 
-from oscilloscope.cli import _compare, _demo, _export, _ls, _plot, _show, _sync, _ui
-from reporters._common.text import literal
-
-# Each has `add_arguments` and `run`, whose docstring is its help. They import what is heavy only when run.
-_COMMANDS = {
-    "demo": _demo,
-    "ui": _ui,
-    "ls": _ls,
-    "show": _show,
-    "plot": _plot,
-    "compare": _compare,
-    "export": _export,
-    "sync": _sync,
-}
+from oscilloscope.cli import _demo
+from oscilloscope.cli._text import escaped
+from reporters import add_commands
 
 
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {literal(message)}. See {self.prog} --help.\n")
+        self.exit(2, f"{self.prog}: {escaped(message)}. See {self.prog} --help.\n")
 
 
 class _OneLine(python_logging.Formatter):
     def format(self, record: python_logging.LogRecord) -> str:
-        return f"oscilloscope: {literal(record.getMessage())}"
+        return f"oscilloscope: {escaped(record.getMessage())}"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="oscilloscope", description="Look at training runs.")  # type: ignore[no-untyped-call]
     commands = parser.add_subparsers(metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.run.__doc__, description=module.run.__doc__)
-        command.set_defaults(command=module.run)
-        module.add_arguments(command)
+    demo = commands.add_parser("demo", help=_demo.run.__doc__, description=_demo.run.__doc__)
+    demo.set_defaults(command=_demo.run)
+    _demo.add_arguments(demo)
+    add_commands(commands)
     return parser
 
 
-def _explained(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename2 or error.filename}: {error.strerror}."
     if isinstance(error, KeyError) and error.args:
@@ -80,6 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if logging.level_debug():
             raise
-        print(f"oscilloscope: {literal(_explained(error))}", file=sys.stderr)
+        print(f"oscilloscope: {escaped(_error_message(error))}", file=sys.stderr)
         return 1
     return 0

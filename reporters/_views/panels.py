@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import oscilloscope as osc
-from reporters._common.patterns import selects
+from reporters._common.patterns import select
 from reporters._log.reader import LogReader
 
 _MAX_ELEMENTS = 32
@@ -34,16 +34,6 @@ class Panel:
     title: str
     curves: list[Curve]
     holds_histograms: bool = False
-
-
-def select(patterns: Iterable[str], names: Sequence[str]) -> dict[str, list[str]]:
-    """For each pattern the names that it selects, of which there must be some."""
-    selected = {}
-    for pattern in patterns:
-        selected[pattern] = [pattern] if pattern in names else [name for name in names if selects(pattern, name)]
-        if not selected[pattern]:
-            raise KeyError(f"No values are named {pattern!r}. {osc.did_you_mean(pattern, names)}")
-    return selected
 
 
 def _family(name: str) -> str:

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-import reporters
-from oscilloscope.cli._output import add_json, as_json, print_table, step_text, time_text
-from oscilloscope.cli._runs import DEFAULT_FOLDER, runs_under, shown_path
-from oscilloscope.cli._summary import facts
+from reporters._commands.output import add_json, as_json, print_table, step_text, time_text
+from reporters._commands.runs import DEFAULT_FOLDER, runs_under, shown_path
+from reporters._commands.summary import run_summary
 from reporters._common.files import local_path
 from reporters._common.text import literal
+from reporters._read import RunLog, read_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """List runs, oldest first, with their status and last step."""
     folders = arguments.folders or [DEFAULT_FOLDER]
-    found: dict[Path, reporters.RunLog] = {}
+    found: dict[Path, RunLog] = {}
     for text in folders:
         place = local_path(text, "folder")
         if arguments.folders and not place.exists():
             raise FileNotFoundError(f"There is no folder {place}.")
-        found |= {log.path: log for log in ([reporters.read_run(place)] if place.is_file() else runs_under(place))}
+        found |= {log.path: log for log in ([read_run(place)] if place.is_file() else runs_under(place))}
     logs = sorted(found.values(), key=lambda log: log.started or 0)
     if arguments.json:
-        print(as_json([facts(log) for log in logs], indent=2))
+        print(as_json([run_summary(log) for log in logs], indent=2))
     elif not logs:
         print(literal(f"There are no runs under {', '.join(folders)}."))
     else:

@@ -4,16 +4,18 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import oscilloscope as osc
-import reporters
-from oscilloscope.cli._output import add_json, as_json, param_text, print_table, step_text, time_text
-from oscilloscope.cli._runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
-from oscilloscope.cli._summary import extremes, facts, goal_of
+from reporters._commands.output import add_json, as_json, param_text, print_table, step_text, time_text
+from reporters._commands.runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
+from reporters._commands.summary import Summary, best_direction, run_summary, series_summary
+from reporters._common.params import flatten
 from reporters._common.patterns import selects
 from reporters._common.text import brief, duration, event_line
 from reporters._console.board import RECENT
+from reporters._console.reporter import ConsoleReporter
+from reporters._log.format import Record
+from reporters._read import RunLog
 
 _POLL = 0.2
 _LINE_SECONDS = 2.0
@@ -34,10 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
     """Show a run's params, its last and best values, and its events."""
     log = open_run(arguments.run)
     if arguments.follow and arguments.json:
-        _stream(log, arguments)
+        _follow_as_json(log, arguments)
         return
     if arguments.follow and log.status == "running":
-        _watch(log, arguments.names or ["*"])
+        _follow_in_console(log, arguments.names or ["*"])
         print()
     summary = _summary(log, arguments)
     if arguments.json:
@@ -46,26 +48,26 @@ def run(arguments: argparse.Namespace) -> None:
         _print_summary(log, summary["values"])
 
 
-def _summary(log: reporters.RunLog, arguments: argparse.Namespace) -> dict[str, Any]:
+def _summary(log: RunLog, arguments: argparse.Namespace) -> Summary:
     if arguments.follow and log.status == "running":  # A name may be yet to come.
         names = [name for name in log.names if _is_wanted(name, arguments)]
     else:
         names = chosen_names([log], arguments.names)
         chosen_names([log], arguments.minimize + arguments.maximize)
     values = {
-        name: extremes(history, goal_of(name, arguments.minimize, arguments.maximize))
+        name: series_summary(history, best_direction(name, arguments.minimize, arguments.maximize))
         for name, history in log.histories(names).items()
     }
     fields = ("mlflow_run_id", "tracking_uri", "tags", "params", "events", "damaged_lines", "dropped")
-    return facts(log) | {field: getattr(log, field) for field in fields} | {"values": values}
+    return run_summary(log) | {field: getattr(log, field) for field in fields} | {"values": values}
 
 
 def _is_wanted(name: str, arguments: argparse.Namespace) -> bool:
     return any(selects(pattern, name) for pattern in arguments.names or ["*"])
 
 
-def print_values(values: dict[str, dict[str, Any]]) -> None:
-    def cell(point: dict[str, Any] | None) -> str:
+def _print_values(values: dict[str, Summary]) -> None:
+    def cell(point: Summary | None) -> str:
         return "-" if point is None else brief(point["value"])
 
     header = ["NAME", "LAST", "STEP", "BEST", "STEP", "MIN", "MAX"]
@@ -82,7 +84,7 @@ def print_values(values: dict[str, dict[str, Any]]) -> None:
         print_table([header[: len(rows[0])], *rows])
 
 
-def _print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> None:
+def _print_summary(log: RunLog, values: dict[str, Summary]) -> None:
     head = {
         "run": log.name,
         "path": shown_path(log.path),
@@ -98,30 +100,30 @@ def _print_summary(log: reporters.RunLog, values: dict[str, dict[str, Any]]) -> 
     print_table([[key, str(text)] for key, text in head.items() if text])
     if log.params:
         print()
-        print_table([["PARAM", "VALUE"], *([key, param_text(x)] for key, x in reporters.flatten(log.params).items())])
-    print_values(values)
+        print_table([["PARAM", "VALUE"], *([key, param_text(x)] for key, x in flatten(log.params).items())])
+    _print_values(values)
     if log.events:
         print("\nEVENTS", *(event_line(**event) for event in log.events), sep="\n")
 
 
-def _appended(log: reporters.RunLog) -> Iterator[dict[str, Any]]:
+def _new_records(log: RunLog) -> Iterator[Record]:
     while log.status == "running":
         time.sleep(_POLL)
         yield from log.refresh()
 
 
-def _stream(log: reporters.RunLog, arguments: argparse.Namespace) -> None:
+def _follow_as_json(log: RunLog, arguments: argparse.Namespace) -> None:
     print(as_json(_summary(log, arguments)), flush=True)
-    for record in _appended(log):
+    for record in _new_records(log):
         if record["kind"] == "values":
             record["values"] = {name: x for name, x in record["values"].items() if _is_wanted(name, arguments)}
         if record.get("values", True):
             print(as_json(record), flush=True)
 
 
-def _recent(log: reporters.RunLog) -> list[dict[str, Any]]:
-    """As records, the first point of each name, for the time elapsed, and the last ones, for the sparklines."""
-    records: list[dict[str, Any]] = [
+def _recent_records(log: RunLog) -> list[Record]:
+    """Returns the first point of each name, for the time elapsed, and the last ones, for the sparklines."""
+    records: list[Record] = [
         {"kind": "values", "step": int(steps[i]), "time": float(times[i]), "values": {name: values[i]}}
         for name, (steps, values, times) in log.histories().items()
         for i in (0, *range(len(steps))[1:][-RECENT:])
@@ -129,9 +131,9 @@ def _recent(log: reporters.RunLog) -> list[dict[str, Any]]:
     return sorted(records, key=lambda record: record["step"]) + [{"kind": "event"} | event for event in log.events]
 
 
-def _watch(log: reporters.RunLog, patterns: list[str]) -> None:
-    with reporters.ConsoleReporter(names=patterns, file=sys.stdout, interval=_LINE_SECONDS) as console:
-        for records in (_recent(log), _appended(log)):
+def _follow_in_console(log: RunLog, patterns: list[str]) -> None:
+    with ConsoleReporter(names=patterns, file=sys.stdout, interval=_LINE_SECONDS) as console:
+        for records in (_recent_records(log), _new_records(log)):
             for record in records:
                 if console.dropped:
                     raise BrokenPipeError

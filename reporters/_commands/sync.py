@@ -2,14 +2,15 @@
 
 import argparse
 
-import reporters
-from oscilloscope.cli._runs import RUN_HELP, open_run, shown_path
+from reporters._commands.runs import add_runs, open_run, shown_path
 from reporters._common.text import literal
+from reporters._mlflow_reporter import sync
+from reporters._read import read_run
 from reporters._run import DEFAULT_TIMEOUT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
+    add_runs(parser)
     parser.add_argument("--tracking-uri", metavar="URI", help="the store; default: the run's own, or else MLflow's")
     parser.add_argument(
         "--timeout",
@@ -25,11 +26,11 @@ def run(arguments: argparse.Namespace) -> None:
     failures = []
     for path in [open_run(text).path for text in arguments.runs]:
         try:
-            run_id = reporters.sync(path, arguments.tracking_uri, mlflow_timeout=arguments.timeout)
+            run_id = sync(path, arguments.tracking_uri, mlflow_timeout=arguments.timeout)
         except ConnectionError as error:
             failures.append(f"{shown_path(path)}: {error}")
         else:
-            store = reporters.read_run(path).tracking_uri
+            store = read_run(path).tracking_uri
             print(literal(f"{shown_path(path)} is MLflow run {run_id} at {store}"), flush=True)
     if failures:
         raise ConnectionError(" ".join(failures))

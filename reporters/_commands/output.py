@@ -1,13 +1,14 @@
-"""Tables for people, and JSON for programs."""
+"""Writes tables for people, and JSON for programs."""
 
 import argparse
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
+from reporters._common.files import local_path
 from reporters._common.text import literal, shortened
 from reporters._log.format import encode
 
@@ -16,23 +17,29 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with values spelled as in the log")
 
 
-def as_json(data: Any, indent: int | None = None) -> str:
-    """Strict JSON in ASCII, so that it holds nothing that a terminal would obey."""
+def as_json(data: object, indent: int | None = None) -> str:
+    """Returns strict JSON in ASCII, which holds nothing that a terminal would obey."""
     return json.dumps(encode(data), indent=indent, allow_nan=False)
 
 
+def output_file(text: str, suffixes: Sequence[str]) -> Path:
+    """Returns the path that `--out` names, which must end in one of the suffixes."""
+    path = local_path(text, "file to write")
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"--out must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}, and {path.name!r} does not.")
+    return path
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Aligned columns, never wrapped, so that a row is one line for grep."""
+    """Prints aligned columns, never wrapped, so that a row is one line for grep."""
     cells = [[literal(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print(
-            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
-def param_text(value: Any) -> str:
-    """A param with all its digits. A string that could pass for something else is quoted."""
+def param_text(value: object) -> str:
+    """Formats a param with all its digits. A string that could pass for something else is quoted."""
     if isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false", "none", "nan", "inf"):
         return shortened(value, 200)
     return shortened(repr(value), 200)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import orjson
 
-from oscilloscope.cli._runs import open_run
+from reporters._commands.runs import open_run
 from reporters._common.credentials import public_uri, scrubbed
 from reporters._common.text import literal
 from reporters._mlflow.settings import require_mlflow, served_artifacts, sqlite_file, store_for_sync
@@ -25,7 +25,7 @@ _MAX_START_SECONDS = 600
 # Without this, the dashboard opens in its mode for language-model applications.
 _FOR_TRAINING = "?workflowType=machine_learning"
 # Background jobs would take a dozen more processes, and the other two reach out to the internet.
-_LIGHT = {
+_SERVER_DEFAULTS = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -86,7 +86,7 @@ def _stopped_by_signals() -> Iterator[None]:
 def _serve(store: str, port: int, run_id: str | None) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     # The store goes through the environment, since anyone can read a command line.
-    environment = _LIGHT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": store}
+    environment = _SERVER_DEFAULTS | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": store}
     if artifacts := served_artifacts(store):  # Beside the store, from whichever folder this is started.
         environment["MLFLOW_ARTIFACTS_DESTINATION"] = artifacts
     with tempfile.TemporaryFile() as output:
@@ -104,8 +104,8 @@ def _serve(store: str, port: int, run_id: str | None) -> None:
         finally:
             _stop(server)
         output.seek(0)
-        said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-    raise ChildProcessError(f"MLflow's server ended with status {server.returncode}: {scrubbed(said, store)}")
+        last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+    raise ChildProcessError(f"MLflow's server ended with status {server.returncode}: {scrubbed(last_line, store)}")
 
 
 def _get(port: int, path: str) -> bytes | None:
@@ -121,7 +121,7 @@ def _get(port: int, path: str) -> bytes | None:
 
 
 def _page_of(port: int, run_id: str | None) -> str:
-    """The charts of a run, if the store has it, or else the list of experiments."""
+    """Returns the page with a run's charts, if the store has the run, or else the list of experiments."""
     answer = run_id and run_id.isalnum() and _get(port, f"/api/2.0/mlflow/runs/get?run_id={run_id}")
     if not answer:
         return f"#/experiments{_FOR_TRAINING}"

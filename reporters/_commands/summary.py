@@ -1,4 +1,4 @@
-"""What the commands say of a run, as plain data."""
+"""Summarises runs and series as plain data."""
 
 import re
 from collections.abc import Sequence
@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-import reporters
 from reporters._common.patterns import selects
+from reporters._log.reader import History
+from reporters._read import RunLog
+
+# Plain data, as `--json` prints it.
+Summary = dict[str, Any]
 
 _GOALS = {
     "min": re.compile(r"loss|error|err|mse|rmse|mae|mape|nll|perplexity|ppl|crossentropy|wer|cer|fid"),
@@ -17,13 +21,13 @@ _GOALS = {
 _STATISTICS = re.compile(r"scale|std|var|count|nonfinite|norm|weight|grad")
 
 
-def facts(run: reporters.RunLog) -> dict[str, Any]:
+def run_summary(run: RunLog) -> Summary:
     fields = ("name", "experiment", "status", "last_step", "started", "updated")
     return {"path": str(run.path)} | {field: getattr(run, field) for field in fields}
 
 
-def goal_of(name: str, minimize: Sequence[str] = (), maximize: Sequence[str] = ()) -> str | None:
-    """Whether "min" or "max" is best, if the user or the name says so beyond doubt."""
+def best_direction(name: str, minimize: Sequence[str] = (), maximize: Sequence[str] = ()) -> str | None:
+    """Returns whether "min" or "max" is best, or None unless the user or the name says so beyond doubt."""
     for goal, patterns in (("min", minimize), ("max", maximize)):
         if any(selects(pattern, name) for pattern in patterns):
             return goal
@@ -32,19 +36,19 @@ def goal_of(name: str, minimize: Sequence[str] = (), maximize: Sequence[str] = (
     return goals[0] if len(goals) == 1 and not any(map(_STATISTICS.fullmatch, words)) else None
 
 
-def point(history: reporters.History, index: int) -> dict[str, Any]:
+def point_at(history: History, index: int) -> Summary:
     value = history.values[index]
     return {"step": int(history.steps[index]), "value": value.item() if isinstance(value, np.generic) else value}
 
 
-def extremes(history: reporters.History, goal: str | None) -> dict[str, Any]:
-    """The count, and the last, least, greatest and best points. Only finite numbers can be the last three."""
+def series_summary(history: History, goal: str | None) -> Summary:
+    """Returns the count, and the last, least, greatest and best points. The last three are finite numbers."""
     values = history.values
     if values.ndim > 1 or values.dtype == object:
         values = np.array([value if isinstance(value, int | float) else np.nan for value in values])
     finite = np.flatnonzero(np.isfinite(values))
     found = {
-        key: point(history, finite[find(values[finite])]) if finite.size else None
+        key: point_at(history, finite[find(values[finite])]) if finite.size else None
         for key, find in (("min", np.argmin), ("max", np.argmax))
     }
-    return {"count": len(values), "last": point(history, -1), **found, "best": found[goal] if goal else None}
+    return {"count": len(values), "last": point_at(history, -1), **found, "best": found[goal] if goal else None}

@@ -3,14 +3,14 @@
 import argparse
 
 import oscilloscope as osc
-from oscilloscope.cli._runs import RUN_HELP, add_names, open_run
-from reporters._common.files import local_path
+from reporters._commands.output import output_file
+from reporters._commands.runs import add_names, add_runs, open_run
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
+    add_runs(parser)
     parser.add_argument("-o", "--out", required=True, metavar="FILE", help=f"the picture: {', '.join(_FORMATS)}")
     add_names(parser, "plot")
     parser.add_argument(
@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Draw runs over one another, with a panel for each measurement."""
-    out = local_path(arguments.out, "file to write")
-    if out.suffix.lower() not in _FORMATS:
-        raise ValueError(f"--out must end in one of {', '.join(_FORMATS)}, and {out.name!r} does not.")
+    out = output_file(arguments.out, _FORMATS)
     first, *others = map(open_run, arguments.runs)
     figure = first.plot(
         arguments.names, others=others, smoothing=arguments.smoothing, log_x=arguments.log_x, log_y=arguments.log_y
