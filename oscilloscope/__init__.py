@@ -4,6 +4,7 @@ import sys
 
 from oscilloscope import alarms, arrays
 from oscilloscope._reporting.background import BackgroundReporter
+from oscilloscope._reporting.processes import Process, current_process
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter, ReportRefused
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.measurement import Stateful
@@ -25,7 +26,6 @@ from oscilloscope._util.checks import did_you_mean
 from oscilloscope._util.files import AtomicFile
 from oscilloscope._util.logging import logging
 from oscilloscope._util.optional import require
-from oscilloscope._util.processes import Process, current_process
 from oscilloscope._values.histogram import Histogram
 from oscilloscope._values.plain import plain_data
 from oscilloscope._values.snapshot import Values

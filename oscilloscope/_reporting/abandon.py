@@ -5,8 +5,8 @@ import faulthandler
 import os
 import sys
 
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.shutdown import close_at_exit
-from oscilloscope._util.processes import current_process
 
 _GRACE_SECONDS = 5
 

@@ -7,10 +7,10 @@ from types import TracebackType
 from typing import Any, Protocol, Self
 
 from oscilloscope._reporting import transforms
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.shutdown import halt_if_terminating
 from oscilloscope._util.checks import as_name
 from oscilloscope._util.failures import Failures
-from oscilloscope._util.processes import current_process
 from oscilloscope._values.plain import as_plain
 from oscilloscope._values.snapshot import Snapshot
 from oscilloscope._values.steps import as_step

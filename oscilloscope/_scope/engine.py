@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from oscilloscope._reporting.abandon import abandon_job_if_fatal
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
 from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._scope.evaluate import Computed, Evaluator
@@ -17,7 +18,6 @@ from oscilloscope._scope.schedule import PAUSE, Entry, Plan, Schedule
 from oscilloscope._triggers.builtin import every, never
 from oscilloscope._triggers.trigger import Trigger
 from oscilloscope._util.logging import logging
-from oscilloscope._util.processes import current_process
 from oscilloscope._util.worker import Worker
 from oscilloscope._values.snapshot import Snapshot, nest
 from oscilloscope._values.steps import as_step

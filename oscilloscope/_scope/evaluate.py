@@ -14,7 +14,7 @@ from oscilloscope._util.failures import Failures
 from oscilloscope._values.row import ON_HOST, Row, row_of
 from oscilloscope._values.snapshot import copied
 from oscilloscope._values.storable import Point, names_of, points_of
-from oscilloscope.arrays._kinds import is_concrete_jax
+from oscilloscope.arrays._inspect import is_stackable
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import wait
 
@@ -112,7 +112,7 @@ class Evaluator:
                     value = _sample(entry, state, computed)
                 else:
                     value = _remembered(entry, entry.stateful, plan, state, computed)
-                if type(value) in ON_HOST or is_concrete_jax(value.__class__):
+                if type(value) in ON_HOST or is_stackable(value):
                     values[entry] = value
                 elif value is not _NOTHING:
                     values[entry] = self._flattened(entry, value)  # Now, before another measurement changes it.

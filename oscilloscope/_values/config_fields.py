@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from oscilloscope.arrays._kinds import is_a
+from oscilloscope._util.classes import is_a
 
 # Each key, with a function that reads its value: one field that cannot be read must not cost the others.
 Fields = list[tuple[Any, Callable[[], Any]]]

@@ -9,7 +9,6 @@ import itertools
 import math
 import os
 import re
-import sys
 from collections.abc import Collection, Iterable, Set, ValuesView
 from concurrent.futures import Future
 from typing import Any
@@ -17,11 +16,15 @@ from typing import Any
 import numpy as np
 
 from oscilloscope._util.checks import MAX_NAME_LENGTH
+from oscilloscope._util.classes import is_a
 from oscilloscope._util.logging import logging
 from oscilloscope._values.config_fields import Fields, declared_fields, public_attributes, read_item
 from oscilloscope._values.storable import MAX_DEPTH, MAX_SIZE
-from oscilloscope.arrays._kinds import is_a, is_traced, kind, unwrap
+from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._transfer import to_numpy
+from oscilloscope.arrays.backends._objects import is_framework_dtype
+from oscilloscope.arrays.backends._registry import backend_of, is_array
+from oscilloscope.arrays.backends._wrappers import unwrap
 
 # An arbitrary object may lead to all of the program's memory, so its attributes are followed only this far.
 _MAX_OBJECT_DEPTH = 3
@@ -135,7 +138,7 @@ class _Converter:
         return f"{_UNREADABLE}{type(error).__name__}>"
 
     def _converted(self, item: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(item, enum.Enum | np.dtype) or is_a(item, "tensorflow", "DType"):
+        if isinstance(item, enum.Enum | np.dtype) or is_framework_dtype(item):
             return item.name
         if isinstance(item, str):
             return self._text(item, path, MAX_SIZE)
@@ -147,7 +150,7 @@ class _Converter:
             return float(item)
         if isinstance(item, type):
             return np.dtype(item).name if _is_dtype(item) else _name_of(item)
-        if kind(item) is not None:
+        if is_array(item):
             return self._array(unwrap(item), path)
         if (fields := item.fields if type(item) is _Record else declared_fields(item)) is not None:
             return self._mapping(fields, path)
@@ -228,10 +231,8 @@ class _Converter:
         size = math.prod(max(1, length) for length in shape)
         if shape and (size > min(self._room, MAX_SIZE) or len(path) + len(shape) > MAX_DEPTH):
             return self._left_out(path, f"{array.dtype.name} array of shape {shape}")
-        if kind(array) == "jax" and array.dtype.name.startswith("key<"):
-            array = sys.modules["jax"].random.key_data(array)
-        if kind(array) == "tensorflow" and array.dtype.name == "string":
-            array = np.char.decode(np.asarray(array.numpy(), bytes), "utf-8", "backslashreplace")
+        if backend := backend_of(array):
+            array = backend.decode(array)
         array = array if isinstance(array, np.ndarray) else to_numpy(array)
         if array.dtype.kind in "Mm":
             array = array.astype(str)

@@ -1,26 +1,21 @@
 """A quick way for the usual report, in which each name has one scalar.
 
-Holding and fetching a JAX array costs the same whatever its size, so JAX scalars are queued as one vector.
+Holding and fetching an array on a device costs the same whatever its size, so such scalars are queued as one vector.
 """
 
-import functools
-import operator
-import sys
 from typing import Any
 
 import numpy as np
 
 from oscilloscope._util.logging import logging
 from oscilloscope._values.snapshot import POINT_BYTES, Snapshot, Values
-from oscilloscope._values.storable import Point, is_real
-from oscilloscope.arrays._kinds import is_concrete_jax
+from oscilloscope._values.storable import Point
 from oscilloscope.arrays._transfer import to_numpy
+from oscilloscope.arrays.backends._contract import Stacks
+from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._registry import backend_of
 
 ON_HOST = frozenset([float, int, np.float32, np.float64])
-_shape_of = operator.attrgetter("aval.shape")
-
-# A vector for each dtype, under the places in the row that its entries came from.
-_Stacks = dict[tuple[int, ...], Any]
 
 
 class Row(Snapshot):
@@ -28,13 +23,13 @@ class Row(Snapshot):
 
     __slots__ = ("_names", "_numbers", "_scalars", "_stacks")
 
-    def __init__(self, names: tuple[str, ...], on_host: list[Any], stacks: _Stacks) -> None:
+    def __init__(self, names: tuple[str, ...], on_host: list[Any], stacks: Stacks) -> None:
         super().__init__([])
         self._names, self._scalars, self._stacks = names, on_host, stacks
         self._numbers: dict[str, Any] | None = None
 
     def is_ready(self) -> bool:
-        return all(vector.is_ready() for vector in self._stacks.values())
+        return all((backend_of(x) or NUMPY).is_ready(x) for x in self._stacks.values())
 
     def size(self) -> int:
         return POINT_BYTES * len(self._names)
@@ -76,36 +71,17 @@ def row_of(names: tuple[str, ...], values: list[Any], stack: bool) -> tuple[Row,
     others = types - ON_HOST
     if not others:
         return Row(names, values, {}), values
-    if not stack or len(others) > 1 or not is_concrete_jax(cls := others.pop()):
+    if not stack or len(others) > 1:
         return None
-    mixed = len(types) > 1
-    on_device = [x if type(x) is cls else None for x in values] if mixed else values
-    if any(map(_shape_of, [x for x in values if type(x) is cls] if mixed else values)):
+    cls, mixed = others.pop(), len(types) > 1
+    backend = backend_of(next(x for x in values if type(x) is cls) if mixed else values[0])
+    if backend is None or not backend.is_stackable(cls):
         return None
-    try:
-        stacks, copies = _stacker()(*on_device)
-    except (ValueError, RuntimeError):  # They are on different devices, a transfer is barred, or one is deleted.
+    stacked = backend.stack_scalars([x if type(x) is cls else None for x in values] if mixed else values)
+    if stacked is None:
         return None
-    if not stacks:
-        return None
+    stacks, copies = stacked
     if not mixed:
         return Row(names, [None] * len(values), stacks), copies
     row = Row(names, [None if type(x) is cls else x for x in values], stacks)
     return row, [x if copy is None else copy for x, copy in zip(values, copies, strict=True)]
-
-
-@functools.cache
-def _stacker() -> Any:
-    jax = sys.modules["jax"]
-
-    def snapshot(*scalars: Any) -> tuple[_Stacks, list[Any]]:
-        places: dict[Any, list[int]] = {}
-        for place, scalar in enumerate(scalars):
-            if scalar is not None:
-                places.setdefault(scalar.dtype, []).append(place)
-        if not all(map(is_real, places)):
-            return {}, []
-        stacks = {tuple(alike): jax.numpy.stack([scalars[place] for place in alike]) for alike in places.values()}
-        return stacks, jax.tree.map(jax.numpy.copy, list(scalars))
-
-    return jax.jit(snapshot)

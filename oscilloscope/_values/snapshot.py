@@ -12,9 +12,9 @@ from oscilloscope._util.futures import result_of
 from oscilloscope._util.logging import logging
 from oscilloscope._values.histogram import Histogram
 from oscilloscope._values.storable import Point, check_distinct, points_of, scalar_names
-from oscilloscope.arrays._kinds import kind
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
+from oscilloscope.arrays.backends._registry import backend_of, is_array
 
 POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
@@ -66,19 +66,22 @@ def nest(points: list[Point], into: dict[str, Any]) -> dict[str, Any]:
     return into
 
 
+def _may_be_donated(value: Any) -> bool:
+    return (backend := backend_of(value)) is not None and backend.donates
+
+
 def copied(points: list[Point]) -> list[Point]:
     """Points that later donation cannot delete. No step is ever given the vector of a `Scalars` to donate."""
-    on_jax = [value for _, _, value in points if kind(value) == "jax"]
-    copies = iter(copy_each(on_jax))
+    copies = iter(copy_each([value for _, _, value in points if _may_be_donated(value)]))
     return [
-        (name, keys, next(copies) if kind(x) == "jax" else snapshot(x) if type(x) is Histogram else x)
+        (name, keys, next(copies) if _may_be_donated(x) else snapshot(x) if type(x) is Histogram else x)
         for name, keys, x in points
     ]
 
 
 def _is_ready(value: Any) -> bool:
-    if kind(value) == "jax":
-        return bool(value.is_ready())
+    if backend := backend_of(value):
+        return backend.is_ready(value) is not False
     if type(value) is Histogram:
         return _is_ready(value.counts)
     if type(value) is Scalars:
@@ -87,7 +90,7 @@ def _is_ready(value: Any) -> bool:
 
 
 def _fetch(value: Any) -> Any:
-    if kind(value) is not None:
+    if is_array(value):
         array = to_numpy(value)
         if array.dtype.itemsize > 8:
             array = array.astype(float)

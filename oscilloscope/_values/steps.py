@@ -3,8 +3,9 @@
 import numbers
 from typing import Any
 
-from oscilloscope.arrays._kinds import is_array, is_traced
+from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._transfer import to_numpy
+from oscilloscope.arrays.backends._registry import is_array
 
 MAX_STEP = 2**63 - 1
 

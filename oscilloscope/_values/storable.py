@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -11,10 +10,11 @@ import numpy as np
 
 from oscilloscope._util.checks import as_name, as_text
 from oscilloscope._values.histogram import Histogram
-from oscilloscope.arrays._foreign import converted, is_foreign, unmasked
-from oscilloscope.arrays._kinds import is_a, is_concrete_jax, is_traced, kind, unwrap
 from oscilloscope.arrays._scalars import Scalars
-from oscilloscope.arrays._transfer import gathered
+from oscilloscope.arrays.backends._foreign import converted, is_foreign, unmasked
+from oscilloscope.arrays.backends._objects import is_per_replica
+from oscilloscope.arrays.backends._registry import backend_of, is_array
+from oscilloscope.arrays.backends._wrappers import unwrap
 
 MAX_DEPTH = 32
 MAX_SIZE = 2**20
@@ -24,24 +24,18 @@ Point = tuple[str, tuple[str, ...], Any]
 
 
 def points_of(name: str, value: Any) -> list[Point]:
-    """Flattens a named value, refusing whatever a store could not hold. All but JAX arrays are now snapshots."""
-    if type(value) is float or (is_concrete_jax(value.__class__) and _is_live_scalar(value)):
+    """Flattens a named value, refusing whatever a store could not hold. Only donation can now change it."""
+    if type(value) is float or ((backend := backend_of(value)) and backend.is_plain_scalar(value)):
         return [(name, (name,), value)]
     if type(value) is Scalars:
         scalar_names(name, value.names)
         return [(name, (name,), Scalars(value.names, _array(name, value.vector)))]
-    if kind(value) is not None or not isinstance(value, Mapping):
+    if is_array(value) or not isinstance(value, Mapping):
         return [(name, (name,), _leaf(name, value))]
     points: list[Point] = []
     _flatten(name, (name,), value, points)
     check_distinct(points)
     return points
-
-
-def _is_live_scalar(array: Any) -> bool:
-    """The usual value, which passes every check, told apart with as little work as can be."""
-    aval = array.aval
-    return not aval.shape and is_real(aval.dtype) and not array.is_deleted()
 
 
 def _flatten(name: str, keys: tuple[str, ...], value: Mapping[Any, Any], points: list[Point]) -> None:
@@ -50,7 +44,7 @@ def _flatten(name: str, keys: tuple[str, ...], value: Mapping[Any, Any], points:
     for key, child in value.items():
         text = as_name(str(key) if isinstance(key, int | np.integer) else key, f"key in {name!r}")
         joined = as_name(f"{name}/{text}")
-        if kind(child) is None and isinstance(child, Mapping):
+        if not is_array(child) and isinstance(child, Mapping):
             _flatten(joined, (*keys, text), child, points)
         else:
             points.append((joined, (*keys, text), _leaf(joined, child)))
@@ -86,7 +80,7 @@ def _leaf(name: str, value: Any) -> Any:
     if isinstance(value, str):
         _check_size(name, len(value))
         return as_text(value, f"The value of {name!r}")
-    if kind(value) is not None:
+    if is_array(value):
         return _array(name, unwrap(value))
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
@@ -104,7 +98,7 @@ def _leaf(name: str, value: Any) -> Any:
         return _array(name, converted(value, name))
     if value is None:
         advice = "Does the function lack a return?"
-    elif is_a(value, "tensorflow", "distribute.DistributedValues"):
+    elif is_per_replica(value):
         advice = "Combine the replicas with strategy.reduce, or use instrument(..., strategy=)."
     else:
         advice = "Use a number, string, array, Histogram or a mapping of these."
@@ -120,7 +114,7 @@ def _from_list(name: str, items: Any) -> Any:
             if depth > MAX_DEPTH:
                 raise ValueError(f"The value of {name!r} is nested more than {MAX_DEPTH} deep, or contains itself.")
             return [plain(child, depth + 1) for child in item]
-        if not isinstance(item, int | float) and kind(item) != "numpy":
+        if not isinstance(item, int | float | np.ndarray | np.generic):
             raise TypeError(
                 f"The value of {name!r} is a list holding a {type(item).__name__}. A list may hold only "
                 "numbers on the host; use a mapping or one array."
@@ -144,54 +138,21 @@ def _check_size(name: str, size: int) -> None:
         )
 
 
-@functools.cache
-def is_real(dtype: Any) -> bool:
-    if not isinstance(dtype, np.dtype):
-        return False
-    narrow = dtype.kind == "V" and dtype.type.__module__.startswith("ml_dtypes") and "complex" not in dtype.name
-    return dtype.kind in "fiub" or narrow
-
-
 def _array(name: str, array: Any) -> Any:
-    framework = kind(array)
-    if framework == "tensorflow" and not isinstance(array, sys.modules["tensorflow"].Tensor):
-        tf = sys.modules["tensorflow"]
-        if isinstance(array, tf.IndexedSlices | tf.SparseTensor):
-            raise TypeError(f"The value of {name!r} is sparse. Record a norm of it, or make it dense first.")
-        array = tf.identity(array)
-    if is_traced(array):
-        raise TypeError(
-            f"The value of {name!r} is a tracer or symbolic tensor, which has no number yet. Record outside "
-            "the compiled function, or use oscilloscope.adapters.jax or oscilloscope.adapters.tensorflow."
-        )
-    if framework is None:
+    if (backend := backend_of(array)) is None:
         raise TypeError(f"The value of {name!r} is a {type(array).__name__}, which cannot be stored.")
-    dtype, shape = array.dtype, array.shape
-    if framework == "tensorflow":
-        if dtype.name == "string" and not shape.rank:
-            return _leaf(name, array.numpy().decode())
-        real = dtype.is_floating or dtype.is_integer or dtype.is_bool
-    else:
-        real = is_real(dtype)
-    if not real:
-        raise TypeError(f"The value of {name!r} has dtype {dtype}; only floats, integers and booleans fit.")
-    if len(shape):
-        _check_size(name, math.prod(shape))
-    if framework == "jax":
-        if array.is_deleted():
-            raise ValueError(f"The value of {name!r} was deleted, probably by being donated to a later step.")
-        return gathered(array) if shape else array
-    if isinstance(array, np.ndarray):
-        array = np.array(unmasked(array))
-        array.flags.writeable = False  # The caller gets the same array as the queue.
-    return array
+    array = backend.check_value(array, name)
+    if isinstance(array, str):
+        return _leaf(name, array)
+    _check_size(name, math.prod(array.shape))
+    return backend.hold(array)
 
 
 def _histogram(name: str, histogram: Histogram) -> Histogram:
     fields = {key: x if x is None else _leaf(name, x) for key, x in vars(histogram).items()}
     shapes = [tuple(getattr(x, "shape", ())) for x in fields.values()]
     counts, edges, *scalars = shapes
-    numeric = all(x is None or isinstance(x, int | float) or kind(x) for x in fields.values())
+    numeric = all(x is None or isinstance(x, int | float) or is_array(x) for x in fields.values())
     if len(counts) != 1 or edges != (counts[0] + 1,) or any(scalars) or not numeric:
         raise ValueError(f"The histogram {name!r} needs n counts, n + 1 edges and scalars; its shapes are {shapes}.")
     return Histogram(**fields)

@@ -9,10 +9,10 @@ import numpy as np
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import Lazy
+from oscilloscope._util.classes import is_a
 from oscilloscope.adapters._weights import Lengths, UnknownWeights, weights_of
+from oscilloscope.arrays._arithmetic import concatenate
 from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._jit import framework_of
-from oscilloscope.arrays._kinds import is_a, kind
 from oscilloscope.arrays._trees import split
 
 AVERAGED = ("loss", "grads")
@@ -56,12 +56,7 @@ def _join(*parts: Any) -> Any:
             f"The micro-batches cannot be joined into one `batch`, since their rows have the shapes {sorted(shapes)}. "
             "Pad them alike; or, for examples_per_second, give it the batch_size."
         )
-    framework = framework_of(list(parts))
-    if framework == "tensorflow":
-        return sys.modules["tensorflow"].concat(parts, 0)
-    if framework == "jax":
-        return sys.modules["jax"].numpy.concatenate(parts)
-    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
+    return concatenate(parts)
 
 
 class Accumulator:
@@ -95,7 +90,7 @@ class Accumulator:
         if "batch" in state:
             # A loader may refill a NumPy buffer; arrays on a device do not change.
             batch = state["batch"].compute() if type(state["batch"]) is Lazy else state["batch"]
-            self._batches.append(arrays.map_arrays(lambda x: x.copy() if kind(x) == "numpy" else x, batch))
+            self._batches.append(arrays.map_arrays(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch))
 
     def _share(self, lengths: Lengths, sources: Sequence[Any]) -> Any:
         """The new micro-batch's part of the weight so far, which is NaN while there is none."""
@@ -128,6 +123,6 @@ def _as_arrays(entry: Any) -> Any:
     entry = entry.compute() if type(entry) is Lazy else entry
     if isinstance(entry, int | float):
         return np.asarray(float(entry))
-    if kind(entry) or not split(entry, lambda x: type(x) in (int, float))[0]:
+    if arrays.is_array(entry) or not split(entry, lambda x: type(x) in (int, float))[0]:
         return entry
     return arrays.with_leaves(entry, arrays.leaves(entry, strict=True))

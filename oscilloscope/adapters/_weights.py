@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from oscilloscope._scope.state import Lazy
-from oscilloscope.arrays._foreign import converted, is_array_like
-from oscilloscope.arrays._kinds import is_a
+from oscilloscope._util.classes import is_a
 from oscilloscope.arrays._transfer import to_numpy
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._foreign import converted, is_array_like
 
 Size = Callable[[Any], Any] | None
 # The length of each array of one part, any of which may be its number of examples; or else the one weight given.

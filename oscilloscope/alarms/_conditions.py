@@ -11,7 +11,7 @@ from oscilloscope._util.checks import as_real
 from oscilloscope._values.histogram import Histogram
 from oscilloscope._values.steps import as_count
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
-from oscilloscope.arrays._kinds import is_array
+from oscilloscope.arrays.backends._registry import is_array
 
 # A spike is judged against the median of this many samples, once there have been this many.
 _BASELINE = 9

@@ -1,10 +1,9 @@
 """Counts the time this process spends compiling, so that rates and budgets can leave it out."""
 
-import functools
-import sys
 import threading
 import time
-from typing import Any
+
+from oscilloscope.arrays.backends._registry import loaded_backends
 
 _lock = threading.Lock()
 _total = 0.0
@@ -28,22 +27,11 @@ def note_compilation(seconds: float) -> None:
         _total += end - start
 
 
-def _on_jax_event(event: str, seconds: float, **_: Any) -> None:
-    if event.startswith("/jax/core/compile/"):
-        note_compilation(seconds)
-
-
-@functools.cache
-def _listen_to_jax() -> None:
-    sys.modules["jax"].monitoring.register_event_duration_secs_listener(_on_jax_event)
-
-
 def compile_seconds() -> float:
-    """A running total of compilation time; only differences mean anything.
+    """Returns a running total of compilation time; only differences mean anything.
 
     It covers the TensorFlow functions that this library traces, and all that JAX compiles from the first reading
     after JAX was imported.
     """
-    if "jax" in sys.modules:
-        _listen_to_jax()
+    loaded_backends()  # A backend starts counting when it is loaded.
     return _total

@@ -1,70 +1,17 @@
-"""Compiles a function of trees with whichever framework its arrays belong to."""
+"""Compiles a function of trees with whichever backend its arrays belong to."""
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import Any
 
-from oscilloscope.arrays._compile_clock import compile_seconds
-from oscilloscope.arrays._devices import call_anywhere
-from oscilloscope.arrays._foreign import converted, is_array_like, unmasked
-from oscilloscope.arrays._kinds import Framework, is_array, is_concrete_jax, kind
-from oscilloscope.arrays._trees import Skeleton, split
-from oscilloscope.arrays.backends._tensorflow_graphs import MAX_SKELETONS, Graphs
-
-
-def framework_of(arrays: list[Any]) -> Framework:
-    """The framework in which these arrays can be combined. NumPy arrays go along with either of the others."""
-    kinds = {kind(x) for x in arrays}
-    if {"jax", "tensorflow"} <= kinds:
-        raise TypeError("The tree mixes JAX arrays with TensorFlow tensors. Convert them to one framework.")
-    return "jax" if "jax" in kinds else "tensorflow" if "tensorflow" in kinds else "numpy"
+from oscilloscope.arrays._inspect import common_backend
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays._types import Tree
+from oscilloscope.arrays.backends._foreign import converted, is_array_like, unmasked
+from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._registry import backend_of, loaded_backends
 
 
-class Packed:
-    """A tree that JAX sees as its arrays alone, so that it may hold strings, functions and any container."""
-
-    def __init__(self, skeleton: Skeleton, arrays: Any) -> None:
-        self.skeleton = skeleton
-        self.arrays = arrays
-
-    def unpack(self) -> Any:
-        return self.skeleton.fill(self.arrays)
-
-
-@functools.cache
-def _register_packed() -> None:
-    sys.modules["jax"].tree_util.register_pytree_node(Packed, lambda p: (p.arrays, p.skeleton), Packed)
-
-
-def pack(tree: Any, take: Callable[[Any], bool] = is_array) -> Packed:
-    _register_packed()
-    arrays, skeleton = split(tree, take)
-    return Packed(skeleton, arrays)
-
-
-def _holds_only_jax(args: tuple[Any, ...]) -> bool:
-    """Whether the arguments are flat dicts of JAX arrays, which JAX takes apart far quicker than Python can."""
-    for tree in args:
-        if type(tree) is not dict or set(map(type, tree)) != {str}:
-            return False
-        if not all(map(is_concrete_jax, set(map(type, tree.values())))):
-            return False
-    return bool(args)
-
-
-def _is_plain_jax(node: Any) -> bool:
-    """Whether this is JAX arrays in plain containers. Other containers may hold what `jax.jit` cannot compare."""
-    if type(node) is dict and set(map(type, node)) == {str}:
-        node = node.values()
-    elif (type(node) is not list and type(node) is not tuple) or not node:
-        return False
-    if all(map(is_concrete_jax, set(map(type, node)))):
-        return True
-    return all(is_concrete_jax(child.__class__) or _is_plain_jax(child) for child in node)
-
-
-def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
+def jit(function: Callable[..., Tree], *, prepare: Callable[[Tree], Tree] | None = None) -> Callable[..., Tree]:
     """Makes a pure function of trees cost one dispatch, in JAX or TensorFlow as its arguments decide.
 
     Leaves that are not arrays are fixed at compilation, and a new value of one compiles again. With NumPy arrays
@@ -75,37 +22,28 @@ def jit(function: Callable[..., Any], *, prepare: Callable[[Any], Any] | None = 
     `prepare` is a pure function that picks, from the one tree that is then passed, what `function` is to get. It is
     compiled too where that saves walking the tree in Python.
     """
+    for_any = functools.cache(lambda backend: backend.jit(function))
+    for_plain = functools.cache(
+        lambda backend, first: backend.jit_plain((lambda tree: function(first(tree))) if first else function)
+    )
 
-    @functools.lru_cache(MAX_SKELETONS)
-    def for_jax(skeleton: Skeleton) -> Any:
-        _register_packed()
-        compile_seconds()  # Starts counting, in case JAX was imported after the last reading.
-        return sys.modules["jax"].jit(lambda arrays: pack(function(*skeleton.fill(arrays))))
-
-    for_tensorflow = Graphs(function)
-
-    @functools.cache
-    def for_jax_trees(first: Callable[[Any], Any] | None) -> Any:
-        _register_packed()
-        compile_seconds()
-        return sys.modules["jax"].jit(lambda *trees: pack(function(*(map(first, trees) if first else trees))))
-
-    def call(*args: Any) -> Any:
+    def call(*args: Tree) -> Tree:
+        backends = loaded_backends()
         if prepare is not None:
             [tree] = args
-            if _is_plain_jax(tree):
-                return call_anywhere(for_jax_trees(prepare), tree).unpack()
+            for backend in backends:
+                if backend.is_plain_tree(tree, nested=True):
+                    return for_plain(backend, prepare)(tree)
             args = (prepare(tree),)
-        if _holds_only_jax(args):
-            return call_anywhere(for_jax_trees(None), *args).unpack()
+        # Only flat dicts: a framework may sort keys, and `function` sees those of nested dicts in their own order.
+        if set(map(type, args)) == {dict}:
+            for backend in backends:
+                if all(backend.is_plain_tree(tree, nested=False) for tree in args):
+                    return for_plain(backend, None)(*args)
         arrays, skeleton = split(args, is_array_like)
-        framework = framework_of(arrays)
-        if framework != "numpy":
-            arrays = [x if kind(x) == framework else unmasked(converted(x)) for x in arrays]
-        if framework == "jax":
-            return call_anywhere(for_jax(skeleton), arrays).unpack()
-        if framework == "tensorflow" and sys.modules["tensorflow"].executing_eagerly():
-            return for_tensorflow(skeleton, arrays)
-        return function(*skeleton.fill(arrays))
+        backend = common_backend(arrays)
+        if backend is not NUMPY:
+            arrays = [x if backend_of(x) is backend else unmasked(converted(x)) for x in arrays]
+        return for_any(backend)(skeleton, arrays)
 
     return call

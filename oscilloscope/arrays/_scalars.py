@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._kinds import is_traced
+from oscilloscope.arrays._inspect import is_traced
 
 
 class Scalars(Mapping[str, Any]):

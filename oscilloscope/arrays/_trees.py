@@ -1,16 +1,26 @@
 """Walks trees of arrays, giving a leaf the same path in every framework."""
 
-import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from oscilloscope.arrays._containers import open_container, open_variable
-from oscilloscope.arrays._foreign import converted, hides_arrays, is_array_like, is_foreign
-from oscilloscope.arrays._kinds import is_a, is_array, is_nnx_variable, kind, unwrap
+from oscilloscope.arrays._containers import open_container, open_wrapper
 from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays._skeleton import Node, Skeleton, Static
+from oscilloscope.arrays.backends._foreign import converted, hides_arrays, is_array_like, is_foreign
+from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._objects import is_sparse_matrix
+from oscilloscope.arrays.backends._registry import backend_of, is_array
+from oscilloscope.arrays.backends._wrappers import (
+    is_equinox_module,
+    is_nnx_module,
+    is_nnx_param,
+    is_random_state,
+    is_wrapper,
+    unwrap,
+)
 
 
 def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: bool = False) -> None:
@@ -18,22 +28,22 @@ def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: 
     # This runs for every leaf of every measurement, so the usual cases come first.
     if type(node) is dict:
         pairs: Any = node.items()
-    elif (own := kind(node)) == "variable":
-        if not (strict and is_nnx_variable(node, "RngState")):
-            _walk(unwrap(node), path, found, strict)
-        return
-    elif own and (own != "numpy" or node.dtype != object):
-        if strict and own == "numpy" and node.dtype.names:
+    elif (backend := backend_of(node)) and (backend is not NUMPY or node.dtype != object):
+        if strict and backend is NUMPY and node.dtype.names:
             raise _unmeasurable(node, path)
         _add(found, path, node)
         return
-    elif strict and is_a(node, "jax.experimental.sparse", "JAXSparse"):
+    elif is_wrapper(node):
+        if not (strict and is_random_state(node)):
+            _walk(unwrap(node), path, found, strict)
+        return
+    elif strict and is_sparse_matrix(node):
         raise _unmeasurable(node, path)
     elif not (strict and is_foreign(node)) and (opened := open_container(node)):
         pairs = zip(opened[0], opened[1], strict=True)
-        if strict and is_a(node, "flax.nnx", "Module"):
-            pairs = [(key, child) for key, child in pairs if is_nnx_variable(child, "Param")]
-        in_module = in_module or is_a(node, "equinox", "Module")
+        if strict and is_nnx_module(node):
+            pairs = [(key, child) for key, child in pairs if is_nnx_param(child)]
+        in_module = in_module or is_equinox_module(node)
         if strict and not in_module and isinstance(node, list | np.ndarray):
             pairs = [(key, _from_integer(child)) for key, child in pairs]
     else:
@@ -98,7 +108,7 @@ def _replace(node: Any, path: str, new: Mapping[str, Any], used: set[str]) -> An
         keys, children, (build, argument) = opened
         paths = [f"{path}/{key}" if path else str(key) for key in keys]
         return build(argument, [_replace(child, at, new, used) for child, at in zip(children, paths, strict=True)])
-    if kind(node) == "variable" and (opened := open_variable(node)):
+    if is_wrapper(node) and (opened := open_wrapper(node)):
         _, children, (build, argument) = opened
         return build(argument, [_replace(child, path, new, used) for child in children])
     if path in new and (is_array_like(node) or isinstance(node, numbers.Number)):
@@ -116,66 +126,25 @@ def with_leaves(tree: Any, new: Mapping[str, Any]) -> Any:
     return copy
 
 
-class _Fixed:
-    """A leaf that is no array, compared by value where it has one and else by identity."""
-
-    __slots__ = ("key", "value")
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            hash(value)
-            self.key: object = (type(value), value)
-        except TypeError:
-            self.key = id(value)
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Fixed) and self.key == other.key
-
-
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A tree without its arrays. Equal skeletons can share compiled code."""
-
-    _root: Any
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        """The tree with these arrays in the places of those taken out."""
-        return _fill(self._root, iter(arrays))
-
-
-def _fill(node: Any, arrays: Iterator[Any]) -> Any:
-    if node is None:
-        return next(arrays)
-    if type(node) is _Fixed:
-        return node.value
-    (build, argument), children = node
-    return build(argument, [_fill(child, arrays) for child in children])
-
-
 def _scalars(names: Any, children: list[Any]) -> Any:
     return Scalars(names, *children)
 
 
-def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bool) -> Any:
-    own = kind(node)
-    if (own == "jax" or own == "tensorflow") and take(node):
+def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bool) -> Node:
+    if (backend := backend_of(node)) and backend is not NUMPY and take(node):
         taken.append(node)
         return None
     opened = (
         ((0,), (node.vector,), (_scalars, node.names)) if compact and type(node) is Scalars else open_container(node)
     )
-    if opened is None and own == "variable":
-        opened = open_variable(node)
+    if opened is None and is_wrapper(node):
+        opened = open_wrapper(node)
     if opened is not None:
         return opened[2], tuple([_strip(child, take, taken, compact) for child in opened[1]])
     if take(node):
         taken.append(unwrap(node))
         return None
-    return _Fixed(node)
+    return Static(node)
 
 
 def split(tree: Any, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:

@@ -2,9 +2,13 @@
 
 from typing import Any, TypeAlias
 
+import numpy as np
+
 # An array, tensor or variable of NumPy, JAX, TensorFlow or Keras.
 Array: TypeAlias = Any
 # A data type of one of those frameworks, or its name.
 DType: TypeAlias = Any
 # Arrays in nested dicts, lists, tuples, dataclasses or modules.
 Tree: TypeAlias = Any
+# An array in the host's memory.
+HostArray: TypeAlias = np.ndarray[Any, Any]

@@ -13,7 +13,7 @@ from oscilloscope.adapters.jax._inline import on_device
 from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
 from oscilloscope.adapters.jax._static import hide, reveal
-from oscilloscope.arrays._jit import Packed, pack
+from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _MAX_SLOTS = 256
 _MAX_BUFFER_BYTES = 32 * 2**20

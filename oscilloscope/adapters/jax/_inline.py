@@ -15,12 +15,13 @@ from oscilloscope._scope.evaluate import Computed, Members
 from oscilloscope._scope.schedule import Entry, Plan
 from oscilloscope._scope.state import Lazy
 from oscilloscope.adapters.jax._population import Population, member
-from oscilloscope.arrays._jit import Packed, pack
-from oscilloscope.arrays._kinds import kind
+from oscilloscope.arrays.backends._jax import BACKEND
+from oscilloscope.arrays.backends._jax_trees import Packed, pack
+from oscilloscope.arrays.backends._registry import backend_of
 
 
 def on_device(x: Any) -> bool:
-    return kind(x) == "jax"
+    return backend_of(x) is BACKEND
 
 
 @dataclasses.dataclass(eq=False)

@@ -25,8 +25,8 @@ from oscilloscope.adapters.jax._program import (
     with_its_carry,
 )
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
-from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._jit import Packed
+from oscilloscope.arrays.backends._jax_devices import transfers_allowed
+from oscilloscope.arrays.backends._jax_trees import Packed
 
 _NONE = object()
 

@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 
-from oscilloscope.arrays._kinds import is_a, is_array, is_nnx_object, is_traced
+from oscilloscope._util.classes import is_a
+from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import leaves, split
+from oscilloscope.arrays.backends._registry import is_array
+from oscilloscope.arrays.backends._wrappers import is_nnx_object
 
 
 def _is_mutable(x: Any) -> bool:

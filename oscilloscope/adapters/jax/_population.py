@@ -9,7 +9,7 @@ from oscilloscope._scope.evaluate import Members
 from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope._util.checks import as_name
 from oscilloscope._values.steps import as_count
-from oscilloscope.arrays._devices import transfers_allowed
+from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 
 Population = tuple[str, ...] | None
 

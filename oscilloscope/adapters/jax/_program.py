@@ -14,10 +14,10 @@ from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_ref
 from oscilloscope.adapters.jax._mutation import MutationCheck
 from oscilloscope.adapters.jax._population import Population, check_stacked
 from oscilloscope.adapters.jax._static import like, reveal
-from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._jit import Packed, pack
-from oscilloscope.arrays._kinds import is_traced
+from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._jax_devices import transfers_allowed
+from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 TrainStep = Callable[..., tuple[Any, Any]]
 _PER_WEIGHT = ("params", "grads", "updates", "opt_state")

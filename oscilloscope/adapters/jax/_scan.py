@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from oscilloscope import arrays
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.engine import Engine
 from oscilloscope._scope.schedule import Plan
-from oscilloscope._util.processes import current_process
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys, engine_of
@@ -30,9 +30,8 @@ from oscilloscope.adapters.jax._program import (
     with_its_carry,
 )
 from oscilloscope.adapters.jax._static import has_static, hide, reveal
-from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._jit import Packed
-from oscilloscope.arrays._transfer import gathered
+from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowed
+from oscilloscope.arrays.backends._jax_trees import Packed
 
 # A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
 _CHUNK_SECONDS = 0.1

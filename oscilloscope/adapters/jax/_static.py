@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from oscilloscope.arrays._kinds import is_a, is_array
+from oscilloscope._util.classes import is_a
+from oscilloscope.arrays.backends._registry import is_array
 
 
 class _Hidden:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._util.files import AtomicFile
-from oscilloscope._util.processes import current_process
 from oscilloscope.adapters.keras import _internals
 
 # A backup is at most two epochs old, when Keras falls back on the one before the last.

@@ -15,7 +15,7 @@ from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import hooked
 from oscilloscope.adapters.keras._loss import MISFED
 from oscilloscope.adapters.keras._trackers import Trackers
-from oscilloscope.arrays._kinds import unwrap
+from oscilloscope.arrays.backends._wrappers import unwrap
 
 _UNTRACKED = (
     "does not average its loss over the batches. Pass the loss to a keras.metrics.Mean named 'loss' that is among "

@@ -20,7 +20,7 @@ from oscilloscope.adapters.keras._seen import APPLIED, TRACKED, Seen
 from oscilloscope.adapters.keras._spy import Spy
 from oscilloscope.adapters.keras._update import Batch
 from oscilloscope.arrays._compile_clock import note_compilation
-from oscilloscope.arrays._kinds import unwrap
+from oscilloscope.arrays.backends._wrappers import unwrap
 
 # A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
 _SLOTS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()

@@ -9,9 +9,9 @@ from keras import ops
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import MissingState, Unavailable, lazy
+from oscilloscope._util.classes import is_a
 from oscilloscope.adapters.keras._parts import joined_batch, joined_loss
 from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, Seen
-from oscilloscope.arrays._kinds import is_a
 
 KEYS = ("loss", "grads", "updates", "learning_rate", "batch")
 NOT_CAPTURED = (

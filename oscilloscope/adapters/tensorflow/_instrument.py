@@ -24,7 +24,8 @@ from oscilloscope.adapters._weights import (
     check_size,
 )
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
-from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
 
 _RAN_OUT = (

@@ -19,7 +19,8 @@ from oscilloscope._values.steps import as_step
 from oscilloscope.adapters._loop import as_state, engine_of
 from oscilloscope.adapters._separate import SeparateMeasurements
 from oscilloscope.adapters.tensorflow._instrument import state_if_alive, step_tensor
-from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import is_computed
 
 _GONE = Unavailable("of a step with nothing due, a Probe holds only variables and scalars. Pass it hold_state=True.")

@@ -1,1 +1,1 @@
-"""The array operations of NumPy, JAX and TensorFlow. Each of the last two is imported once its arrays are seen."""
+"""All that is particular to a framework. `_contract` says what a backend does, and `_registry` lists the backends."""

@@ -1,117 +1,172 @@
-"""The array operations in JAX. Imported only once JAX arrays have been seen."""
+"""The JAX backend."""
 
-import importlib
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from oscilloscope.arrays._devices import transfers_allowed
-from oscilloscope.arrays._jit import pack
-from oscilloscope.arrays._kinds import is_traced
-from oscilloscope.arrays._scalars import Scalars
-from oscilloscope.arrays.backends._numpy import Arrays, Ops
-
-# Up to this size, copying an array into a stack costs less than starting a kernel for it.
-_MAX_STACKED = 2**13
-_MIN_GROUP = 4
-
-# To JAX's own tree functions it is as good as a dict.
-jax.tree_util.register_pytree_with_keys(
-    Scalars,
-    lambda scalars: ([(jax.tree_util.DictKey(name), x) for name, x in scalars.items()], scalars.names),
-    lambda names, entries: dict(zip(names, entries, strict=True)),
+from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays._skeleton import Opened, Skeleton
+from oscilloscope.arrays._types import Array, DType, HostArray, Tree
+from oscilloscope.arrays.backends._contract import MAX_PROGRAMS, Backend, Compiled, Stacks, is_real
+from oscilloscope.arrays.backends._jax_devices import (
+    call_anywhere,
+    copier,
+    gathered,
+    has_row_per_device,
+    is_concrete,
+    is_guarded,
+    transfers_allowed,
 )
+from oscilloscope.arrays.backends._jax_ops import JaxOps
+from oscilloscope.arrays.backends._jax_trees import pack
+
+_shape_of = operator.attrgetter("aval.shape")
+_device_count = functools.cache(jax.device_count)
 
 
-def _replicated(x: Any) -> Any:
-    """The output sharding that indexing must be told when `x` is on a mesh with explicit axes, or else None."""
-    mesh = jax.typeof(x).sharding.mesh
-    explicit = jax.sharding.AxisType.Explicit in mesh.axis_types
-    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()) if explicit else None
+def _on_event(event: str, seconds: float, **_: object) -> None:
+    if event.startswith("/jax/core/compile/"):
+        note_compilation(seconds)
 
 
-def _bincount(x: Any, length: int) -> Any:
-    def count(x: Any, **options: Any) -> Any:
-        return jnp.zeros(length, "int32").at[x].add(1, **options)
-
-    sharding = _replicated(x)
-    if sharding is None:
-        return count(x)
-    if "out_sharding" in inspect.signature(x.at[0].add).parameters:
-        return count(x, out_sharding=sharding)
-    # Older JAX has only this way, which was moved and renamed.
-    auto_axes = getattr(jax.sharding, "auto_axes", None) or importlib.import_module("jax.experimental.shard").auto_axes
-    [keyword] = [name for name in inspect.signature(auto_axes).parameters if name.startswith("out_sharding")]
-    with jax._src.mesh.use_abstract_mesh(sharding.mesh):
-        return auto_axes(count, **{keyword: sharding.spec})(x)
+jax.monitoring.register_event_duration_secs_listener(_on_event)
 
 
-class JaxOps(Ops):
-    _xp = jnp
+@jax.jit  # type: ignore[untyped-decorator]
+def _stack_and_copy(*scalars: Array | None) -> tuple[Stacks, list[Array | None]]:
+    positions: dict[DType, list[int]] = {}
+    for position, scalar in enumerate(scalars):
+        if scalar is not None:
+            positions.setdefault(scalar.dtype, []).append(position)
+    if not all(map(is_real, positions)):
+        return {}, []
+    stacks = {tuple(alike): jnp.stack([scalars[position] for position in alike]) for alike in positions.values()}
+    return stacks, jax.tree.map(jnp.copy, list(scalars))
 
-    def asarray(self, x: Any, dtype: Any = None) -> Any:
+
+def _unflatten(treedef: Any, children: list[Tree]) -> Tree:
+    return treedef.unflatten(children)
+
+
+class JaxBackend(Backend):
+    name = "JAX"
+    ops = JaxOps()
+    donates = True
+
+    def owns(self, x: object) -> bool:
+        return isinstance(x, (jax.Array, jax.core.Tracer))
+
+    def copy(self, arrays: list[Array]) -> list[Array]:
         with transfers_allowed():
-            return super().asarray(x, dtype)
+            try:
+                return list(copier()(arrays))  # One dispatch for all; a copy each costs 25 times as much.
+            except ValueError:
+                if len(arrays) == 1:
+                    raise
+                return [copier()([x])[0] for x in arrays]  # They live on different devices.
 
-    def _counter(self, xs: Sequence[Any]) -> str:
-        if jax.config.jax_enable_x64:
-            return "int64"
-        return "int32" if sum(x.size for x in xs) < 2**31 else "float32"  # Rounding is better than wrapping round.
+    def to_host(self, x: Array, gather: bool = False) -> HostArray:
+        with transfers_allowed():
+            return np.asarray(gathered(x) if gather else x)
 
-    def bincount(self, indices: Sequence[Any], length: int) -> Any:
-        return sum(_bincount(x, length).astype(self._counter(indices)) for x in indices)
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        return jnp.concatenate(parts)
 
-    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
-        rows = list(zip(*lists, strict=True))
-        groups: dict[Any, list[int]] = {}
-        # With several devices, stacking could move arrays that are sharded.
-        alone = jax.device_count() == 1
-        for index, row in enumerate(rows):
-            small = alone and all(is_traced(x) and x.size <= _MAX_STACKED for x in row)
-            groups.setdefault(tuple((x.shape, x.dtype) for x in row) if small else index, []).append(index)
-        results: dict[int, Any] = {}
-        for group in groups.values():
-            if len(group) < _MIN_GROUP:
-                results |= {index: function(*rows[index]) for index in group}
-                continue
-            stacks = [jnp.stack(column) for column in zip(*(rows[index] for index in group), strict=True)]
-            stacked = jax.vmap(lambda *row: pack(function(*row), is_traced))(*stacks)
-            for place, index in enumerate(group):
-                results[index] = stacked.skeleton.fill([x[place] for x in stacked.arrays])
-        return [results[index] for index in range(len(rows))]
+    def is_ready(self, x: Array) -> bool:
+        return bool(x.is_deleted() or x.is_ready())
 
-    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
-        types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}
-        if len(values) < 2 or len(types) > 1 or (only := types.pop()) is None or only[0]:
-            return values
-        names = tuple(sorted(values))  # One order, whether or not the tree has been through jit, which sorts.
-        return Scalars(names, jnp.stack([values[name] for name in names]))
+    def wait(self, arrays: list[Array]) -> None:
+        for x in arrays:
+            if not x.is_deleted():
+                x.block_until_ready()
 
-    def take(self, x: Any, rows: Any) -> Any:
-        x = self.asarray(x)
-        return x.at[rows].get(out_sharding=_replicated(x))
+    def is_traced(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
 
-    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-        return jax.lax.cond(condition, if_true, if_false)
+    def jit(self, function: Callable[..., Tree]) -> Compiled:
+        @functools.lru_cache(MAX_PROGRAMS)
+        def program(skeleton: Skeleton) -> Callable[..., Tree]:
+            return self.jit_plain(lambda arrays: function(*skeleton.fill(arrays)))
 
-    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
-        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
+        return lambda skeleton, arrays: program(skeleton)(arrays)
 
-    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
-        return list(jax.vmap(function)(xs))
+    def is_plain_tree(self, tree: Tree, nested: bool) -> bool:
+        # Other containers may hold what `jax.jit` cannot compare.
+        if type(tree) is dict and set(map(type, tree)) == {str}:
+            tree = tree.values()
+        elif (type(tree) is not list and type(tree) is not tuple) or not tree:
+            return False
+        if all(map(is_concrete, set(map(type, tree)))):
+            return True
+        return nested and all(is_concrete(child.__class__) or self.is_plain_tree(child, nested) for child in tree)
 
-    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
-        return list(jax.grad(function)(xs))
+    def jit_plain(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        program = jax.jit(lambda *trees: pack(function(*trees)))
+        return lambda *trees: call_anywhere(program, *trees).unpack()
 
-    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
-        devices = {device for x in xs if isinstance(x, jax.Array) for device in x.sharding.addressable_devices}
-        stats = {f"{device.platform}_{device.id}": device.memory_stats() or {} for device in devices}
-        names = {"in_use": "bytes_in_use", "peak": "peak_bytes_in_use"}
-        return {
-            device: {ours: found[theirs] for ours, theirs in names.items() if theirs in found}
-            for device, found in sorted(stats.items())
-            if "bytes_in_use" in found
-        }
+    def is_plain_scalar(self, x: Array) -> bool:
+        return is_concrete(x.__class__) and not (aval := x.aval).shape and is_real(aval.dtype) and not x.is_deleted()
+
+    def check_value(self, x: Array, name: str) -> Array:
+        super().check_value(x, name)
+        if x.is_deleted():
+            raise ValueError(f"The value of {name!r} was deleted, probably by being donated to a later step.")
+        return x
+
+    def hold(self, x: Array) -> Array:
+        return gathered(x) if x.shape else x
+
+    def is_stackable(self, cls: type) -> bool:
+        return is_concrete(cls)
+
+    def stack_scalars(self, scalars: Sequence[Array | None]) -> tuple[Stacks, list[Array | None]] | None:
+        if any(map(_shape_of, [x for x in scalars if x is not None])):
+            return None
+        try:
+            stacks, copies = _stack_and_copy(*scalars)
+        except (ValueError, RuntimeError):  # They are on different devices, a transfer is barred, or one is deleted.
+            return None
+        return (stacks, copies) if stacks else None
+
+    def decode(self, x: Array) -> Array:
+        return jax.random.key_data(x) if x.dtype.name.startswith("key<") else x
+
+    def open_container(self, node: object) -> Opened | None:
+        if jax.tree_util.all_leaves([node]):
+            return None
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+        keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+        return keys, [child for _, child in pairs], (_unflatten, treedef)
+
+    def allow_transfers(self) -> AbstractContextManager[object] | None:
+        return transfers_allowed() if is_guarded() else None
+
+    def stacked_by_device(self, leaves: Iterable[Array]) -> list[Array]:
+        stacked = []
+        for x in leaves:
+            if is_concrete(x.__class__):
+                if _device_count() == 1:
+                    break
+                if x.sharding.num_devices > 1:
+                    if not has_row_per_device(x):
+                        return []
+                    stacked.append(x)
+        return stacked
+
+    def process(self) -> tuple[int, int] | None:
+        # The hosts of a TPU pod find each other without `initialize`. Asking before JAX has started its devices would
+        # start them, after which the user could no longer configure it.
+        has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+        if jax.distributed.is_initialized() or (has_started and jax.process_count() > 1):
+            return jax.process_index(), jax.process_count()
+        return None
+
+
+BACKEND = JaxBackend()

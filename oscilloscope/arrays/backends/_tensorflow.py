@@ -1,180 +1,80 @@
-"""The array operations in TensorFlow. Imported only once its tensors have been seen."""
+"""The TensorFlow backend."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from oscilloscope.arrays._foreign import converted, unmasked
-from oscilloscope.arrays.backends._numpy import Arrays, Ops, float_type
-
-_SPARSE = (tf.IndexedSlices, tf.SparseTensor)
-
-
-def _as_slices(x: Any) -> Any:
-    """A sparse tensor as slices of its flattened self."""
-    if isinstance(x, tf.IndexedSlices):
-        return x
-    strides = tf.math.cumprod(x.dense_shape, exclusive=True, reverse=True)
-    return tf.IndexedSlices(x.values, tf.reduce_sum(x.indices * strides, 1), tf.reduce_prod(x.dense_shape)[None])
+from oscilloscope.arrays._types import Array, DType, HostArray, Tree
+from oscilloscope.arrays.backends._contract import Backend, Compiled
+from oscilloscope.arrays.backends._tensorflow_graphs import Graphs
+from oscilloscope.arrays.backends._tensorflow_ops import SPARSE, TensorFlowOps
 
 
-def _merge_rows(slices: Sequence[Any], values: Arrays) -> Arrays:
-    """Sums repeated rows, giving an index the same row in every result. Spare rows are zero."""
-    indices = tf.concat([tf.cast(x.indices, tf.int64) for x in slices], 0)
-    # tf.unique would be shorter, but the shape of its result depends on the data, which XLA handles poorly.
-    order = tf.argsort(indices)
-    ascending = tf.gather(indices, order)
-    is_new = ascending != tf.concat([ascending[:1], ascending], 0)[:-1]
-    rows = tf.gather(tf.cumsum(tf.cast(is_new, tf.int32)), tf.math.invert_permutation(order))
-    length = tf.size(indices, tf.int64)
-    if slices[0].dense_shape is not None:  # So a spare row always stands for one that really is zero.
-        length = tf.minimum(length, tf.cast(slices[0].dense_shape[0], tf.int64))
-    parts = tf.split(rows, tf.stack([tf.size(x.indices) for x in slices]), num=len(slices))
-    return [tf.math.unsorted_segment_sum(x, part, length) for x, part in zip(values, parts, strict=True)]
+def _on_accelerator(x: Array) -> bool:
+    return "CPU" not in getattr(x, "device", "CPU")
 
 
-def _check_gradients(xs: Arrays, gradients: Arrays, read: Sequence[Any]) -> None:
-    """Refuses a function that reads variables where it was given copies of them, since its gradient would be wrong."""
-    own = {id(x) for x in xs}
-    # A variable that was an argument of a tf.function is a stand-in, with a symbolic handle.
-    copies = [x for x in xs if not isinstance(x, tf.Variable) or tf.is_symbolic_tensor(getattr(x, "handle", None))]
-    for variable in read:
-        if id(variable) not in own and any(variable.shape.is_compatible_with(x.shape) for x in copies):
-            raise ValueError(
-                f"The loss function reads the variable {variable.name!r}, but the parameters hold tensors, not that "
-                "variable. Put the variables themselves in the parameters, or compute the loss from its argument."
-            )
-    if all(gradient is None for gradient in gradients):
-        raise ValueError("The loss function does not depend on the parameters, or not through TensorFlow operations.")
+class TensorFlowBackend(Backend):
+    name = "TensorFlow"
+    ops = TensorFlowOps()
+
+    def owns(self, x: object) -> bool:
+        return isinstance(x, (tf.Tensor, tf.Variable, *SPARSE))
+
+    def copy(self, arrays: list[Array]) -> list[Array]:
+        return [tf.identity(x) if isinstance(x, tf.Variable) else x for x in arrays]  # A tensor never changes.
+
+    def to_host(self, x: Array, gather: bool = False) -> HostArray:
+        dense = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else tf.convert_to_tensor(x)
+        return np.asarray(dense.numpy())
+
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        if all(isinstance(x, tf.SparseTensor) for x in parts):
+            return tf.sparse.concat(0, list(parts))
+        return tf.concat(list(parts), 0)
+
+    def is_ready(self, x: Array) -> bool | None:
+        return None if _on_accelerator(x) else True
+
+    def wait(self, arrays: list[Array]) -> None:
+        if any(map(_on_accelerator, arrays)):
+            tf.test.experimental.sync_devices()
+
+    def is_traced(self, x: Array) -> bool:
+        return bool(tf.is_symbolic_tensor(x))
+
+    def jit(self, function: Callable[..., Tree]) -> Compiled:
+        graphs, inline = Graphs(function), super().jit(function)
+        return lambda skeleton, arrays: (graphs if tf.executing_eagerly() else inline)(skeleton, arrays)
+
+    def is_plain_scalar(self, x: Array) -> bool:
+        return isinstance(x, tf.Tensor) and not self.is_traced(x) and not x.shape.rank and self._is_real(x.dtype)
+
+    def check_value(self, x: Array, name: str) -> Array | str:
+        if isinstance(x, SPARSE):
+            raise TypeError(f"The value of {name!r} is sparse. Record a norm of it, or make it dense first.")
+        [x] = self.copy([x])
+        if x.dtype == tf.string and not x.shape.rank and not self.is_traced(x):
+            return x.numpy().decode()
+        return super().check_value(x, name)
+
+    def _is_real(self, dtype: DType) -> bool:
+        return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
+
+    def decode(self, x: Array) -> Array:
+        return np.char.decode(np.asarray(x.numpy(), bytes), "utf-8", "backslashreplace") if x.dtype == tf.string else x
+
+    def map_values(self, function: Callable[[Array], Array], x: Array) -> Array:
+        if isinstance(x, tf.IndexedSlices):
+            return tf.IndexedSlices(function(x.values), x.indices, x.dense_shape)
+        return function(x)
+
+    def add(self, terms: Sequence[Array]) -> Array:
+        if all(isinstance(x, tf.IndexedSlices) for x in terms):
+            values, indices = tf.concat([x.values for x in terms], 0), tf.concat([x.indices for x in terms], 0)
+            return tf.IndexedSlices(values, indices, terms[0].dense_shape)
+        return super().add([tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices) else x for x in terms])
 
 
-class TensorFlowOps(Ops):
-    def asarray(self, x: Any, dtype: Any = None) -> Any:
-        if isinstance(x, tf.SparseTensor):
-            x = tf.scatter_nd(x.indices, x.values, x.dense_shape)
-        x = tf.convert_to_tensor(x if tf.is_tensor(x) else np.asarray(unmasked(converted(x))))
-        return x if dtype is None else tf.cast(x, dtype)
-
-    def floats(self, xs: Sequence[Any]) -> Arrays:
-        xs = [self.asarray(x) for x in xs]
-        dtype = float_type([np.dtype(x.dtype.as_numpy_dtype) for x in xs])
-        return [tf.cast(x, dtype) for x in xs]
-
-    def stored(self, *xs: Any) -> Arrays:
-        if not any(all(isinstance(x, cls) for x in xs) for cls in _SPARSE):
-            return self.floats(xs)
-        slices = [_as_slices(x) for x in xs]
-        return _merge_rows(slices, self.floats([x.values for x in slices]))
-
-    def size(self, x: Any, axis: int | None = None) -> Any:
-        if isinstance(x, _SPARSE):
-            if x.dense_shape is None:
-                raise ValueError("This needs the size of an IndexedSlices that has no dense_shape. Give it one.")
-            shape = tf.cast(x.dense_shape, tf.int64)
-            return tf.reduce_prod(shape) if axis is None else shape[axis]
-        known = tf.TensorShape(x.shape)
-        if axis is None:
-            return math.prod(known) if known.is_fully_defined() else tf.size(x, tf.int64)
-        return tf.shape(x, tf.int64)[axis] if known.rank is None or known[axis] is None else known[axis]
-
-    def sum(self, x: Any, axis: int | Sequence[int] | None = None) -> Any:
-        return tf.reduce_sum(x, axis)
-
-    def max(self, x: Any) -> Any:
-        # Whether reduce_max passes NaN on depends on the device and the compiler.
-        return tf.where(tf.reduce_any(tf.math.is_nan(x)), tf.constant(math.nan, x.dtype), tf.reduce_max(x))
-
-    def count(self, masks: Sequence[Any]) -> Any:
-        return tf.add_n([tf.reduce_sum(tf.cast(mask, tf.int64)) for mask in masks])
-
-    def bincount(self, indices: Sequence[Any], length: int) -> Any:
-        return tf.add_n([tf.math.unsorted_segment_sum(tf.ones_like(x, tf.int64), x, length) for x in indices])
-
-    def abs(self, x: Any) -> Any:
-        return tf.abs(x)
-
-    def real(self, x: Any) -> Any:
-        return tf.math.real(x)
-
-    def conj(self, x: Any) -> Any:
-        return tf.math.conj(x)
-
-    def is_complex(self, x: Any) -> bool:
-        return bool(x.dtype.is_complex)
-
-    def sqrt(self, x: Any) -> Any:
-        return tf.sqrt(x)
-
-    def isfinite(self, x: Any) -> Any:
-        return tf.math.is_finite(x)
-
-    def maximum(self, x: Any, y: Any) -> Any:
-        return tf.where(tf.math.is_nan(x) | (x > y), x, y)
-
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
-        return tf.where(condition, x, y)
-
-    def stack(self, xs: Sequence[Any]) -> Any:
-        return tf.stack(xs)
-
-    def zeros_like(self, x: Any) -> Any:
-        return tf.zeros_like(x)
-
-    def positions(self, x: Any) -> Any:
-        return tf.cast(tf.reshape(tf.range(tf.size(x, tf.int64)), tf.shape(x)), tf.uint32)
-
-    def shift_right(self, x: Any, bits: int) -> Any:
-        return tf.bitwise.right_shift(x, tf.constant(bits, x.dtype))
-
-    def take(self, x: Any, rows: Any) -> Any:
-        return tf.gather(self.asarray(x), rows)
-
-    def eigvalsh(self, matrix: Any) -> Any:
-        return tf.linalg.eigvalsh(matrix)
-
-    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-        return tf.cond(condition, if_true, if_false)
-
-    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
-        def advance(index: Any, before: Any) -> Any:
-            after = tf.nest.map_structure(lambda x, old: tf.ensure_shape(x, old.shape), body(index, before), before)
-            return index + 1, after
-
-        count = tf.cast(count, tf.int32)
-        start = (tf.constant(0), carry)
-        return tf.while_loop(lambda index, _: index < count, advance, start, parallel_iterations=1)[1]
-
-    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
-        return list(tf.vectorized_map(function, xs, warn=False))
-
-    def differentiable(self, x: Any) -> Any:
-        return x if isinstance(x, tf.Variable) else self.asarray(x)
-
-    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
-        with tf.GradientTape() as tape:
-            tape.watch(xs)
-            result = function(xs)
-        read = tape.watched_variables()
-        gradients = tape.gradient(result, xs)
-        _check_gradients(xs, gradients, read)
-        return self._dense(gradients, xs)
-
-    def hvp(self, function: Callable[[Arrays], Any], xs: Arrays, vector: Arrays) -> Arrays:
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(xs)
-            gradients = self.grad(function, xs)
-        return self._dense(tape.gradient(gradients, xs, output_gradients=vector), xs)
-
-    def _dense(self, gradients: Arrays, xs: Arrays) -> Arrays:
-        pairs = zip(gradients, xs, strict=True)
-        return [tf.zeros_like(x) if g is None else tf.ensure_shape(self.asarray(g), x.shape) for g, x in pairs]
-
-    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
-        copies = [copy for x in xs for copy in (x.values if isinstance(x, tf.distribute.DistributedValues) else [x])]
-        specs = [tf.DeviceSpec.from_string(x.device) for x in copies if tf.is_tensor(x)]
-        names = sorted({f"{s.device_type}:{s.device_index}" for s in specs if s.device_type in ("GPU", "TPU")})
-        stats = {name.lower().replace(":", "_"): tf.config.experimental.get_memory_info(name) for name in names}
-        return {name: {"in_use": found["current"], "peak": found["peak"]} for name, found in stats.items()}
+BACKEND = TensorFlowBackend()

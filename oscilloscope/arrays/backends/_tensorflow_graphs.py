@@ -2,27 +2,27 @@
 
 import inspect
 import itertools
-import sys
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from oscilloscope.arrays._compile_clock import note_compilation
-from oscilloscope.arrays._kinds import kind
-from oscilloscope.arrays._trees import Skeleton, split
+from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._contract import MAX_PROGRAMS
+from oscilloscope.arrays.backends._wrappers import is_wrapper
 
-MAX_SKELETONS = 16
 _MAX_SIGNATURES = 256
 _serial_numbers = itertools.count()
 
 
 def is_computed(x: Any) -> bool:
     """Whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
-    tf = sys.modules["tensorflow"]
-    return bool(tf.is_tensor(x)) and kind(x) != "variable" and not isinstance(x, tf.Variable)
+    return bool(tf.is_tensor(x)) and not is_wrapper(x) and not isinstance(x, tf.Variable)
 
 
 def _signature(node: Any) -> Any:
@@ -44,7 +44,6 @@ class GraphFunction:
     """
 
     def __init__(self, function: Callable[..., Any], signature: Any = None, **options: Any) -> None:
-        tf = sys.modules["tensorflow"]
         skeletons: dict[str, Skeleton] = {}
 
         def keyed(result: Any) -> dict[str, list[Any]]:
@@ -71,7 +70,6 @@ class GraphFunction:
         self._has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
 
     def call_flat(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Skeleton]:
-        tf = sys.modules["tensorflow"]
         usual = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
         signature = _signature((args, kwargs)) if usual and not self._has_defaults else None
         # To find its trace, a tf.function takes a fifth of a small step's time, and more than all that we add.
@@ -90,14 +88,9 @@ class GraphFunction:
         return skeleton.fill(tensors)
 
 
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, sys.modules["tensorflow"].Variable)
-
-
 def _local(x: Any) -> Any:
     """What to hand a graph for `x`: one copy stands for a mirrored variable."""
-    tf = sys.modules["tensorflow"]
-    if _is_variable(x) and isinstance(x, tf.distribute.DistributedValues):
+    if isinstance(x, tf.Variable) and isinstance(x, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(x) if x.synchronization == tf.VariableSynchronization.ON_READ else x.values[0]
     return x
 
@@ -115,18 +108,18 @@ class Graphs:
 
     def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
         arrays = [_local(x) for x in arrays]
-        identities = tuple([id(x) if _is_variable(x) else None for x in arrays])
+        identities = tuple([id(x) if isinstance(x, tf.Variable) else None for x in arrays])
         key = (skeleton, identities)
         graph = self._graphs.get(key)
         if graph is None:
-            if len(self._graphs) >= MAX_SKELETONS:
+            if len(self._graphs) >= MAX_PROGRAMS:
                 del self._graphs[next(iter(self._graphs))]
             graph = self._graphs[key] = self._build(key, arrays)
         return graph(*[x for x, identity in zip(arrays, identities, strict=True) if identity is None])
 
     def _build(self, key: Any, arrays: list[Any]) -> GraphFunction:
         function, graphs, skeleton = self._function, self._graphs, key[0]
-        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if _is_variable(x) else None for x in arrays]
+        held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if isinstance(x, tf.Variable) else None for x in arrays]
 
         def traced(*tensors: Any) -> Any:
             given = iter(tensors)

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import copy
 import functools
 import numbers
 import types
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from oscilloscope.arrays._kinds import is_a, kind
+from oscilloscope._util.classes import is_a
+from oscilloscope.arrays.backends._objects import is_per_replica, is_ragged
+from oscilloscope.arrays.backends._registry import is_array
 
 _PROTOCOLS = ("__jax_array__", "__array__", "__array_interface__", "__array_struct__", "__dlpack__")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList, ValuesView, ItemsView)
@@ -24,12 +27,12 @@ def _converts(cls: Any) -> bool:
 
 def is_foreign(x: Any) -> bool:
     """Whether `x` is another library's array, which offers to be converted."""
-    return kind(x) is None and _converts(x.__class__) and not is_a(x, "tensorflow", "RaggedTensor")
+    return not is_array(x) and _converts(x.__class__) and not is_ragged(x)
 
 
 def is_array_like(x: Any) -> bool:
     """Whether `x` is a framework's array or a foreign one."""
-    return kind(x) is not None or is_foreign(x)
+    return is_array(x) or is_foreign(x)
 
 
 def converted(x: Any, path: str = "") -> Any:
@@ -57,6 +60,13 @@ def _convert(x: Any) -> Any:
     return found
 
 
+def copy_foreign(x: Any) -> Any:
+    """Returns a copy of a foreign array, and anything else as it is."""
+    if not is_foreign(x):
+        return x
+    return copy.deepcopy(x.detach() if hasattr(x, "detach") else x)  # PyTorch copies no tensor that is in a graph.
+
+
 def unmasked(x: Any) -> Any:
     """A masked array as a plain one, with NaN for the masked entries. Anything else comes back as it is."""
     if type(x) is np.ndarray or not isinstance(x, np.ndarray) or not np.ma.isMaskedArray(x):
@@ -69,7 +79,7 @@ def hides_arrays(x: Any, seen: frozenset[int] = frozenset()) -> bool:
     """Whether a leaf that cannot be read as an array looks like one, or holds some."""
     if x is None or isinstance(x, str | bytes | numbers.Number | type | types.ModuleType) or id(x) in seen:
         return False
-    if is_array_like(x) or is_a(x, "tensorflow", "distribute.DistributedValues"):
+    if is_array_like(x) or is_per_replica(x):
         return True
     is_model = hasattr(type(x), "trainable_variables") or hasattr(type(x), "state_dict")
     if is_model or isinstance(x, Iterator) or (hasattr(x, "shape") and hasattr(x, "dtype")):

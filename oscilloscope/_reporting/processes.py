@@ -2,10 +2,10 @@
 
 import functools
 import os
-import sys
 from typing import NamedTuple
 
 from oscilloscope._util.logging import logging
+from oscilloscope.arrays.backends._registry import loaded_backends
 
 _RANK, _WORLD_SIZE = "OSCILLOSCOPE_RANK", "OSCILLOSCOPE_WORLD_SIZE"
 # The roles of TF_CONFIG in the order of their ranks. "master" is the older name of "chief".
@@ -37,7 +37,10 @@ def current_process() -> Process:
     """
     if rank := os.environ.get(_RANK):
         return _stated(rank, os.environ.get(_WORLD_SIZE, ""))
-    return _from_jax() or _from_tf_config(os.environ.get("TF_CONFIG", ""))
+    for backend in loaded_backends():
+        if found := backend.process():
+            return Process(*found)
+    return _from_tf_config(os.environ.get("TF_CONFIG", ""))
 
 
 def _stated(rank: str, world_size: str) -> Process:
@@ -47,19 +50,6 @@ def _stated(rank: str, world_size: str) -> Process:
             "counting from 0 and below the number of processes."
         )
     return Process(int(rank), int(world_size))
-
-
-def _from_jax() -> Process | None:
-    jax = sys.modules.get("jax")
-    if jax is None or not hasattr(jax, "distributed"):
-        return None
-    if jax.distributed.is_initialized():
-        return Process(jax.process_index(), jax.process_count())
-    # The hosts of a TPU pod find each other without `initialize`. Asking before JAX has started its devices would
-    # start them, after which the user could no longer configure it.
-    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None) and (count := jax.process_count()) > 1:
-        return Process(jax.process_index(), count)
-    return None
 
 
 @functools.lru_cache(1)

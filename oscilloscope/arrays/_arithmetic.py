@@ -1,0 +1,30 @@
+"""Chooses the operations that suit some arrays, and combines arrays that may be sparse, ragged or masked."""
+
+from collections.abc import Callable, Sequence
+
+from oscilloscope.arrays._inspect import common_backend
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays.backends._objects import is_ragged
+from oscilloscope.arrays.backends._ops import Ops
+
+
+def ops_for(*trees: Tree) -> Ops:
+    """Returns the operations of the framework that these trees' arrays belong to, or else NumPy's."""
+    ops: Ops = common_backend(split(trees)[0]).ops
+    return ops
+
+
+def map_values(function: Callable[[Array], Array], x: Array) -> Array:
+    """Applies a function that keeps zeros zero, such as a scaling. A sparse gradient stays sparse."""
+    return common_backend([x]).map_values(function, x)
+
+
+def add(*terms: Array) -> Array:
+    """Returns the sum of arrays, which is a sparse gradient if they all are."""
+    return common_backend(terms).add(terms)
+
+
+def concatenate(parts: Sequence[Array]) -> Array:
+    """Joins arrays along their first axis. Masked, ragged and sparse ones stay so."""
+    return common_backend(x.flat_values if is_ragged(x) else x for x in parts).concatenate(parts)

@@ -1,0 +1,152 @@
+"""The contract between the library and an array framework."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from oscilloscope.arrays._skeleton import Opened, Skeleton
+from oscilloscope.arrays._types import Array, DType, HostArray, Tree
+
+# A function of trees, called with the skeleton and the arrays of the tuple of its arguments.
+Compiled = Callable[[Skeleton, list[Array]], Tree]
+# One vector for each dtype, under the positions of the scalars that it holds.
+Stacks = dict[tuple[int, ...], Array]
+# How many programs a compiled function keeps.
+MAX_PROGRAMS = 16
+
+
+@functools.cache
+def is_real(dtype: DType) -> bool:
+    """Returns whether this is a NumPy dtype of floats, integers or booleans. Narrow ones such as bfloat16 count."""
+    if not isinstance(dtype, np.dtype):
+        return False
+    narrow = dtype.kind == "V" and dtype.type.__module__.startswith("ml_dtypes") and "complex" not in dtype.name
+    return dtype.kind in "fiub" or narrow
+
+
+class Backend(abc.ABC):
+    """What the library needs from one array framework. Unless it says otherwise, a method gets only its own arrays.
+
+    The defaults suit a framework that computes at once, on one device, with dense arrays.
+
+    Attributes:
+        name: The framework's name in messages.
+        ops: Its `Ops`.
+        donates: Whether a later step may delete an array, so that a recorded one must be copied.
+    """
+
+    name: str
+    ops: Any  # `Ops` converts its arguments by way of the registry, so naming it here would make a circle.
+    donates = False
+
+    @abc.abstractmethod
+    def owns(self, x: object) -> bool:
+        """Returns whether any object is an array of this framework. It is asked once for each type."""
+
+    @abc.abstractmethod
+    def copy(self, arrays: list[Array]) -> list[Array]:
+        """Returns copies that later assignment or donation cannot change, in one dispatch and without waiting."""
+
+    @abc.abstractmethod
+    def to_host(self, x: Array, gather: bool = False) -> HostArray:
+        """Returns a dense NumPy array, waiting for the device. `gather` fetches other processes' parts too."""
+
+    @abc.abstractmethod
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        """Joins arrays along their first axis. Some may be NumPy's. Masked or ragged ones stay so."""
+
+    def is_ready(self, x: Array) -> bool | None:
+        """Returns whether the device has computed `x`, or None if the framework cannot tell."""
+        return True
+
+    def wait(self, arrays: list[Array]) -> None:  # noqa: B027
+        """Returns once the device has computed the arrays."""
+
+    # Compiling.
+
+    def is_traced(self, x: Array) -> bool:
+        """Returns whether `x` stands for a value inside a function that is being compiled."""
+        return False
+
+    def jit(self, function: Callable[..., Tree]) -> Compiled:
+        """Compiles a pure function of trees. Its result may be any tree."""
+        return lambda skeleton, arrays: function(*skeleton.fill(arrays))
+
+    def is_plain_tree(self, tree: Tree, nested: bool) -> bool:
+        """Returns whether `jit_plain` takes this tree, which may be anything. Without `nested`, it must be flat."""
+        return False
+
+    def jit_plain(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """Compiles a function of trees that the framework takes apart itself, which is quicker."""
+        return function
+
+    # Recording.
+
+    @abc.abstractmethod
+    def is_plain_scalar(self, x: Array) -> bool:
+        """Returns, cheaply, whether `x` is a real scalar that `check_value` and `hold` would return as it is."""
+
+    def check_value(self, x: Array, name: str) -> Array | str:
+        """Returns the present value of `x`, as text if it is one string, or raises if it cannot be recorded."""
+        if self.is_traced(x):
+            raise TypeError(
+                f"The value of {name!r} is a tracer or symbolic tensor, which has no number yet. Record outside "
+                "the compiled function, or use oscilloscope.adapters.jax or oscilloscope.adapters.tensorflow."
+            )
+        if not self._is_real(x.dtype):
+            raise TypeError(f"The value of {name!r} has dtype {x.dtype}; only floats, integers and booleans fit.")
+        return x
+
+    def _is_real(self, dtype: DType) -> bool:
+        return is_real(dtype)
+
+    def hold(self, x: Array) -> Array:
+        """Returns a checked array in a form that another thread can read later, unless it is donated."""
+        return x
+
+    def is_stackable(self, cls: type) -> bool:
+        """Returns whether `stack_scalars` takes arrays of this class, which must be immutable."""
+        return False
+
+    def stack_scalars(self, scalars: Sequence[Array | None]) -> tuple[Stacks, list[Array | None]] | None:
+        """Returns the scalars as one vector for each dtype, and a copy of each, in one dispatch. None marks a gap.
+
+        It declines, by returning None, unless all are plain scalars and stacking them saves time.
+        """
+        return None
+
+    def decode(self, x: Array) -> Array:
+        """Returns random keys as their integers and byte strings as text, for a config. Other arrays stay."""
+        return x
+
+    # Sparse gradients.
+
+    def map_values(self, function: Callable[[Array], Array], x: Array) -> Array:
+        """Applies a function that keeps zeros zero, such as a scaling. A sparse gradient stays sparse."""
+        return function(x)
+
+    def add(self, terms: Sequence[Array]) -> Array:
+        """Returns the sum of arrays, of which some may be NumPy's. It is sparse if they all are."""
+        return sum(terms[1:], terms[0])
+
+    # What is asked of every loaded backend, about objects that may be anything.
+
+    def open_container(self, node: object) -> Opened | None:
+        """Opens a container whose class is registered with the framework."""
+        return None
+
+    def allow_transfers(self) -> AbstractContextManager[object] | None:
+        """Returns a context that lifts the framework's guard against transfers, or None if none is on."""
+        return None
+
+    def stacked_by_device(self, leaves: Iterable[object]) -> list[Array]:
+        """Returns the arrays that span several devices, if each of them has one row on each device."""
+        return []
+
+    def process(self) -> tuple[int, int] | None:
+        """Returns this process's rank and the number of processes, if the framework has joined a job."""
+        return None

@@ -1,0 +1,110 @@
+"""The array operations in JAX."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oscilloscope.arrays._inspect import is_traced
+from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays.backends._jax_devices import replicated_on, transfers_allowed
+from oscilloscope.arrays.backends._jax_trees import pack
+from oscilloscope.arrays.backends._ops import Arrays, Ops
+
+# Up to this size, copying an array into a stack costs less than starting a kernel for it.
+_MAX_STACKED = 2**13
+_MIN_GROUP = 4
+
+
+def _replicated(x: Any) -> Any:
+    """The output sharding that indexing must be told when `x` is on a mesh with explicit axes, or else None."""
+    mesh = jax.typeof(x).sharding.mesh
+    explicit = jax.sharding.AxisType.Explicit in mesh.axis_types
+    return replicated_on(mesh) if explicit else None
+
+
+def _bincount(x: Any, length: int) -> Any:
+    def count(x: Any, **options: Any) -> Any:
+        return jnp.zeros(length, "int32").at[x].add(1, **options)
+
+    sharding = _replicated(x)
+    if sharding is None:
+        return count(x)
+    if "out_sharding" in inspect.signature(x.at[0].add).parameters:
+        return count(x, out_sharding=sharding)
+    # Older JAX has only this way, which was moved and renamed.
+    auto_axes = getattr(jax.sharding, "auto_axes", None) or importlib.import_module("jax.experimental.shard").auto_axes
+    [keyword] = [name for name in inspect.signature(auto_axes).parameters if name.startswith("out_sharding")]
+    with jax._src.mesh.use_abstract_mesh(sharding.mesh):
+        return auto_axes(count, **{keyword: sharding.spec})(x)
+
+
+class JaxOps(Ops):
+    _xp = jnp
+
+    def asarray(self, x: Any, dtype: Any = None) -> Any:
+        with transfers_allowed():
+            return super().asarray(x, dtype)
+
+    def _counter(self, xs: Sequence[Any]) -> str:
+        if jax.config.jax_enable_x64:
+            return "int64"
+        return "int32" if sum(x.size for x in xs) < 2**31 else "float32"  # Rounding is better than wrapping round.
+
+    def bincount(self, indices: Sequence[Any], length: int) -> Any:
+        return sum(_bincount(x, length).astype(self._counter(indices)) for x in indices)
+
+    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
+        rows = list(zip(*lists, strict=True))
+        groups: dict[Any, list[int]] = {}
+        # With several devices, stacking could move arrays that are sharded.
+        alone = jax.device_count() == 1
+        for index, row in enumerate(rows):
+            small = alone and all(is_traced(x) and x.size <= _MAX_STACKED for x in row)
+            groups.setdefault(tuple((x.shape, x.dtype) for x in row) if small else index, []).append(index)
+        results: dict[int, Any] = {}
+        for group in groups.values():
+            if len(group) < _MIN_GROUP:
+                results |= {index: function(*rows[index]) for index in group}
+                continue
+            stacks = [jnp.stack(column) for column in zip(*(rows[index] for index in group), strict=True)]
+            stacked = jax.vmap(lambda *row: pack(function(*row), is_traced))(*stacks)
+            for place, index in enumerate(group):
+                results[index] = stacked.skeleton.fill([x[place] for x in stacked.arrays])
+        return [results[index] for index in range(len(rows))]
+
+    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
+        types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}
+        if len(values) < 2 or len(types) > 1 or (only := types.pop()) is None or only[0]:
+            return values
+        names = tuple(sorted(values))  # One order, whether or not the tree has been through jit, which sorts.
+        return Scalars(names, jnp.stack([values[name] for name in names]))
+
+    def take(self, x: Any, rows: Any) -> Any:
+        x = self.asarray(x)
+        return x.at[rows].get(out_sharding=_replicated(x))
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return jax.lax.cond(condition, if_true, if_false)
+
+    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
+
+    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
+        return list(jax.vmap(function)(xs))
+
+    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
+        return list(jax.grad(function)(xs))
+
+    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
+        devices = {device for x in xs if isinstance(x, jax.Array) for device in x.sharding.addressable_devices}
+        stats = {f"{device.platform}_{device.id}": device.memory_stats() or {} for device in devices}
+        names = {"in_use": "bytes_in_use", "peak": "peak_bytes_in_use"}
+        return {
+            device: {ours: found[theirs] for ours, theirs in names.items() if theirs in found}
+            for device, found in sorted(stats.items())
+            if "bytes_in_use" in found
+        }

@@ -1,0 +1,36 @@
+"""Lets this library's trees pass through JAX's transformations."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays.backends._registry import is_array
+
+
+class Packed:
+    """A tree that JAX sees as its arrays alone, so that it may hold strings, functions and any container."""
+
+    def __init__(self, skeleton: Skeleton, arrays: Sequence[Array]) -> None:
+        self.skeleton = skeleton
+        self.arrays = arrays
+
+    def unpack(self) -> Tree:
+        return self.skeleton.fill(self.arrays)
+
+
+def pack(tree: Tree, take: Callable[[object], bool] = is_array) -> Packed:
+    arrays, skeleton = split(tree, take)
+    return Packed(skeleton, arrays)
+
+
+jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.arrays, packed.skeleton), Packed)
+# To JAX's own tree functions it is as good as a dict.
+jax.tree_util.register_pytree_with_keys(
+    Scalars,
+    lambda scalars: ([(jax.tree_util.DictKey(name), x) for name, x in scalars.items()], scalars.names),
+    lambda names, entries: dict(zip(names, entries, strict=True)),
+)
