@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from measurements._batches import example_count, has_rows
+from measurements._batches import example_count
 from measurements._define import Measurement, check_count
 from measurements._formulas import added, as_type, dot, largest, unit_for
 from measurements._layers import Layers, Paths
@@ -44,7 +44,11 @@ class _Scatter:
 
     def _total(self, term: Callable[[list[Any]], list[Any]], zero: list[Any]) -> list[Any]:
         ops, batch = self.ops, self.objective.batch
-        size = ops.asarray(self._size, "int32")
+        size, known = ops.asarray(self._size, "int32"), self._size if isinstance(self._size, int) else None
+
+        def has_rows(x: Any) -> bool:
+            """Random keys are split among the examples only if there is one for each."""
+            return bool(arrays.example_arrays(x)) and x.shape[0] in (None, known)
 
         def of_example(row: Any) -> list[Any]:
             is_real = row < size  # The last chunk is filled up with repeats of row 0, which do not count.

@@ -8,9 +8,9 @@ import numpy as np
 
 from oscilloscope._scope.state import Lazy
 from oscilloscope._util.classes import is_a
+from oscilloscope.arrays._batches import example_arrays, shape_of
 from oscilloscope.arrays._transfer import to_numpy
-from oscilloscope.arrays._trees import split
-from oscilloscope.arrays.backends._foreign import converted, is_array_like
+from oscilloscope.arrays.backends._objects import is_ragged, is_sparse_matrix
 
 Size = Callable[[Any], Any] | None
 # The length of each array of one part, any of which may be its number of examples; or else the one weight given.
@@ -48,24 +48,12 @@ def batch_of(state: Mapping[str, Any], args: Sequence[Any]) -> Any:
 
 
 def arrays_with_rows(batch: Any) -> list[Any]:
-    """The arrays that may have a row for each example."""
-    found = split(batch, lambda x: is_array_like(x) or is_a(x, "tensorflow", "RaggedTensor"))[0]
-    found = [x if hasattr(x, "shape") else converted(x) for x in found]
-    found = [x for x in found if _shape(x) and not is_a(x, "tensorflow", "Variable")]
-    return [x for x in found if not _is_key(x)] or found
-
-
-def _is_key(x: Any) -> bool:
-    dtype = str(getattr(x, "dtype", ""))
-    return dtype.startswith("key<") or ("uint32" in dtype and _shape(x) == (2,))  # JAX's newer and older kinds.
-
-
-def _shape(x: Any) -> tuple[int | None, ...]:
-    return (None,) if getattr(x.shape, "rank", 0) is None else tuple(x.shape)
+    """The arrays that may have a row for each example. A variable among a step's arguments is a weight."""
+    return [x for x in example_arrays(batch) if not is_a(x, "tensorflow", "Variable")]
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    if a is b or _shape(a) != _shape(b) or is_a(a, "tensorflow", "RaggedTensor"):
+    if a is b or shape_of(a) != shape_of(b) or is_ragged(a) or is_sparse_matrix(a):
         return a is b
     return np.array_equal(to_numpy(a, gather=True), to_numpy(b, gather=True))
 

@@ -1,6 +1,7 @@
 """Trees and array operations that work alike on NumPy, JAX, TensorFlow and Keras, and import none of the last three."""
 
 from oscilloscope.arrays._arithmetic import ops_for
+from oscilloscope.arrays._batches import example_arrays
 from oscilloscope.arrays._compile_clock import compile_seconds
 from oscilloscope.arrays._devices import stacked_by_device, transfers_allowed
 from oscilloscope.arrays._inspect import is_numeric
@@ -19,6 +20,7 @@ __all__ = [
     "Scalars",
     "Tree",
     "compile_seconds",
+    "example_arrays",
     "is_array",
     "is_numeric",
     "is_ready",

@@ -68,7 +68,7 @@ def joined_batch(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     shapes = [_shapes(part) for part in parts]
-    has_rows = all(_examples(part) and () not in _shapes(part) for part in parts)
+    has_rows = all({shape[:1] for shape in _shapes(part)} == {(_examples(part),)} for part in parts)
     if not has_rows or len({tuple(shape[1:] for shape in part) for part in shapes}) > 1:
         raise MissingState(
             f"The entry 'batch' is not available: its parts have the shapes {shapes}. They can be joined only if "
@@ -90,6 +90,6 @@ def _shapes(data: Any) -> list[tuple[int | None, ...]]:
 
 
 def _examples(data: Any) -> int | None:
-    """The length that all of a batch's arrays share, or None. Scalars have no say."""
-    lengths = {shape[0] for shape in _shapes(data) if shape}
+    """The length that a batch's arrays share, or None."""
+    lengths = {x.shape[0] for x in arrays.example_arrays(data)}
     return lengths.pop() if len(lengths) == 1 else None
