@@ -61,6 +61,23 @@ def fault(importer: str, module: str, name: str | None) -> str | None:
     return None
 
 
+def is_adapter(module: str) -> bool:
+    return module.startswith("oscilloscope.adapters.") and not module.endswith("_driver")
+
+
+def driver_fault(importer: str, module: str) -> str | None:
+    """Of the scope and what it is made of, an adapter knows only `MetricCallback` and the types of state."""
+    inside = module.startswith(
+        tuple(f"oscilloscope.{name}" for name in ("_scope", "alarms", "_triggers", "_reporting"))
+    )
+    known = module.endswith(("_scope.callback", "_scope.state", "_reporting.processes"))
+    return (
+        f"an adapter reaches {module} only through its driver"
+        if is_adapter(importer) and inside and not known
+        else None
+    )
+
+
 def source_faults() -> Iterator[str]:
     paths = [path for package in ("oscilloscope", *PLUG_INS) for path in sorted((ROOT / package).rglob("*.py"))]
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
@@ -70,8 +87,10 @@ def source_faults() -> Iterator[str]:
             if f"{source}.{name}" in modules:
                 source, name = f"{source}.{name}", None
             imports[importer] |= {source} & modules.keys()
-            if why := fault(importer, source, name):
+            if why := fault(importer, source, name) or driver_fault(importer, source):
                 yield f"{path.relative_to(ROOT)}:{line}: {why}"
+        if is_adapter(importer) and "._engine" in path.read_text(encoding="utf-8"):
+            yield f"{path.relative_to(ROOT)}: an adapter reaches a scope's engine only through its driver"
     try:
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:

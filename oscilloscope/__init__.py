@@ -26,7 +26,8 @@ from oscilloscope._util.checks import did_you_mean
 from oscilloscope._util.files import AtomicFile
 from oscilloscope._util.logging import logging
 from oscilloscope._util.optional import require
-from oscilloscope._values.histogram import Histogram
+from oscilloscope._values.kinds import decode_value, encode_value, summarize_value
+from oscilloscope._values.kinds.histogram import Histogram
 from oscilloscope._values.plain import plain_data
 from oscilloscope._values.snapshot import Values
 from oscilloscope._values.steps import as_step
@@ -57,7 +58,9 @@ __all__ = [
     "between",
     "budget",
     "current_process",
+    "decode_value",
     "did_you_mean",
+    "encode_value",
     "epoch_end",
     "every",
     "every_seconds",
@@ -67,4 +70,5 @@ __all__ = [
     "never",
     "plain_data",
     "require",
+    "summarize_value",
 ]

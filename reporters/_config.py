@@ -14,7 +14,7 @@ from oscilloscope import logging
 from reporters._common.files import inside, local_path
 from reporters._common.params import storable
 from reporters._console.reporter import ConsoleReporter
-from reporters._log.format import LOG_NAME, encode
+from reporters._log.format import LOG_NAME
 from reporters._log.reporter import JSONReporter, flush_logs
 from reporters._log.resume import LastStep, ResumeFrom, as_resume_from
 from reporters._memory import MemoryReporter
@@ -134,7 +134,7 @@ def save_config(config: Any) -> Path:
     A different one that is there already is kept as `config.1.json`, the next as `config.2.json`, and so on.
     """
     path, writes = _saved_file(config, "config", ".json")
-    text = orjson.dumps(encode(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    text = orjson.dumps(osc.encode_value(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
     if writes:
         _keep_earlier(path, text)
         with osc.AtomicFile(path) as file:

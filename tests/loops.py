@@ -1,5 +1,8 @@
 """One training run under `record` and under each adapter: descent on w²/2 from w = 1, so the gradient is w."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -26,6 +29,21 @@ def _record(scope, steps, with_loss):
     for step in range(1, steps + 1):
         w, state = _update(w, with_loss)
         scope.record(step, state)
+
+
+def _numpy_instrument(scope, steps, with_loss):
+    """The adapter that the docs give as an example."""
+    page, documented = (Path(__file__).parents[1] / "docs" / "adapters.md").read_text(), {}
+    exec(re.search(r"^```python\n(.*?)^```", page, re.S | re.M)[1], documented)
+    params = {"w": np.ones(1)}
+
+    def train_step():
+        params["w"][:], state = _update(params["w"].copy(), with_loss)
+        return state
+
+    step = documented["instrument"](train_step, params, scope)
+    for _ in range(steps):
+        step()
 
 
 def _jax_instrument(scope, steps, with_loss, **options):
@@ -69,6 +87,7 @@ def _tensorflow_instrument(scope, steps, with_loss):
     step = instrument(_tensorflow_step(with_loss), scope)
     for _ in range(steps):
         step()
+    return step
 
 
 def _tensorflow_probe(scope, steps, with_loss):
@@ -85,6 +104,7 @@ def _tensorflow_probe(scope, steps, with_loss):
 
     with probe:
         train()
+    return probe
 
 
 def _keras(scope, steps, with_loss):
@@ -104,11 +124,16 @@ class Loop:
         self.name, self._run = run.__name__.lstrip("_"), run
 
     def __call__(self, scope, steps, with_loss=True):
-        self._run(scope, steps, with_loss)
+        """Returns what must stay alive for the scope to know the last state."""
+        return self._run(scope, steps, with_loss)
 
 
-_ADAPTERS = [_jax_instrument, _jax_donating, _jax_scan, _tensorflow_instrument, _tensorflow_probe, _keras]
-LOOPS = [
-    pytest.param(loop, id=loop.name, marks=[] if loop.name == "record" else [pytest.mark.slow, pytest.mark.oldest])
-    for loop in map(Loop, [_record, *_ADAPTERS])
-]
+def _params(runs, marks=()):
+    return [pytest.param(loop, id=loop.name, marks=marks) for loop in map(Loop, runs)]
+
+
+ADAPTERS = _params([_numpy_instrument]) + _params(
+    [_jax_instrument, _jax_donating, _jax_scan, _tensorflow_instrument, _tensorflow_probe, _keras],
+    [pytest.mark.slow, pytest.mark.oldest],
+)
+LOOPS = _params([_record]) + ADAPTERS

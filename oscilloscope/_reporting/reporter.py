@@ -147,7 +147,7 @@ def send_values(reporter: Reporter, step: int, values: Mapping[str, Any]) -> Non
     if reporter._takes_snapshots:
         reporter.report_all(step, snapshot)
     else:
-        snapshot.send_to(lambda host_values: reporter.report_all(step, host_values))
+        snapshot.send_to(reporter.report_all, step)
 
 
 class ForwardingReporter(Reporter):

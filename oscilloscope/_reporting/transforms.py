@@ -1,11 +1,11 @@
 """What the combinators do to a report: each is a function from a step and its values to new values, or to None."""
 
 from collections.abc import Callable
-from typing import Any
 
 from oscilloscope._util.failures import Failures
-from oscilloscope._values.snapshot import Snapshot, on_host
-from oscilloscope._values.storable import Point, points_of
+from oscilloscope._values.kinds.contract import Value
+from oscilloscope._values.points import Point, points_of
+from oscilloscope._values.snapshot import Snapshot, fetch_points
 
 # Given the failures to which it adds those of a user's function.
 Transform = Callable[[int, Snapshot, Failures], Snapshot | None]
@@ -23,17 +23,17 @@ def filtering_steps(predicate: Callable[[int], bool]) -> Transform:
     return lambda step, values, failures: values if predicate(step) else None
 
 
-def mapping_values(function: Callable[[int, Any], Any]) -> Transform:
+def mapping_values(function: Callable[[int, Value], Value]) -> Transform:
     _check_callable(function, "map_values")
 
     def change(step: int, point: Point) -> list[Point]:
         name, keys, value = point
-        return [(full, keys + rest[1:], x) for full, rest, x in on_host(points_of(name, function(step, value)))]
+        return [(full, keys + rest[1:], x) for full, rest, x in fetch_points(points_of(name, function(step, value)))]
 
     return _for_each_point("map_values", change)
 
 
-def filtering_values(predicate: Callable[[int, Any], bool]) -> Transform:
+def filtering_values(predicate: Callable[[int, Value], bool]) -> Transform:
     _check_callable(predicate, "filter_values")
     return _for_each_point("filter_values", lambda step, point: [point] if predicate(step, point[2]) else [])
 

@@ -8,15 +8,19 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from oscilloscope._reporting.reporter import Reporter
-from oscilloscope._scope.engine import Engine
+from oscilloscope._scope.engine import Engine, Measured
+from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.measurement import Stateful, definition
+from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.remote import is_remote
-from oscilloscope._scope.schedule import Entry, Plan
+from oscilloscope._scope.state import Entries, State
 from oscilloscope._util.logging import logging
 from oscilloscope._values.steps import MAX_STEP, as_step
 from oscilloscope.alarms._alarm import Action, Condition, define_alarm
+from oscilloscope.arrays import Array
 
-Measured = dict[str, Any] | None
+# An integer of Python or of any framework.
+Step = int | Array
 
 
 class MetricCallback:
@@ -38,7 +42,7 @@ class MetricCallback:
 
     def __init__(
         self,
-        static_state: Mapping[str, Any] | None = None,
+        static_state: Entries | None = None,
         *,
         reporter: Reporter | None = None,
         on_error: Literal["raise", "warn"] = "raise",
@@ -47,9 +51,10 @@ class MetricCallback:
         if on_error not in ("raise", "warn"):
             raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}.')
         self._reporter = reporter
-        self._engine = Engine(_as_state(static_state, "static_state"), reporter, on_error == "warn", clock)
+        static_state = {} if static_state is None else check_state(static_state, "static_state")
+        self._engine = Engine(static_state, reporter, on_error == "warn", clock)
         self._schedule = self._engine.schedule
-        self._engine.check_processes()
+        self._engine.registry.check_processes()
 
     @property
     def reporter(self) -> Reporter | None:
@@ -79,7 +84,7 @@ class MetricCallback:
         self,
         name: str | Mapping[str, Any],
         trigger: Callable[[int], bool] | None = None,
-        function: Callable[[Any], Any] | Stateful | None = None,
+        function: Callable[[State], object] | Stateful | None = None,
         *,
         compiled: bool | None = None,
         replace: bool = False,
@@ -94,11 +99,11 @@ class MetricCallback:
                 `compiled` attribute decides, which the built-ins set.
             replace: Whether it may take the place of a measurement of that name.
         """
-        self._engine.add_entry(Entry(definition(name, trigger, function, compiled)), replace)
+        self._engine.registry.add_entry(Entry(definition(name, trigger, function, compiled)), replace)
 
     def remove_measurement(self, name: str) -> None:
         """Removes a measurement, and the alarms on it."""
-        self._engine.remove_entry(name)
+        self._engine.registry.remove_entry(name)
 
     def add_alarm(
         self,
@@ -128,12 +133,12 @@ class MetricCallback:
             sample: A trigger for the steps to sample besides the due ones, in place of every step. For a costly
                 measurement, use `never()`.
         """
-        self._engine.add_alarm(define_alarm(name, condition, before, after, capture, action, sample))
+        self._engine.registry.add_alarm(define_alarm(name, condition, before, after, capture, action, sample))
 
     def measure(
         self,
-        step: Any = None,
-        dynamic_state: Mapping[str, Any] | None = None,
+        step: Step = None,
+        dynamic_state: Entries | None = None,
         measurement_list: Iterable[str] | None = None,
     ) -> Measured:
         """Returns `{name: value}` of what is due, or None if nothing is. It reports nothing.
@@ -145,27 +150,27 @@ class MetricCallback:
 
     def record(
         self,
-        step: Any = None,
-        dynamic_state: Mapping[str, Any] | None = None,
+        step: Step = None,
+        dynamic_state: Entries | None = None,
         measurement_list: Iterable[str] | None = None,
     ) -> Measured:
         """Like `measure`, and hands the values to the reporter."""
         return self._on_step(step, dynamic_state, measurement_list, True)
 
-    def end_epoch(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> Measured:
+    def end_epoch(self, step: Step = None, dynamic_state: Entries | None = None) -> Measured:
         """Records what `epoch_end()` selects."""
-        return self._in_turn("end_epoch", self._end_epoch, step, dynamic_state)
+        return self._between_steps("end_epoch", self._end_epoch, step, dynamic_state)
 
-    def finish(self, step: Any = None, dynamic_state: Mapping[str, Any] | None = None) -> Measured:
+    def finish(self, step: Step = None, dynamic_state: Entries | None = None) -> Measured:
         """Records what `at_end()` and `at_last_step()` select, and flushes the reporter.
 
         It returns the values of the former, and warns of measurements that never fired.
         """
-        return self._in_turn("finish", self._finish, step, dynamic_state)
+        return self._between_steps("finish", self._finish, step, dynamic_state)
 
-    def rewind(self, step: Any) -> None:
+    def rewind(self, step: Step) -> None:
         """Goes back to `step`: windows, timers and alarms start afresh, and the reporter is rewound."""
-        self._engine.in_turn("rewind", functools.partial(self._engine.reporter.rewind, as_step(step)))
+        self._engine.between_steps("rewind", functools.partial(self._engine.reporter.rewind, as_step(step)))
 
     def copy(self, *, reporter: Reporter | None = None) -> "MetricCallback":
         """A scope with the same static state, measurements and alarms, fresh memory, and the given reporter."""
@@ -175,100 +180,97 @@ class MetricCallback:
         for spec in self.measurements.values():
             scope.add_measurement(spec)
         for alarm in self._engine.monitor.alarms:
-            scope._engine.add_alarm(alarm)
+            scope._engine.registry.add_alarm(alarm)
         return scope
 
-    def _on_step(self, step: Any, state: Any, names: Iterable[str] | None, report: bool) -> Measured:
+    def _on_step(self, step: Step, state: Entries | None, names: Iterable[str] | None, report: bool) -> Measured:
         engine, schedule = self._engine, self._schedule
         if names is not None:
-            entries = schedule.named(names)
+            entries = schedule.find_all(names)
             force = functools.partial(self._force, report, entries)
             # What brings its own state and changes no memory need not hold up the loop, as an evaluation would.
             if report and (state is None or any(entry.stateful for entry in entries)):
-                return self._in_turn("record", force, step, state)
+                return self._between_steps("record", force, step, state)
             return force(self._step(step), state)
         # A loop may be built on `measure`, unless an adapter is the loop.
-        if not report and engine.driven:
-            if (plan := schedule.plan_aside(self._step(step), "step")) is not None:
-                plan.peek = True
-            return self._run(plan, state, False)
+        if not report and engine.has_driver:
+            return self._run(schedule.plan_event(self._step(step), "step", peek=True), state, False)
         if step is not None:
             if type(step) is not int or step < 0:
                 step = as_step(step)
-            if schedule.quiet_from <= step < schedule.quiet_until and type(state) is dict and step > (engine.step or 0):
+            if schedule.idle_from <= step < schedule.idle_until and type(state) is dict and step > (engine.step or 0):
                 engine.move_to(step)
                 if schedule.wants_last:
-                    engine.last_scalars.hold(step, state)
+                    engine.last_state.keep_scalars(step, state)
                 return None
-            if engine.turns.loop_id in (threading.get_ident(), None):
-                return self._follow(report, step if step <= MAX_STEP else as_step(step), state)
-        return self._in_turn("record" if report else "measure", functools.partial(self._follow, report), step, state)
+            if engine.calls.loop_id in (threading.get_ident(), None):
+                return self._take_step(report, step if step <= MAX_STEP else as_step(step), state)
+        take_step = functools.partial(self._take_step, report)
+        return self._between_steps("record" if report else "measure", take_step, step, state)
 
-    def _in_turn(self, name: str, call: Callable[[int, Any], Measured], step: Any, state: Any) -> Measured:
+    def _between_steps(
+        self, name: str, call: Callable[[int, Entries | None], Measured], step: Step, state: Entries | None
+    ) -> Measured:
         """Checks the arguments now, and makes the call between two steps, where it learns a step that is left out."""
         engine = self._engine
         step = None if step is None else as_step(step)
-        state = None if state is None else _as_state(state, "dynamic_state")
-        needs_step = name == "record" and step is None and state is None and not engine.driven
-        values: Measured = engine.in_turn(name, lambda: call(self._step(step), state), needs_step)
-        return values
+        state = None if state is None else check_state(state, "dynamic_state")
+        needs_step = name == "record" and step is None and state is None and not engine.has_driver
+        return engine.between_steps(name, lambda: call(self._step(step), state), needs_step)
 
-    def _follow(self, report: bool, step: int, state: Any) -> Measured:
-        """One step of a loop that counts its own."""
+    def _take_step(self, report: bool, step: int, state: Entries | None) -> Measured:
+        """Follows one step of a loop that counts its own."""
         engine, schedule = self._engine, self._schedule
         if state is not None and type(state) is not dict:
-            _as_state(state, "dynamic_state")  # Before a step is begun that would then not end.
+            check_state(state, "dynamic_state")  # Before a step is begun that would then not end.
         if step != engine.step:
             engine.move_to(step)
         plan = schedule.plan(step)
         if schedule.wants_last and isinstance(state, dict):
-            engine.last_scalars.hold(step, state)
+            engine.last_state.keep_scalars(step, state)
         if plan is None:
-            engine.turns.in_step = False
+            engine.calls.in_step = False
             return None
         return self._run(plan, state, report) if state is None else engine.run(plan, state, report=report)
 
-    def _force(self, report: bool, entries: list[Entry], step: int, state: Any) -> Measured:
-        if report and not self._engine.driven:
+    def _force(self, report: bool, entries: list[Entry], step: int, state: Entries | None) -> Measured:
+        if report and not self._engine.has_driver:
             self._advance(step)
-        return self._run(self._schedule.forced(step, entries, peek=not report), state, report)
+        return self._run(self._schedule.plan_forced(step, entries, peek=not report), state, report)
 
-    def _end_epoch(self, step: int, state: Any) -> Measured:
+    def _end_epoch(self, step: int, state: Entries | None) -> Measured:
         self._advance(step)
-        return self._run(self._schedule.plan_aside(step, "epoch_end"), state, True)
+        return self._run(self._schedule.plan_event(step, "epoch_end"), state, True)
 
-    def _finish(self, step: int, state: Any) -> Measured:
+    def _finish(self, step: int, state: Entries | None) -> Measured:
         try:
             self._advance(step)
-            self._engine.record_last_step(step, state)
-            values = self._run(self._schedule.plan_aside(step, "end"), state, True)
+            self._engine.run_last_step(step, state)
+            values = self._run(self._schedule.plan_event(step, "end"), state, True)
         finally:
             self._engine.finish(state)
-        entries, fired = self._schedule.entries.values(), self._schedule.fired
-        if silent := [entry.name for entry in entries if entry.trigger.events and entry not in fired]:
+        if silent := [x.name for x in self._schedule.entries.values() if x.trigger.events and not x.has_fired]:
             logging.warning("These measurements never fired, so check their triggers: %s.", silent)
         return values
 
-    def _step(self, step: Any) -> int:
+    def _step(self, step: Step) -> int:
         if step is None and (step := self.last_step) is None:
             raise ValueError("No step has run yet, so the step must be given.")
         return as_step(step)
 
     def _advance(self, step: int) -> None:
         if self._engine.step is None or step > self._engine.step:
-            self._engine.step, self._engine.last_state = step, None
+            self._engine.step, self._engine.last_state.read = step, None
 
-    def _run(self, plan: Plan | None, state: Any, report: bool) -> Measured:
-        engine = self._engine
-        if state is None and plan is not None and engine.last_state is not None and plan.step == engine.step:
-            state = engine.last_state()
-        state = _as_state(state, "dynamic_state")
+    def _run(self, plan: Plan | None, state: Entries | None, report: bool) -> Measured:
+        engine, read = self._engine, self._engine.last_state.read
+        if state is None:
+            state = read() if read is not None and plan is not None and plan.step == engine.step else {}
+        check_state(state, "dynamic_state")
         return None if plan is None else engine.run(plan, state, report=report)
 
 
-def _as_state(state: Any, what: str) -> Any:
-    if state is None:
-        return {}
+def check_state(state: Entries, what: str) -> Entries:
     if not isinstance(state, Mapping) and not is_remote(state):
         raise TypeError(f"{what} must be a mapping from names to entries, not a {type(state).__name__}.")
     return state

@@ -1,37 +1,32 @@
-"""The working parts of a scope, which `MetricCallback` shows to users and adapters drive directly."""
+"""Runs a scope's plans, and keeps its place in training. `MetricCallback` and `Driver` are its two faces."""
 
-import dataclasses
 import functools
-import operator
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from oscilloscope._reporting.abandon import abandon_job_if_fatal
-from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
-from oscilloscope._reporting.shutdown import register_worker
-from oscilloscope._scope.evaluate import Computed, Evaluator
-from oscilloscope._scope.last_scalars import LastScalars
-from oscilloscope._scope.remote import fetched, holds_remote
-from oscilloscope._scope.schedule import PAUSE, Entry, Plan, Schedule
-from oscilloscope._triggers.builtin import every, never
-from oscilloscope._triggers.trigger import Trigger
+from oscilloscope._scope.entry import Entry
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator
+from oscilloscope._scope.last_state import LastState
+from oscilloscope._scope.plan import Plan
+from oscilloscope._scope.registry import Registry
+from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
+from oscilloscope._scope.schedule import Schedule
+from oscilloscope._scope.state import Entries
 from oscilloscope._util.logging import logging
-from oscilloscope._util.worker import Worker
-from oscilloscope._values.snapshot import Snapshot, nest
-from oscilloscope._values.steps import as_step
-from oscilloscope.alarms._alarm import Alarm
-from oscilloscope.alarms._checks import AlarmChecks
+from oscilloscope._values.points import Point, nest
+from oscilloscope._values.snapshot import Snapshot, take_snapshot
 from oscilloscope.alarms._monitor import Monitor
 
-_NOTHING_COMPUTED: Computed = {}
-_MAX_REMOTE_STEPS = 10_000
-_DEADLOCK = "the processes of this job would run different collectives and wait for each other for ever"
+# The values of one call by measurement, or None if there are none.
+Measured = dict[str, Any] | None
+_Result = TypeVar("_Result")
 
 
-class _OneAtATime(ForwardingReporter):
-    """Alarms report from their own thread, and a user's reporter need not be ready for two."""
+class _LockedReporter(ForwardingReporter):
+    """Passes on one report at a time. Alarms report from their own thread, and a user's reporter need not be ready."""
 
     def __init__(self, *reporters: Reporter) -> None:
         super().__init__(*reporters)
@@ -48,40 +43,32 @@ class _OneAtATime(ForwardingReporter):
 
 
 class Engine:
-    """An adapter calls `begin` once; then, for each step, `schedule.plan`, `run` if there is a plan, and `reach`.
-
-    Measurements and alarms may be changed from any thread, which the next plan takes up. All else that a thread other
-    than the loop's asks for goes through `in_turn`.
+    """The working parts of a scope. All that a thread other than the loop's asks for goes through `between_steps`.
 
     Attributes:
         step: The last step reached, or None.
-        last_state: Gives the dynamic state of that step, for calls that bring none.
         should_stop: Whether an alarm has asked to stop.
-        driven: Whether an adapter counts the steps.
+        has_driver: Whether an adapter counts the steps.
         restarts: How often training has gone back.
+        adapter_cache: Compiled code that adapters keep between calls, and that should die with the scope.
     """
 
     def __init__(
-        self, static_state: Mapping[str, Any], reporter: Reporter | None, warn: bool, clock: Callable[[], float]
+        self, static_state: Entries, reporter: Reporter | None, warn: bool, clock: Callable[[], float]
     ) -> None:
-        self.evaluator = Evaluator(static_state, warn, clock)
-        self.schedule = Schedule(clock, self._trigger_failed, self._check_triggers)
-        self.turns = self.schedule.turns
-        self.step: int | None = None
-        self.last_state: Callable[[], Mapping[str, Any]] | None = None
-        self.should_stop = False
-        # Compiled code that adapters keep between calls, and that should die with the scope.
-        self.adapter_cache: dict[Any, Any] = {}
-        self.reporter = _OneAtATime(*([] if reporter is None else [reporter]))
+        self.reporter = _LockedReporter(*([] if reporter is None else [reporter]))
         self.reporter._add_upstream(self)
-        self._alarm_checks = AlarmChecks(self.reporter)
-        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True), self._alarm_checks)
-        self._changing = threading.RLock()
-        self.last_scalars = LastScalars()
-        self._remote: Worker | None = None
-        self._remote_error: Exception | None = None
-        self.driven = False
+        self.evaluator = Evaluator(static_state, warn, clock)
+        self.schedule = Schedule(clock, self._trigger_failed, self._check_alarm_triggers)
+        self.calls = self.schedule.calls
+        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
+        self.registry = Registry(self.schedule, self.evaluator, self.monitor)
+        self.last_state = LastState()
+        self.step: int | None = None
+        self.should_stop = self.has_driver = False
         self.restarts = 0
+        self.adapter_cache: dict[Hashable, Any] = {}
+        self._remote = RemoteSteps(self.evaluator.failures, raises=not warn)
         self._finished = self._warned = False
         self._checked_version = -1
 
@@ -89,25 +76,7 @@ class Engine:
     def last_step(self) -> int | None:
         return self.reporter.last_step if self.step is None else self.step
 
-    def begin(self, start_step: int | None, defaults: Mapping[str, Any] | None = None) -> int:
-        """Starts an adapter's loop, and returns the number of steps already taken.
-
-        `defaults` are state entries beneath the user's static state.
-        """
-        with self.turns.lock:
-            self.turns.note_loop()
-            self.schedule.refresh()
-        self.check_processes()
-        self.evaluator.defaults = defaults or {}
-        self.driven = True
-        self.go_on()
-        step = (self.last_step or 0) if start_step is None else as_step(start_step, "start_step")
-        if self.step is not None and step < self.step:
-            self.restart()
-        self.step = step
-        return step
-
-    def go_on(self) -> None:
+    def resume(self) -> None:
         """Notes that training continues. A request to stop holds until `finish`, so that no later epoch undoes it."""
         if self._finished:
             if self.should_stop:
@@ -117,7 +86,7 @@ class Engine:
     def move_to(self, step: int) -> None:
         """Follows a loop that counts its own steps."""
         if self._finished:
-            self.go_on()
+            self.resume()
         if self.step is not None and step < self.step:
             if self.reporter._reporters and not self._warned:
                 self._warned = True
@@ -128,250 +97,154 @@ class Engine:
                     step,
                 )
             self.restart()
-        self.step, self.last_state = step, None
-
-    def reach(self, step: int, state: Callable[[], Mapping[str, Any]]) -> None:
-        """Notes that training got to `step`. `state` is called only if a final measurement needs it."""
-        self.step = step
-        self.last_state = state
-        self.turns.in_step = False
-
-    def in_turn(self, name: str, call: Callable[[], Any], needs_step: bool = False) -> Any:
-        """Makes a call between two steps, and returns its result, or None if it is left to the loop's next step.
-
-        An alarm's action never waits, since the loop may be waiting for the alarms. With `needs_step`, the call
-        reads a state that only the loop has.
-        """
-        if self.monitor.is_judging_here() or (needs_step and not self._finished and self.turns.loop_is_elsewhere()):
-            return self.turns.defer(name, call)
-        return self.turns.call(name, call, insist=name == "finish")
-
-    def run(
-        self, plan: Plan, dynamic_state: Mapping[str, Any], computed: Computed = _NOTHING_COMPUTED, report: bool = True
-    ) -> dict[str, Any] | None:
-        """Evaluates a plan and reports what is due. A measurement's error is raised after the rest is reported."""
-        turns = self.turns
-        try:
-            if turns.open_plan is plan and turns.loop_id != threading.get_ident():
-                turns.note_loop()  # TensorFlow plans and runs a Probe's step on different threads.
-            if plan.entries and plan.entries[-1] is PAUSE:
-                values = self.run(dataclasses.replace(plan, entries=plan.entries[:-1]), dynamic_state, computed, report)
-                self._serve(dynamic_state)
-                return values
-            if self._checked_version != self.schedule.version:
-                self.check_processes()
-            plan.commit()
-            self.schedule.fired |= plan.due
-            if holds_remote(dynamic_state):
-                if report:
-                    self._run_later(plan, dynamic_state)
-                    return None
-                dynamic_state = fetched(dynamic_state)
-            if self._remote is not None:
-                self._remote.drain()
-            values = self._run_now(plan, dynamic_state, computed, report)
-            if self._remote_error is not None:
-                self._raise_remote_error()
-            return values
-        finally:
-            if turns.open_plan is plan:
-                turns.in_step, turns.open_plan = False, None
-
-    def _serve(self, state: Mapping[str, Any] | None) -> None:
-        """Makes the calls that other threads have left. Without an adapter, they borrow this step's state."""
-        lends = self.last_state is None and state is not None
-        if lends:
-            self.last_state = lambda: state or {}
-        try:
-            self.turns.serve()
-        finally:
-            if lends:
-                self.last_state = None
-
-    def record_last_step(self, step: int, given: Mapping[str, Any] | None) -> None:
-        """Records what `at_last_step()` selects, from what is left of that step."""
-        if (plan := self.schedule.plan_last_step(step)) is None:
-            return
-        try:
-            state: Mapping[str, Any] = self.last_scalars.of(step)
-            if self.last_state is not None and step == self.step:
-                state = self.last_state()
-            if given is not None:
-                state = {**state, **given} if type(state) is type(given) is dict else given
-            self.run(plan, state)
-        except Exception as error:
-            logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)
-
-    def _run_now(self, plan: Plan, state: Mapping[str, Any], computed: Computed, report: bool) -> dict[str, Any] | None:
-        evaluator = self.evaluator
-        outcome = evaluator.run(plan, state, computed)
-        scalars = evaluator.row(outcome, computed) if report and not plan.watched and outcome.values else None
-        if scalars is not None:
-            row, values = scalars
-            self.reporter.report_all(plan.step, row)
-        else:
-            points = evaluator.points(outcome, plan.step, computed)
-            due = [point for entry, own in points.items() if entry in plan.due for point in own]
-            if due and report:
-                self.reporter.report_all(plan.step, Snapshot(due))
-            if plan.watched and not plan.peek:
-                for entry in plan.watched:
-                    if own := points.get(entry):
-                        self._alarm_checks.got(entry.name, plan.step, own)
-                    elif outcome.error is None:
-                        self._got_nothing(entry, plan.step, is_empty=own is not None)
-                watched = [point for entry, own in points.items() if entry in plan.watched for point in own]
-                self.monitor.submit(plan.step, watched, {entry.name for entry in plan.due if report})
-            values = nest(due, {})
-        if outcome.error is not None:
-            abandon_job_if_fatal()
-            raise outcome.error
-        return values or None
-
-    def _got_nothing(self, entry: Entry, step: int, is_empty: bool = False) -> None:
-        failure, lack = self.evaluator.failure(entry.name, step), self.evaluator.lack(entry.name)
-        why = "the measurement gives no value." + (f" It looked for {lack}" if lack else "")
-        if failure is not None:
-            why = f"the measurement failed with {failure}."
-        self._alarm_checks.missed(entry.name, step, why, may_be_warming_up=not is_empty and failure is None)
-
-    def _trigger_failed(self, entry: Entry, step: int, error: Exception) -> None:
-        self.evaluator.fail(entry, step, error)
-        self._got_nothing(entry, step)
-
-    def _check_triggers(self, step: int) -> None:
-        self._alarm_checks.check_triggers(self.schedule.entries, step)
-
-    def _run_later(self, plan: Plan, state: Any) -> None:
-        """Measures remote values on a thread, so that the caller goes on scheduling."""
-        state = dict(state) if type(state) is dict else state
-
-        def run() -> None:
-            try:
-                self._run_now(plan, fetched(state), _NOTHING_COMPUTED, True)
-            except Exception as error:
-                self.evaluator.failures.add("Measuring remote values", error)
-                self._remote_error = self._remote_error or (None if self.evaluator.warn else error)
-
-        self._remote = self._remote or Worker(_MAX_REMOTE_STEPS, register_worker)
-        self._remote.submit(run)
-        self._raise_remote_error()
-
-    def _raise_remote_error(self) -> None:
-        if (error := self._remote_error) is not None:
-            self._remote_error = None
-            raise error
-
-    def finish(self, state: Mapping[str, Any] | None) -> None:
-        """Waits for all work in the background, makes the calls that it has left, and flushes the reporter."""
-        self._drain()
-        self._serve(state)
-        self._finished = True
-        self.last_scalars.clear()
-        self.turns.end_step()
-        if self._remote is not None:
-            self._remote.stop()
-        self.monitor.worker.stop()
-        self._alarm_checks.summarize()
-        if self.step is not None:
-            self.reporter._reached(self.step)
-        self.reporter.flush()
-        self.evaluator.failures.summarize()
-        self.monitor.failures.summarize()
-        self.turns.failures.summarize()
-        self._raise_remote_error()
-
-    def add_entry(self, entry: Entry, replace: bool) -> None:
-        _check_trigger(entry.name, entry.trigger)
-        with self._changing:
-            entries = self.schedule.entries
-            if entry.name in entries and not replace:
-                raise ValueError(f"There is a measurement {entry.name!r} already. Pass replace=True to replace it.")
-            self.evaluator.forget(entry.name)
-            entry.watch = _watch(entry, self.monitor.alarms)
-            self.schedule.entries = {**entries, entry.name: entry}
-            self.schedule.changed()
-
-    def remove_entry(self, name: str) -> None:
-        """Removes a measurement, and the alarms on it."""
-        with self._changing:
-            gone = self.schedule.find(name)
-            self.schedule.entries = {key: entry for key, entry in self.schedule.entries.items() if entry is not gone}
-            self.evaluator.forget(name)
-            self._set_alarms([alarm.without(name) for alarm in self.monitor.alarms if alarm.measurement != name])
-
-    def add_alarm(self, alarm: Alarm) -> None:
-        _check_alarm(alarm)
-        with self._changing:
-            for name in alarm.names:
-                self.schedule.find(name)
-            self._set_alarms([*self.monitor.alarms, alarm])
-
-    def _set_alarms(self, alarms: list[Alarm]) -> None:
-        """Arms exactly these alarms, and has the measurements that they name sampled."""
-        self._alarm_checks.set_alarms(alarms)
-        self.monitor.set_alarms(alarms)
-        for entry in self.schedule.entries.values():
-            entry.watch = _watch(entry, alarms)
-        self.schedule.changed()
-
-    def check_processes(self) -> None:
-        """Refuses what would let the processes of a job run different measurements, and so wait for ever."""
-        if self.evaluator.warn and current_process().world_size > 1:
-            raise ValueError(f'on_error="warn" is refused: after a failure on one of them, {_DEADLOCK}.')
-        for entry in self.schedule.entries.values():
-            _check_trigger(entry.name, entry.trigger)
-        for alarm in self.monitor.alarms:
-            _check_alarm(alarm)
-        self._checked_version = self.schedule.version
+        self.step, self.last_state.read = step, None
 
     def restart(self) -> None:
         """Forgets what was remembered of steps that no longer count."""
         self._drain()
         self.restarts += 1
-        with self._changing:
-            self.schedule.restart()
-            self.monitor.set_alarms(self.monitor.alarms, keep_memory=False)
-        self.last_state = None
-        self.last_scalars.clear()
+        self.registry.restart()
+        self.last_state.read = None
+        self.last_state.forget_scalars()
         self.should_stop = False
+
+    def between_steps(self, name: str, call: Callable[[], _Result], needs_step: bool = False) -> _Result | None:
+        """Makes a call between two steps, and returns its result, or None if it is left to the loop's next step.
+
+        An alarm's action never waits, since the loop may be waiting for the alarms. With `needs_step`, the call
+        reads a state that only the loop has.
+        """
+        if self.monitor.is_judging_here() or (needs_step and not self._finished and self.calls.loop_is_elsewhere()):
+            self.calls.defer(name, call)
+            return None
+        return self.calls.call(name, call, insist=name == "finish")
+
+    def run(
+        self,
+        plan: Plan,
+        state: Entries,
+        computed: Computed = NOTHING_COMPUTED,
+        report: bool = True,
+        returns: bool = True,
+    ) -> Measured:
+        """Evaluates a plan, and reports what is due. A measurement's error is raised after the rest is reported."""
+        calls, remote, values = self.calls, self._remote, None
+        try:
+            if calls.open_plan is plan and calls.loop_id != threading.get_ident():
+                calls.note_loop()  # A compiled loop may plan and run a step on different threads.
+            if self._checked_version != self.schedule.version:
+                self.registry.check_processes()
+                self._checked_version = self.schedule.version
+            plan.commit()
+            if not holds_remote(state):
+                remote.drain()
+                values = self._evaluate(plan, computed, report, returns, state)
+            elif report:
+                remote.submit(functools.partial(self._evaluate, plan, computed, True, False), state)
+            else:
+                remote.drain()
+                values = self._evaluate(plan, computed, report, returns, fetched(state))
+            remote.raise_error()
+            if plan.serves_calls:
+                self._serve(state)
+            return values
+        finally:
+            if calls.open_plan is plan:
+                calls.end_step()
+
+    def run_last_step(self, step: int, given: Entries | None) -> None:
+        """Records what `at_last_step()` selects, from what is left of that step."""
+        if (plan := self.schedule.plan_last_step(step)) is None:
+            return
+        try:
+            read = self.last_state.read
+            state = read() if read is not None and step == self.step else self.last_state.scalars(step)
+            if given is not None:
+                state = {**state, **given} if type(state) is type(given) is dict else given
+            self.run(plan, state, returns=False)
+        except Exception as error:
+            logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)
+
+    def finish(self, state: Entries | None) -> None:
+        """Waits for all work in the background, makes the calls that it has left, and flushes the reporter."""
+        self._drain()
+        self._serve(state)
+        self._finished = True
+        self.last_state.forget_scalars()
+        self.calls.end_step()
+        self._remote.stop()
+        self.monitor.finish()
+        if self.step is not None:
+            self.reporter._reached(self.step)
+        self.reporter.flush()
+        self.evaluator.failures.summarize()
+        self.calls.failures.summarize()
+        self._remote.raise_error()
+
+    def _evaluate(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Measured:
+        points, error = self.evaluator.run(plan, state, computed)
+        _, due, judged = plan.selection
+        safe = [entry.name for entry in computed.functions if entry.stateful is None]
+        snapshot, copies = take_snapshot(
+            [point for own in points.values() for point in own], computed.vectors, safe, returns
+        )
+        stored = snapshot
+        if not due.issuperset(points):
+            names = {entry.name for entry in due}
+            stored, copies = snapshot.only(names), [point for point in copies if point[1][0] in names]
+        if report and not stored.is_empty:
+            self.reporter.report_all(plan.step, stored)
+        if judged and not plan.peek:
+            self._judge(plan, points, snapshot, report, failed=error is not None)
+        if error is not None:
+            abandon_job_if_fatal()
+            raise error
+        return nest(copies, {}) or None
+
+    def _judge(
+        self, plan: Plan, points: dict[Entry, list[Point]], snapshot: Snapshot, report: bool, failed: bool
+    ) -> None:
+        _, due, judged = plan.selection
+        for entry in judged:
+            if own := points.get(entry):
+                self.monitor.checks.note_value(entry.name, plan.step, snapshot)
+            elif not failed:
+                self._note_no_value(entry, plan.step, is_empty=own is not None)
+        stored = {entry.name for entry in due if report}
+        self.monitor.submit(plan.step, snapshot.only({entry.name for entry in judged}), stored)
+
+    def _note_no_value(self, entry: Entry, step: int, is_empty: bool = False) -> None:
+        why, failed = self.evaluator.why_no_value(entry.name, step)
+        self.monitor.checks.note_no_value(entry.name, step, why, may_be_warming_up=not is_empty and not failed)
+
+    def _trigger_failed(self, entry: Entry, step: int, error: Exception) -> None:
+        self.evaluator.fail(entry, step, error)
+        self._note_no_value(entry, step)
+
+    def _check_alarm_triggers(self, step: int) -> None:
+        self.monitor.checks.check_triggers(self.schedule.entries, step)
+
+    def _serve(self, state: Entries | None) -> None:
+        """Makes the calls that other threads have left. Without an adapter, they borrow this step's state."""
+        last = self.last_state
+        lends = last.read is None and state is not None
+        if lends:
+            last.read = lambda: state or {}
+        try:
+            self.calls.serve()
+        finally:
+            if lends:
+                last.read = None
 
     def _drain(self) -> None:
         # A reporter may flush itself in the middle of a report, and the workers may be waiting to report next.
         if self.reporter.holder != threading.get_ident():
-            if self._remote is not None:
-                self._remote.drain()
-            self.monitor.worker.drain()
+            self._remote.drain()
+            self.monitor.drain()
 
     def _rewound(self, step: int) -> None:
         def go_back() -> None:
             self.restart()
             self.step = step
 
-        self.in_turn("rewind", go_back)
-
-
-def _watch(entry: Entry, alarms: list[Alarm]) -> Trigger | None:
-    """The steps on which the alarms sample a measurement, besides those on which it is due."""
-    triggers = [every(1) if alarm.sample is None else alarm.sample for alarm in alarms if entry.name in alarm.names]
-    if triggers and entry.is_rate:
-        return never()  # A rate over a step or two is noise, and under scan is not known at all.
-    return functools.reduce(operator.or_, triggers)._fresh() if triggers else None
-
-
-def _check_trigger(name: str, trigger: Trigger) -> None:
-    if trigger.uses_clock and current_process().world_size > 1:
-        raise ValueError(
-            f"Measurement {name!r}: the trigger {trigger!r} reads the clock. Clocks differ, so {_DEADLOCK}. "
-            "Use a trigger on steps, such as every(n)."
-        )
-
-
-def _check_alarm(alarm: Alarm) -> None:
-    if alarm.sample is not None:
-        _check_trigger(alarm.measurement, alarm.sample)
-    if "stop" in alarm.actions and current_process().world_size > 1:
-        raise ValueError(
-            f'The alarm on {alarm.measurement!r} cannot "stop": each process would notice on a different step, so '
-            f'{_DEADLOCK}. Use "warn", or stop on a replicated value in the loop itself.'
-        )
+        self.between_steps("rewind", go_back)

@@ -1,9 +1,15 @@
 """State that a TensorFlow `ClusterCoordinator` is still computing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from oscilloscope._reporting.shutdown import register_worker
+from oscilloscope._scope.state import Entries
+from oscilloscope._util.failures import Failures
+from oscilloscope._util.worker import Worker
 from oscilloscope.arrays.backends._objects import is_remote_type
+
+_MAX_STEPS = 10_000
 
 
 def is_remote(x: Any) -> bool:
@@ -14,10 +20,50 @@ def holds_remote(state: Any) -> bool:
     return is_remote(state) or (type(state) is dict and any(map(is_remote_type, map(type, state.values()))))
 
 
-def fetched(state: Any) -> Mapping[str, Any]:
+def fetched(state: Any) -> Entries:
     """The state once the workers have computed it."""
     if is_remote(state):
         state = state.get()
     if not isinstance(state, Mapping):
         raise TypeError(f"The scheduled function must return a mapping of state, not a {type(state).__name__}.")
     return {key: entry.get() if is_remote(entry) else entry for key, entry in state.items()}
+
+
+class RemoteSteps:
+    """Measures such states on a thread, so that the coordinator goes on scheduling.
+
+    Args:
+        failures: Where their errors are logged.
+        raises: Whether `raise_error` passes the first of them on.
+    """
+
+    def __init__(self, failures: Failures, raises: bool) -> None:
+        self._failures, self._raises = failures, raises
+        self._worker: Worker | None = None
+        self._error: Exception | None = None
+
+    def submit(self, measure: Callable[[Entries], object], state: Entries) -> None:
+        state = dict(state) if type(state) is dict else state
+
+        def run() -> None:
+            try:
+                measure(fetched(state))
+            except Exception as error:
+                self._failures.add("Measuring remote values", error)
+                self._error = self._error or (error if self._raises else None)
+
+        self._worker = self._worker or Worker(_MAX_STEPS, register_worker)
+        self._worker.submit(run)
+
+    def raise_error(self) -> None:
+        if (error := self._error) is not None:
+            self._error = None
+            raise error
+
+    def drain(self) -> None:
+        if self._worker is not None:
+            self._worker.drain()
+
+    def stop(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()

@@ -6,10 +6,19 @@ from typing import Any
 
 from oscilloscope._util.checks import did_you_mean
 
-_EMPTY: Mapping[str, Any] = MappingProxyType({})
+# Static or dynamic state, as a user or an adapter gives it.
+Entries = Mapping[str, Any]
+
+_EMPTY: Entries = MappingProxyType({})
+
+
+class Members(dict[str, Any]):
+    """One state, or one result, for each member of a population."""
 
 
 class Lazy:
+    """A state entry that is computed when it is read."""
+
     __slots__ = ("compute",)
 
     def __init__(self, compute: Callable[[], Any]) -> None:
@@ -39,7 +48,7 @@ class MissingState(KeyError):
         return str(self.args[0])  # KeyError would show the message in quotes, escaped.
 
 
-def _missing(key: str, found: Unavailable | None) -> str:
+def _describe_missing(key: str, found: Unavailable | None) -> str:
     return f"{key!r}, which " + (f"is not available: {found.reason}" if found else "is not in the state.")
 
 
@@ -50,10 +59,10 @@ class State(Mapping[str, Any]):
         costs: The seconds that each measurement has so far taken on the training thread.
     """
 
-    # Where to note, for each measurement, the last key that it asked after in vain, and why that was not there.
-    _lacks: dict[str, str] | None = None
+    # Where to note, for each measurement, the last key that it looked for and did not find, with the reason.
+    _missing: dict[str, str] | None = None
 
-    def __init__(self, step: Any, *layers: Mapping[str, Any], costs: Mapping[str, float] = _EMPTY) -> None:
+    def __init__(self, step: Any, *layers: Entries, costs: Mapping[str, float] = _EMPTY) -> None:
         self.costs = costs
         self._step = step
         self._layers = layers
@@ -81,7 +90,7 @@ class State(Mapping[str, Any]):
         if type(found) is not tuple:
             at = f" at step {self._step}" if isinstance(self._step, int) else ""
             hint = "" if found else f" {did_you_mean(key, self)}"
-            raise MissingState(f"Measurement {self._reader!r}{at} read {_missing(key, found)}{hint}")
+            raise MissingState(f"Measurement {self._reader!r}{at} read {_describe_missing(key, found)}{hint}")
         [entry] = found
         if type(entry) is not Lazy:
             return entry
@@ -94,8 +103,8 @@ class State(Mapping[str, Any]):
             return False
         if key == "step" or type(found := self._entry(key)) is tuple:
             return True
-        if self._lacks is not None:
-            self._lacks[self._reader] = _missing(key, found)
+        if self._missing is not None:
+            self._missing[self._reader] = _describe_missing(key, found)
         return False
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -13,10 +13,9 @@ class OnSteps(Trigger):
     """Fires on a fixed set of steps, given as a function from a step to the first of them at or after it."""
 
     uses_clock = False
-    _exact = True
 
     def __init__(self, label: str, next_from: Callable[[int], float]) -> None:
-        self._label = label
+        self._label = self._key = label
         self._next_from = next_from
 
     def due(self, moment: Moment) -> bool:
@@ -80,10 +79,9 @@ def log_spaced(per_decade: int = 10, *, start: int = 1) -> Trigger:
 
 class _OnEvent(Trigger):
     uses_clock = False
-    _exact = True
 
     def __init__(self, label: str, *events: Event) -> None:
-        self._label = label
+        self._label = self._key = label
         self.events = frozenset(events)
 
     def due(self, moment: Moment) -> bool:
@@ -113,6 +111,7 @@ class _LastStep(Trigger):
     events = frozenset()
     uses_clock = False
     _wants_last = True
+    _key = "at_last_step()"
 
     def start(self) -> None:
         self._recorded: int | None = None

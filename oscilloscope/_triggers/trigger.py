@@ -3,7 +3,7 @@
 import abc
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple, Self
 
 Event = Literal["step", "epoch_end", "end"]
@@ -39,8 +39,8 @@ class Trigger(abc.ABC):
     uses_clock: bool = True
     # Whether the scope should time the measurement on the device, and tell `_spent`.
     _timed = False
-    # Whether it keeps no state, fires on exactly the steps that `_earliest` gives, and is told apart by its repr.
-    _exact = False
+    # Equal for built-in triggers that fire on the same steps, whatever the clock says; None for all others.
+    _key: Hashable = None
     # Whether `at_last_step()` is a part of it.
     _wants_last = False
 
@@ -59,16 +59,16 @@ class Trigger(abc.ABC):
         return self._fresh()._fires(Moment(int(step), "step", 0.0))
 
     def __or__(self, other: Callable[[int], bool]) -> "Trigger":
-        return _Any(self, as_trigger(other))
+        return _Or(self, as_trigger(other))
 
     def __ror__(self, other: Callable[[int], bool]) -> "Trigger":
-        return _Any(as_trigger(other), self)
+        return _Or(as_trigger(other), self)
 
     def __and__(self, other: Callable[[int], bool]) -> "Trigger":
-        return _All(self, as_trigger(other))
+        return _And(self, as_trigger(other))
 
     def __rand__(self, other: Callable[[int], bool]) -> "Trigger":
-        return _All(as_trigger(other), self)
+        return _And(as_trigger(other), self)
 
     def __invert__(self) -> "Trigger":
         return _Not(self)
@@ -134,6 +134,8 @@ class _Combined(Trigger):
         self.uses_clock = any(trigger.uses_clock for trigger in triggers)
         self._timed = any(trigger._timed for trigger in triggers)
         self._wants_last = any(trigger._wants_last for trigger in triggers)
+        keys = [trigger._key for trigger in triggers]
+        self._key = None if None in keys else (type(self), *keys)
 
     def start(self) -> None:
         self._triggers = tuple(trigger._fresh() for trigger in self._triggers)
@@ -147,11 +149,7 @@ class _Combined(Trigger):
             trigger._spent(seconds, now)
 
 
-class _Any(_Combined):
-    def __init__(self, *triggers: Trigger) -> None:
-        super().__init__(*triggers)
-        self._exact = all(trigger._exact for trigger in triggers)
-
+class _Or(_Combined):
     def due(self, moment: Moment) -> bool:
         return any(trigger.due(moment) for trigger in self._triggers)
 
@@ -172,7 +170,7 @@ class _Any(_Combined):
         return "({!r} | {!r})".format(*self._triggers)
 
 
-class _All(_Combined):
+class _And(_Combined):
     def __init__(self, *triggers: Trigger) -> None:
         super().__init__(*triggers)
         if not all("step" in trigger.events for trigger in triggers):

@@ -19,7 +19,7 @@ from oscilloscope._util.checks import MAX_NAME_LENGTH
 from oscilloscope._util.classes import is_a
 from oscilloscope._util.logging import logging
 from oscilloscope._values.config_fields import Fields, declared_fields, public_attributes, read_item
-from oscilloscope._values.storable import MAX_DEPTH, MAX_SIZE
+from oscilloscope._values.kinds.contract import MAX_DEPTH, MAX_SIZE
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._transfer import to_numpy
 from oscilloscope.arrays.backends._objects import is_framework_dtype

@@ -1,23 +1,24 @@
 """Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
 
-import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from oscilloscope._util.checks import as_name
 from oscilloscope._util.futures import result_of
 from oscilloscope._util.logging import logging
-from oscilloscope._values.histogram import Histogram
-from oscilloscope._values.storable import Point, check_distinct, points_of, scalar_names
-from oscilloscope.arrays._scalars import Scalars
-from oscilloscope.arrays._transfer import copy_each, snapshot, to_numpy
-from oscilloscope.arrays.backends._registry import backend_of, is_array
+from oscilloscope._values.kinds import kind_of
+from oscilloscope._values.kinds.contract import Kind, Value, may_be_donated
+from oscilloscope._values.points import Cell, Point, expanded, flatten, nest, points_of
+from oscilloscope.arrays import Array, Scalars, to_numpy
+from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._registry import backend_of
 
-POINT_BYTES = 256
+_POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
+# The types of value that need no copy, no wait and no fetching of their own.
+_PLAIN = frozenset([float, int, bool, Cell])
 _COPY_FIRST = " A later step has donated what it read: give the Future oscilloscope.arrays.snapshot(...) of that."
 # The host values that a reporter is being called with, by id, and the snapshots that they came from.
 _in_flight: dict[int, "Snapshot"] = {}
@@ -54,80 +55,34 @@ def _flatten_into(flat: dict[str, Any], prefix: str, nested: dict[str, Any]) -> 
             flat[prefix + key] = value
 
 
-def nest(points: list[Point], into: dict[str, Any]) -> dict[str, Any]:
-    for name, keys, value in points:
-        if len(keys) == 1:
-            into[name] = value
-            continue
-        level = into
-        for key in keys[:-1]:
-            level = level.setdefault(key, {})
-        level[keys[-1]] = value
-    return into
-
-
-def _may_be_donated(value: Any) -> bool:
-    return (backend := backend_of(value)) is not None and backend.donates
-
-
-def copied(points: list[Point]) -> list[Point]:
-    """Points that later donation cannot delete. No step is ever given the vector of a `Scalars` to donate."""
-    copies = iter(copy_each([value for _, _, value in points if _may_be_donated(value)]))
-    return [
-        (name, keys, next(copies) if _may_be_donated(x) else snapshot(x) if type(x) is Histogram else x)
-        for name, keys, x in points
-    ]
-
-
-def _is_ready(value: Any) -> bool:
-    if backend := backend_of(value):
-        return backend.is_ready(value) is not False
-    if type(value) is Histogram:
-        return _is_ready(value.counts)
-    if type(value) is Scalars:
-        return _is_ready(value.vector)
-    return not isinstance(value, Future) or value.done()
-
-
-def _fetch(value: Any) -> Any:
-    if is_array(value):
-        array = to_numpy(value)
-        if array.dtype.itemsize > 8:
-            array = array.astype(float)
-        # A copy, so that a reporter that keeps or changes the array affects no one else.
-        return array.copy() if array.ndim else array.item()
-    if type(value) is Histogram:
-        return Histogram(*map(_fetch, vars(value).values()))
-    return value
-
-
-def on_host(points: list[Point]) -> list[Point]:
-    fetched = []
-    for name, keys, value in points:
-        try:
-            if type(value) is Scalars:
-                numbers = zip(scalar_names(name, value.names), to_numpy(value.vector).tolist(), strict=True)
-                fetched += [(full, own, number) for (full, own), number in numbers]
-            elif not isinstance(value, Future):
-                fetched.append((name, keys, _fetch(value)))
-            elif (result := result_of(value)) is not None:
-                inner = on_host(points_of(name, result))
-                fetched += [(full, keys + rest[1:], x) for full, rest, x in inner]
-        except Exception as error:
-            # One failed computation must not cost the other values of its step.
-            advice = _COPY_FIRST if isinstance(value, Future) and "deleted" in str(error) else ""
-            logging.exception("The value of %r could not be computed, and is not recorded.%s", name, advice)
-    return fetched
-
-
 class Snapshot(Mapping[str, Any]):
-    """One report on its way to the stores. Reading it as a mapping waits for the device."""
+    """The values of one step on their way to the stores. Reading it as a mapping waits for the device.
 
-    __slots__ = ("_holder", "_lock", "_on_host", "_parts", "_points", "_receivers", "_source", "time")
+    Holding and fetching an array costs the same whatever its size, so scalars on a device share a few vectors.
 
-    def __init__(self, points: list[Point], at: float | None = None) -> None:
+    Args:
+        points: Values that nothing can change any more.
+        vectors: What the points' `Cell`s refer to.
+        at: When the values were recorded; by default, now.
+    """
+
+    __slots__ = (
+        "_held",
+        "_holder",
+        "_lock",
+        "_on_host",
+        "_parts",
+        "_points",
+        "_receivers",
+        "_source",
+        "_vectors",
+        "time",
+    )
+
+    def __init__(self, points: list[Point], vectors: Sequence[Array] = (), at: float | None = None) -> None:
         self.time = time.time() if at is None else at
-        self._points = points
+        self._points, self._vectors = points, vectors
+        self._held = [x for _, _, x in points if type(x) not in _PLAIN]
         self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
         self._on_host: list[Point] | None = None
         self._receivers: list[object] = []
@@ -136,57 +91,70 @@ class Snapshot(Mapping[str, Any]):
         self._holder: threading.Thread | None = None
 
     @staticmethod
-    def of(values: Mapping[str, Any]) -> "Snapshot":
-        if Snapshot in type(values).__mro__:  # isinstance runs Python code for a Mapping.
-            return values  # type: ignore[return-value]
+    def of(values: Mapping[str, Value]) -> "Snapshot":
+        """Checks and copies any mapping of values. A snapshot comes back as it is."""
+        if type(values) is Snapshot:
+            return values
         if not isinstance(values, Mapping):
             raise TypeError(f"Values must be a mapping from name to value, not a {type(values).__name__}.")
-        if (origin := _in_flight.get(id(values))) is not None and origin._is_still(values):
+        if (origin := _in_flight.get(id(values))) is not None and origin._equals(values):
             return origin  # So a store that it also reaches by another route still gets it once.
-        points = [point for name, value in values.items() for point in points_of(as_name(name), value)]
-        check_distinct(points)
-        return Snapshot(copied(points), values.time if isinstance(values, Values) else None)
+        snapshot = take_snapshot(flatten(values))[0]
+        if isinstance(values, Values):
+            snapshot.time = values.time
+        return snapshot
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._points
+
+    def only(self, names: Container[str]) -> "Snapshot":
+        """Returns the values of these measurements."""
+        return Snapshot([point for point in self._points if point[1][0] in names], self._vectors, self.time)
+
+    def examples(self) -> list[Value]:
+        """Returns a value of the same type and shape as each of these, without waiting for the device."""
+        return [self._vectors[x.vector].dtype.type() if type(x) is Cell else x for _, _, x in self._points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
-        """A report whose host values are changed, once, by whichever thread first needs them."""
-        changed = Snapshot([], self.time)
+        """Returns a snapshot whose host values are changed, once, by whichever thread first needs them."""
+        changed = Snapshot([], at=self.time)
         changed._source = (self, change)
         return changed
 
-    def pending(self) -> dict[str, Future[Any]]:
-        """The values that are unresolved Futures, by name."""
+    def pending(self) -> dict[str, Future[Value]]:
+        """Returns the values that are unresolved Futures, by name."""
         if self._source is not None:
             return self._source[0].pending()
         return {name: x for name, _, x in self._points if isinstance(x, Future) and not x.done()}
 
     def split(self) -> list["Snapshot"]:
-        """A report without the unresolved Futures, and then one for each of them. Every store gets the same parts."""
+        """Returns a snapshot without the unresolved Futures, and then one for each. Every store gets the same parts."""
         if self._parts is None:
             if self._source is not None:
                 self._parts = [part.then(self._source[1]) for part in self._source[0].split()]
             else:
                 pending = self.pending()
-                groups = [[point for point in self._points if point[0] not in pending]]
-                groups += [[point] for point in self._points if point[0] in pending]
-                self._parts = [Snapshot(group, self.time) for group in groups]
+                rest = Snapshot([point for point in self._points if point[0] not in pending], self._vectors, self.time)
+                self._parts = [rest, *(Snapshot([x], at=self.time) for x in self._points if x[0] in pending)]
         return self._parts
 
-    def send_to(self, report: Callable[[Values], object]) -> None:
+    def send_to(self, report: Callable[[int, Values], object], step: int) -> None:
         """Calls `report` with the host values, if there are any."""
         if values := self.to_host():
             _in_flight[id(values)] = self
             try:
-                report(values)
+                report(step, values)
             finally:
                 del _in_flight[id(values)]
 
-    def _is_still(self, values: Mapping[str, Any]) -> bool:
+    def _equals(self, values: Mapping[str, Value]) -> bool:
         """Whether a reporter has left these, its host values, unchanged."""
         ours, theirs = self.to_host().flat(), Values(values).flat()
         return ours.keys() == theirs.keys() and all(x is theirs[name] for name, x in ours.items())
 
     def claim(self, receiver: object) -> bool:
-        """False if this report has reached `receiver` already, by another route."""
+        """Returns False if this snapshot has reached `receiver` already, by another route."""
         if receiver in self._receivers:
             return False
         self._receivers.append(receiver)
@@ -195,20 +163,13 @@ class Snapshot(Mapping[str, Any]):
     def is_ready(self) -> bool:
         if self._source is not None:
             return self._source[0].is_ready()
-        return all(_is_ready(point[2]) for point in self._points)
+        return all(map(_is_computed, self._vectors)) and all(map(_is_ready, self._held))
 
     def size(self) -> int:
-        """Roughly how many bytes it holds."""
-        total = 0 if self._source is None else self._source[0].size()
-        for _, _, value in self._points:
-            total += POINT_BYTES
-            if type(value) is float:
-                continue
-            value = value.edges if type(value) is Histogram else value.vector if type(value) is Scalars else value
-            if type(value) is str:
-                total += len(value)
-            elif shape := tuple(getattr(value, "shape", ())):
-                total += 8 * math.prod(shape)
+        """Returns roughly how many bytes it holds."""
+        total = _POINT_BYTES * len(self._points) + (0 if self._source is None else self._source[0].size())
+        for value in self._held:
+            total += 0 if (kind := kind_of(value)) is None else kind.size(value)
         return total
 
     def host_points(self) -> list[Point]:
@@ -220,16 +181,25 @@ class Snapshot(Mapping[str, Any]):
         try:
             self._holder = threading.current_thread()
             if self._on_host is None:
-                self._on_host = self._fetch_points()
+                self._on_host = self._fetch()
             return self._on_host
         finally:
             if locked:
                 self._lock.release()
 
-    def _fetch_points(self) -> list[Point]:
+    def _fetch(self) -> list[Point]:
         if self._parts is not None:
             return [point for part in self._parts for point in part.host_points()]
-        return on_host(self._points) if self._source is None else self._source[1](self._source[0].host_points())
+        if self._source is not None:
+            return self._source[1](self._source[0].host_points())
+        points = self._points
+        if self._vectors:
+            try:
+                cells = [to_numpy(vector).tolist() for vector in self._vectors]
+                points = [(name, keys, cells[x[0]][x[1]] if type(x) is Cell else x) for name, keys, x in points]
+            except Exception:  # One failed computation must not cost the other values, so each vector is tried alone.
+                return fetch_points(points, self._vectors)
+        return fetch_points(points) if self._held else points
 
     def to_host(self) -> Values:
         values = Values()
@@ -237,7 +207,7 @@ class Snapshot(Mapping[str, Any]):
         nest(self.host_points(), values)
         return values
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Value:
         return self.to_host()[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -245,3 +215,70 @@ class Snapshot(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.to_host())
+
+
+def take_snapshot(
+    points: list[Point], vectors: Sequence[Array] = (), safe: Container[str] = (), with_copies: bool = False
+) -> tuple[Snapshot, list[Point]]:
+    """Puts checked points beyond the reach of donation, without waiting for the device.
+
+    Args:
+        points: From `points_of` or `flatten`, or with `Cell`s in `vectors`.
+        safe: The measurements whose arrays no step will be given.
+        with_copies: Whether the caller wants the points back, each with a value of its own.
+    """
+    vectors = [(backend_of(vector) or NUMPY).hold(vector) for vector in vectors]
+    places = [place for place, (_, _, x) in enumerate(points) if type(x) not in _PLAIN]
+    if not places:
+        return Snapshot(points, vectors), points if with_copies else []
+    held, copies = list(points), list(points)
+    exposed = [place for place in places if points[place][1][0] not in safe]
+    if scalars := [place for place in exposed if may_be_donated(x := points[place][2]) and not x.shape]:
+        backend = backend_of(points[scalars[0]][2]) or NUMPY
+        stacks, own = backend.stack_scalars([points[place][2] for place in scalars]) or ({}, [])
+        for positions, vector in stacks.items():
+            for position, index in enumerate(positions):
+                name, keys, _ = points[place := scalars[index]]
+                held[place], copies[place] = (name, keys, Cell(len(vectors), position)), (name, keys, own[index])
+            vectors.append(vector)
+    by_kind: dict[Kind, list[int]] = {}
+    for place in exposed:
+        if type(x := held[place][2]) not in _PLAIN and (kind := kind_of(x)) is not None:
+            by_kind.setdefault(kind, []).append(place)
+    for kind, alike in by_kind.items():
+        for place, copy in zip(alike, kind.snapshot([points[place][2] for place in alike]), strict=True):
+            held[place] = copies[place] = (*points[place][:2], copy)
+    for place in reversed(places):
+        if type(x := held[place][2]) is Scalars:  # No step is ever given its vector to donate.
+            held[place : place + 1] = expanded(held[place][1], x.names, Cell(len(vectors), 0))
+            vectors.append(x.vector)
+    return Snapshot(held, vectors), copies if with_copies else []
+
+
+def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:
+    """Returns checked points with host values, waiting for the device. A value that fails is logged and left out."""
+    fetched = []
+    for name, keys, value in points:
+        try:
+            if type(value) is Cell:
+                fetched.append((name, keys, to_numpy(vectors[value.vector]).tolist()[value.position]))
+            elif type(value) is Scalars:
+                fetched += fetch_points(list(expanded(keys, value.names, Cell(0, 0))), [value.vector])
+            elif type(value) in _PLAIN:
+                fetched.append((name, keys, value))
+            elif (kind := kind_of(value)) is not None:
+                fetched.append((name, keys, kind.to_host(value)))
+            elif (result := result_of(value)) is not None:
+                fetched += [(full, keys + rest[1:], x) for full, rest, x in fetch_points(points_of(name, result))]
+        except Exception as error:
+            advice = _COPY_FIRST if isinstance(value, Future) and "deleted" in str(error) else ""
+            logging.exception("The value of %r could not be computed, and is not recorded.%s", name, advice)
+    return fetched
+
+
+def _is_computed(x: Array) -> bool:
+    return (backend_of(x) or NUMPY).is_ready(x) is not False
+
+
+def _is_ready(value: Value) -> bool:
+    return value.done() if (kind := kind_of(value)) is None else all(map(_is_computed, kind.arrays(value)))

@@ -1,3 +1,5 @@
-"""Adapters turn a training loop into steps and state. Import `keras`, `tensorflow` or `jax` from here."""
+"""Adapters turn a training loop into steps and state. Import `keras`, `tensorflow` or `jax`, or write your own."""
 
-__all__: list[str] = []
+from oscilloscope.adapters._driver import Driver
+
+__all__ = ["Driver"]

@@ -27,12 +27,12 @@ class Condition:
     """A named way to make a fresh detector.
 
     Attributes:
-        objection: Why the condition can never hold for a value like this one, or None. The value may be on a device.
+        why_never: Why the condition can never hold for a value like this one, or None. The value may be on a device.
     """
 
     name: str
     start: Callable[[], Detector]
-    objection: Callable[[Any], str | None] = lambda value: None
+    why_never: Callable[[Any], str | None] = lambda value: None
 
 
 def entries_of(array: np.ndarray[Any, Any], chosen: Any = True) -> Faults:

@@ -8,9 +8,8 @@ from typing import Protocol
 from oscilloscope._reporting.reporter import Reporter
 from oscilloscope._triggers.trigger import Trigger
 from oscilloscope._util.logging import logging
-from oscilloscope._values.storable import Point
+from oscilloscope._values.snapshot import Snapshot
 from oscilloscope.alarms._alarm import Alarm
-from oscilloscope.arrays._scalars import Scalars
 
 # A measurement with memory, such as a rate, may need this many samples for its first value.
 _WARM_UP = 3
@@ -19,24 +18,24 @@ _MAX_GAP = 50
 
 
 class Scheduled(Protocol):
-    """When a measurement runs: `trigger` says when it is due, and `watch` when alarms sample it besides."""
+    """When a measurement runs: `trigger` says when it is due, and `alarm_trigger` when alarms sample it besides."""
 
     trigger: Trigger
-    watch: Trigger | None
+    alarm_trigger: Trigger | None
     is_rate: bool
 
-    def earliest_read(self, step: int) -> float: ...
+    def next_read(self, step: int) -> float: ...
 
 
 @dataclasses.dataclass(slots=True)
 class _Status:
-    """What is known of one alarm. `said` has the series that it was said to be blind to, and None for all of them."""
+    """What is known of one alarm. `logged` has the series that it was said not to cover, and None for all of them."""
 
     triggers_checked: bool = False
     had_value: bool = False
     judged: bool = False
     misses: int = 0
-    said: set[str | None] = dataclasses.field(default_factory=set)
+    logged: set[str | None] = dataclasses.field(default_factory=set)
 
 
 class AlarmChecks:
@@ -55,35 +54,35 @@ class AlarmChecks:
     def check_triggers(self, entries: Mapping[str, Scheduled], step: int) -> None:
         """Checks that each new alarm will get samples from `step` on."""
         for alarm, status in self._statuses.items():
-            if status.triggers_checked or (entry := entries.get(alarm.measurement)) is None or entry.watch is None:
+            if (
+                status.triggers_checked
+                or (entry := entries.get(alarm.measurement)) is None
+                or entry.alarm_trigger is None
+            ):
                 continue
             status.triggers_checked = True
-            events = entry.trigger.events | entry.watch.events
+            events = entry.trigger.events | entry.alarm_trigger.events
             at_end = "end" in events or entry.trigger._wants_last
-            sample = "a rate is judged only when due" if entry.is_rate else f"it samples {entry.watch!r}"
-            if (
-                entry.earliest_read(step) < math.inf
-                or "epoch_end" in events
-                or (at_end and "stop" not in alarm.actions)
-            ):
+            sample = "a rate is judged only when due" if entry.is_rate else f"it samples {entry.alarm_trigger!r}"
+            if entry.next_read(step) < math.inf or "epoch_end" in events or (at_end and "stop" not in alarm.actions):
                 if entry.is_rate and alarm.sample is not None and alarm.sample._earliest(step) < math.inf:
                     logging.warning("%s ignores sample=%r: %s.", alarm.label, alarm.sample, sample)
             else:
                 why = f"{sample}, and the measurement is due {entry.trigger!r}, which leaves no step of training."
                 self.cannot_fire(alarm, step, f"{why} Only values that are forced by name will be judged.")
 
-    def got(self, name: str, step: int, points: list[Point]) -> None:
+    def note_value(self, name: str, step: int, snapshot: Snapshot) -> None:
         """Notes a sample of a measurement. The first is checked here, since it may be judged many steps later."""
         for alarm, status in self._statuses.items():
             if alarm.measurement == name:
                 status.misses = 0
                 if not status.had_value:
                     status.had_value = True
-                    values = [x.vector.dtype.type() if type(x) is Scalars else x for _, _, x in points]
-                    if all(objections := [alarm.condition.objection(value) for value in values]):
-                        self.cannot_fire(alarm, step, str(objections[0]))
+                    values = snapshot.only({name}).examples()
+                    if all(reasons := [alarm.condition.why_never(value) for value in values]):
+                        self.cannot_fire(alarm, step, str(reasons[0]))
 
-    def missed(self, name: str, step: int, why: str, may_be_warming_up: bool) -> None:
+    def note_no_value(self, name: str, step: int, why: str, may_be_warming_up: bool) -> None:
         """Notes that a measurement was sampled and gave nothing."""
         for alarm, status in self._statuses.items():
             if alarm.measurement == name:
@@ -91,16 +90,16 @@ class AlarmChecks:
                 if status.misses >= (_MAX_GAP if status.had_value else _WARM_UP if may_be_warming_up else 1):
                     self.cannot_fire(alarm, step, why)
 
-    def judged(self, alarm: Alarm) -> None:
+    def note_judged(self, alarm: Alarm) -> None:
         if (status := self._statuses.get(alarm)) is not None:
             status.judged = True
 
     def cannot_fire(self, alarm: Alarm, step: int, why: str, series: str | None = None) -> None:
-        """Says that the alarm is blind: to one series of its measurement, or to all."""
+        """Logs that the alarm cannot judge one series of its measurement, or any."""
         status = self._statuses.get(alarm)
-        if status is None or series in status.said or None in status.said:
+        if status is None or series in status.logged or None in status.logged:
             return
-        status.said.add(series)
+        status.logged.add(series)
         where = "" if series is None else f" on {series!r}"
         logging.error("%s cannot fire%s, as of step %d: %s", alarm.label, where, step, why)
         if "stop" in alarm.actions and series is None:

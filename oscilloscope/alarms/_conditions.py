@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from oscilloscope._util.checks import as_real
-from oscilloscope._values.histogram import Histogram
+from oscilloscope._values.kinds.histogram import Histogram
 from oscilloscope._values.steps import as_count
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
 from oscilloscope.arrays.backends._registry import is_array
@@ -47,19 +47,19 @@ def _elementwise(
     name: str,
     healthy: Callable[[Any], Any],
     statistic: str | None,
-    objection: Callable[[Any], str | None] = _not_numbers,
+    why_never: Callable[[Any], str | None] = _not_numbers,
 ) -> Condition:
     def detect(step: int, value: Any) -> Faults:
         verdict = healthy(value)
         return {} if verdict is True else faults_of(value, np.logical_not(verdict))
 
-    return Condition(name, lambda: _or_histograms(detect, statistic), objection)
+    return Condition(name, lambda: _or_histograms(detect, statistic), why_never)
 
 
 def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condition:
     """A condition that follows each entry of an array as a series of its own."""
 
-    def objection(value: Any) -> str | None:
+    def why_never(value: Any) -> str | None:
         if is_array(value) and (size := math.prod(value.shape)) > MAX_ENTRIES:
             return f"the value has {size:,} entries, and {name}() follows {MAX_ENTRIES:,} at most. Watch a norm of it."
         if isinstance(value, Histogram) and statistic == "mean" and value.mean is None:
@@ -72,13 +72,13 @@ def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condi
         def detect(step: int, value: Any) -> Faults:
             if not isinstance(value, np.ndarray):
                 return faults_of(value, tests[""](step, value))
-            if (why := objection(value)) is not None:
+            if (why := why_never(value)) is not None:
                 raise ValueError(why)
             return {ending: x for ending, x in entries_of(value).items() if tests[ending](step, x)}
 
         return _or_histograms(detect, statistic)
 
-    return Condition(name, start_each, objection)
+    return Condition(name, start_each, why_never)
 
 
 def nonfinite() -> Condition:
@@ -87,12 +87,12 @@ def nonfinite() -> Condition:
     def finite(value: Any) -> Any:
         return math.isfinite(value) if type(value) is float else np.isfinite(value)
 
-    def objection(value: Any) -> str | None:
+    def why_never(value: Any) -> str | None:
         if is_array(value) and value.dtype.name.startswith(("int", "uint", "bool")):
             return f"the value is of type {value.dtype.name}, which is always finite. On a count, use above(0)."
         return _not_numbers(value)
 
-    return _elementwise("nonfinite", finite, None, objection)
+    return _elementwise("nonfinite", finite, None, why_never)
 
 
 def above(threshold: float) -> Condition:

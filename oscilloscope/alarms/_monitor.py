@@ -13,8 +13,8 @@ from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.logging import logging
 from oscilloscope._util.worker import Worker
+from oscilloscope._values.points import Point
 from oscilloscope._values.snapshot import Snapshot
-from oscilloscope._values.storable import Point
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Alarm, Detector, entries_of
 from oscilloscope.alarms._blame import first_wrong
 from oscilloscope.alarms._checks import AlarmChecks
@@ -27,8 +27,8 @@ _MAX_LISTED = 20
 
 
 @dataclasses.dataclass(slots=True)
-class _Row:
-    """The samples of one step, and the measurements among them that are in the store."""
+class _Sample:
+    """The points of one step, and the measurements among them that are in the store."""
 
     step: int
     time: float
@@ -36,12 +36,12 @@ class _Row:
     stored: set[str]
 
 
-class _Watch:
-    """One alarm's memory."""
+class _History:
+    """What one alarm remembers of its samples."""
 
     def __init__(self, alarm: Alarm) -> None:
         self.alarm = alarm
-        self.ring: collections.deque[_Row] = collections.deque(maxlen=alarm.before + 1)
+        self.ring: collections.deque[_Sample] = collections.deque(maxlen=alarm.before + 1)
         self.detectors: dict[str, Detector] = collections.defaultdict(alarm.condition.start)
         self.samples = 0
         self.quiet_until = 0
@@ -50,13 +50,15 @@ class _Watch:
 
 
 class Monitor:
-    def __init__(self, reporter: Reporter, stop: Callable[[], None], checks: AlarmChecks) -> None:
-        self.worker = Worker(MAX_LAG, register_worker)
-        self.failures = Failures()
-        self._watches: list[_Watch] = []
+    """Queues samples and judges them. `stop` is called when an alarm asks training to stop."""
+
+    def __init__(self, reporter: Reporter, stop: Callable[[], None]) -> None:
+        self.checks = AlarmChecks(reporter)
+        self._worker = Worker(MAX_LAG, register_worker)
+        self._failures = Failures()
+        self._histories: list[_History] = []
         self._reporter = reporter
         self._stop = stop
-        self._checks = checks
         self._judging_thread: int | None = None
 
     def is_judging_here(self) -> bool:
@@ -65,94 +67,106 @@ class Monitor:
 
     @property
     def alarms(self) -> list[Alarm]:
-        return [watch.alarm for watch in self._watches]
+        return [history.alarm for history in self._histories]
 
     def set_alarms(self, alarms: list[Alarm], keep_memory: bool = True) -> None:
-        """Holds for the samples that are submitted from now on."""
-        kept = {watch.alarm: watch for watch in self._watches if keep_memory}
-        self._watches = [kept.get(alarm) or _Watch(alarm) for alarm in alarms]
+        """Arms exactly these alarms, for the samples that are submitted from now on."""
+        self.checks.set_alarms(alarms)
+        kept = {history.alarm: history for history in self._histories if keep_memory}
+        self._histories = [kept.get(alarm) or _History(alarm) for alarm in alarms]
 
     def rearm(self) -> None:
         """Lets a fault that lasts fire again."""
-        for watch in self._watches:
-            watch.quiet_until, watch.last_wrong = 0, {}
+        for history in self._histories:
+            history.quiet_until, history.last_wrong = 0, {}
 
-    def submit(self, step: int, points: list[Point], stored: set[str]) -> None:
-        watches = self._watches
+    def submit(self, step: int, snapshot: Snapshot, stored: set[str]) -> None:
+        """Queues a step's values. `stored` names the measurements among them that were reported."""
+        histories = self._histories
 
-        def see(values: Snapshot) -> None:
-            self._see(watches, _Row(step, values.time, values.host_points(), stored))
+        def judge(values: Snapshot) -> None:
+            self._judge_all(histories, _Sample(step, values.time, values.host_points(), stored))
 
-        self.worker.submit(see, Snapshot(points))
+        self._worker.submit(judge, snapshot)
 
-    def _see(self, watches: list[_Watch], row: _Row) -> None:
+    def drain(self) -> None:
+        """Waits until all that was submitted is judged."""
+        self._worker.drain()
+
+    def finish(self) -> None:
+        """Ends the thread, and logs the alarms that judged nothing or kept failing."""
+        self._worker.stop()
+        self.checks.summarize()
+        self._failures.summarize()
+
+    def _judge_all(self, histories: list[_History], sample: _Sample) -> None:
         self._judging_thread = threading.get_ident()
         try:
-            for watch in watches:
+            for history in histories:
                 try:
-                    self._judge(watch, row)
+                    self._judge(history, sample)
                 except Exception as error:
-                    self.failures.add(watch.alarm.label, error)
+                    self._failures.add(history.alarm.label, error)
         finally:
             self._judging_thread = None
 
-    def _judge(self, watch: _Watch, row: _Row) -> None:
-        alarm = watch.alarm
-        own = [point for point in row.points if point[1][0] == alarm.measurement]
+    def _judge(self, history: _History, sample: _Sample) -> None:
+        alarm = history.alarm
+        own = [point for point in sample.points if point[1][0] == alarm.measurement]
         if not own:
             return
         # A step comes again when it is forced or finished, which must not shorten the ring.
-        if watch.ring and watch.ring[-1].step == row.step:
-            earlier = watch.ring.pop()
-            names = {keys[0] for _, keys, _ in row.points}
-            row.points = row.points + [point for point in earlier.points if point[1][0] not in names]
-            row.stored |= earlier.stored
-        elif watch.still_to_store:
-            watch.still_to_store -= 1
-            self._store(alarm, row)
-        watch.ring.append(row)
-        wrong = self._faults(watch, row.step, own)
-        watch.samples += 1
+        if history.ring and history.ring[-1].step == sample.step:
+            earlier = history.ring.pop()
+            names = {keys[0] for _, keys, _ in sample.points}
+            sample.points = sample.points + [point for point in earlier.points if point[1][0] not in names]
+            sample.stored |= earlier.stored
+        elif history.still_to_store:
+            history.still_to_store -= 1
+            self._store(alarm, sample)
+        history.ring.append(sample)
+        wrong = self._faults(history, sample.step, own)
+        history.samples += 1
         if wrong:
-            now, calm = watch.samples, max(_MIN_CALM, alarm.before)
-            fresh = {name: value for name, value in wrong.items() if now - watch.last_wrong.get(name, -calm) > calm}
-            watch.last_wrong |= dict.fromkeys(wrong, now)
+            now, calm = history.samples, max(_MIN_CALM, alarm.before)
+            fresh = {name: value for name, value in wrong.items() if now - history.last_wrong.get(name, -calm) > calm}
+            history.last_wrong |= dict.fromkeys(wrong, now)
             # A fault that spreads from layer to layer is still one fault.
-            if fresh and now > watch.quiet_until:
-                watch.quiet_until = now + calm
-                self._fire(watch, row.step, fresh)
+            if fresh and now > history.quiet_until:
+                history.quiet_until = now + calm
+                self._fire(history, sample.step, fresh)
 
-    def _faults(self, watch: _Watch, step: int, points: list[Point]) -> dict[str, Any]:
+    def _faults(self, history: _History, step: int, points: list[Point]) -> dict[str, Any]:
         """The wrong values by name. A series that cannot be judged keeps no other from it."""
-        alarm, wrong, judged = watch.alarm, {}, False
+        alarm, wrong, judged = history.alarm, {}, False
         for name, _, value in points:
             try:
-                for ending, found in watch.detectors[name](step, value).items():
+                for ending, found in history.detectors[name](step, value).items():
                     wrong[name + ending] = found
                 judged = True
             except Exception as error:
-                if (why := alarm.condition.objection(value)) is None:
+                if (why := alarm.condition.why_never(value)) is None:
                     why = f"its condition failed with {error!r}."
-                    self.failures.add(alarm.label, error)
-                self._checks.cannot_fire(alarm, step, why, series=name if len(points) > 1 else None)
+                    self._failures.add(alarm.label, error)
+                self.checks.cannot_fire(alarm, step, why, series=name if len(points) > 1 else None)
         if judged:
-            self._checks.judged(alarm)
+            self.checks.note_judged(alarm)
         return wrong
 
-    def _store(self, alarm: Alarm, row: _Row) -> None:
-        names = set(alarm.names) - row.stored
-        if points := [point for point in row.points if point[1][0] in names]:
-            row.stored |= {keys[0] for _, keys, _ in points}
-            self._reporter.report_all(row.step, Snapshot(points, row.time))
+    def _store(self, alarm: Alarm, sample: _Sample) -> None:
+        names = set(alarm.names) - sample.stored
+        if points := [point for point in sample.points if point[1][0] in names]:
+            sample.stored |= {keys[0] for _, keys, _ in points}
+            self._reporter.report_all(sample.step, Snapshot(points, at=sample.time))
 
-    def _fire(self, watch: _Watch, step: int, wrong: dict[str, Any]) -> None:
-        alarm = watch.alarm
+    def _fire(self, history: _History, step: int, wrong: dict[str, Any]) -> None:
+        alarm = history.alarm
         if "stop" in alarm.actions:
             self._stop()
-        for row in watch.ring:
-            self._store(alarm, row)
-        watch.still_to_store = alarm.after
-        details = _details(watch, wrong)
+        for sample in history.ring:
+            self._store(alarm, sample)
+        history.still_to_store = alarm.after
+        details = _details(history, wrong)
         name = f"alarm/{alarm.measurement}/{alarm.condition.name}"
         self._reporter.report_event(step, name, details)
         if "warn" in alarm.actions or "stop" in alarm.actions:
@@ -163,21 +177,21 @@ class Monitor:
             try:
                 action({"step": step, "name": name, "details": details})
             except Exception as error:
-                self.failures.add(f"The action {action!r} of {name!r}", error)
+                self._failures.add(f"The action {action!r} of {name!r}", error)
 
 
-def _details(watch: _Watch, wrong: dict[str, Any]) -> dict[str, Any]:
-    alarm, step = watch.alarm, watch.ring[-1].step
+def _details(history: _History, wrong: dict[str, Any]) -> dict[str, Any]:
+    alarm, step = history.alarm, history.ring[-1].step
     layers = collections.defaultdict(list)
-    for row in watch.ring:
-        for name, keys, value in row.points:
+    for sample in history.ring:
+        for name, keys, value in sample.points:
             if keys[0] not in alarm.names:
                 continue
             if isinstance(value, np.ndarray) and value.size <= MAX_ENTRIES:
                 for ending, entry in entries_of(value).items():
-                    layers[name + ending].append((row.step, float(entry)))
+                    layers[name + ending].append((sample.step, float(entry)))
             elif len(keys) > 1 and isinstance(value, int | float):
-                layers[name].append((row.step, float(value)))
+                layers[name].append((sample.step, float(value)))
     first_step, first_layers = first_wrong(layers)
     first_layers = first_layers or [name for name in wrong if name != alarm.measurement]
     return {
@@ -189,5 +203,5 @@ def _details(watch: _Watch, wrong: dict[str, Any]) -> dict[str, Any]:
         },
         "first_step": step if first_step is None else first_step,
         "layers": first_layers[:_MAX_LISTED],
-        "captured_from": watch.ring[0].step,
+        "captured_from": history.ring[0].step,
     }

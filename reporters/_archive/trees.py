@@ -16,7 +16,6 @@ import orjson
 import oscilloscope as osc
 from reporters._archive.classes import is_module, settings_of, shaped_like
 from reporters._archive.limits import TooLarge, check_sizes, read_array
-from reporters._log.format import decode, encode
 
 _VERSION = 1
 _LAYOUT = "layout"
@@ -38,7 +37,7 @@ def _describe(node: Any, path: str, depth: int, arrays: dict[str, Any]) -> dict[
     if osc.arrays.is_array(node):
         return _describe_array(osc.arrays.leaves(node).get("", node), path, arrays)
     if node is None or isinstance(node, str | float):
-        return {"type": "plain", "value": encode(float(node) if isinstance(node, float) else node)}
+        return {"type": "plain", "value": osc.encode_value(float(node) if isinstance(node, float) else node)}
     if isinstance(node, int):
         return {"type": "plain", "value": node} if isinstance(node, bool) else {"type": "int", "hex": hex(node)}
     if isinstance(node, Mapping):
@@ -101,7 +100,7 @@ def _build(layout: dict[str, Any], take: Callable[[str], Any], settings: bool, d
         case "array":
             return _build_array(layout, take)
         case "plain":
-            return decode(layout["value"])
+            return osc.decode_value(layout["value"])
         case "int":
             return int(layout["hex"], 16)
         case "objects":

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
+import oscilloscope as osc
 from reporters._common.files import local_path
 from reporters._common.text import literal, shortened
-from reporters._log.format import encode
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def as_json(data: object, indent: int | None = None) -> str:
     """Returns strict JSON in ASCII, which holds nothing that a terminal would obey."""
-    return json.dumps(encode(data), indent=indent, allow_nan=False)
+    return json.dumps(osc.encode_value(data), indent=indent, allow_nan=False)
 
 
 def output_file(text: str, suffixes: Sequence[str]) -> Path:

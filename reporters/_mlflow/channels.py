@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
+import oscilloscope as osc
 from reporters._common.params import flatten
-from reporters._log.format import encode
 from reporters._mlflow.delivery import DIRECTORY_TAG, REWOUND_TAG, Delivery
 from reporters._mlflow.errors import is_outage
 from reporters._mlflow.keys import Keys
@@ -232,7 +232,7 @@ class Tags(_Labels):
             by_name.setdefault(event["name"], []).append(event)
         for name, events in by_name.items():
             summary = {"step": events[-1]["step"], "count": len(events), "details": events[-1]["details"]}
-            yield f"events/{name}", orjson.dumps(encode(summary)).decode()
+            yield f"events/{name}", orjson.dumps(osc.encode_value(summary)).decode()
         for name, key, text in self._params.texts():
             if self._params.held.get(key, text) != text:
                 self._link.warn(f"MLflow cannot change the param {name!r}. Its new value is the tag 'changed/{name}'.")

@@ -23,7 +23,7 @@ def _mark(line: bytes) -> str:
 def count_points(record: Record) -> int:
     """How many points a record gives, at most."""
     values = record["values"].values() if record["kind"] == "values" else [1.0] if record["kind"] == "event" else []
-    return sum(len(x.summary()) if type(x) is osc.Histogram else isinstance(x, int | float) for x in values)
+    return sum(1 if type(x) is float else len(osc.summarize_value(x)) for x in values)
 
 
 class MetricPoints:
@@ -108,12 +108,11 @@ class MetricPoints:
             yield self._keys.of(f"events/{record['name']}", "event"), float(record["step"])
             return
         for name, value in record["values"].items():
-            if isinstance(value, int | float):
-                yield self._keys.of(name), float(value)
-            elif isinstance(value, osc.Histogram):
-                for statistic, number in value.summary().items():
-                    yield self._keys.of(f"{name}/{statistic}", "histogram"), number
-            elif name not in self._unfit:
+            summary = {"": value} if type(value) is float else osc.summarize_value(value)
+            for statistic, number in summary.items():
+                key = (f"{name}/{statistic}", type(value).__name__.lower()) if statistic else (name,)
+                yield self._keys.of(*key), number
+            if not summary and name not in self._unfit:
                 self._unfit.add(name)
                 what, advice = ("text", "") if isinstance(value, str) else ("an array", " A dict of scalars would fit.")
                 self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.{advice}")

@@ -17,7 +17,8 @@ from typing import Any
 import orjson
 import psutil
 
-from reporters._log.format import ARTIFACTS, encode
+import oscilloscope as osc
+from reporters._log.format import ARTIFACTS
 from reporters._log.reader import LogReader
 from reporters._mlflow.channels import TRIES, Channel
 from reporters._mlflow.delivery import Delivery
@@ -127,7 +128,7 @@ class Artifacts(Channel):
         scan, (config, plot) = self._delivery.scan, (folder / name for name in _SUMMARY)
         if scan.params and config.name not in scan.artifacts:
             options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-            config.write_bytes(orjson.dumps(encode(scan.params), option=options))
+            config.write_bytes(orjson.dumps(osc.encode_value(scan.params), option=options))
             yield config
         if self._receipt.mark and plot.name not in scan.artifacts and self._overview is not None:
             plot.write_bytes(self._overview)

@@ -14,7 +14,6 @@ from oscilloscope import logging
 from reporters._common.files import PathLike, local_path
 from reporters._common.params import merged, storable
 from reporters._log import enclosing
-from reporters._log.format import encode
 from reporters._log.resume import ResumeFrom, as_resume_from
 from reporters._tensorboard.files import EventFiles, EventsByTagAndStep
 
@@ -32,7 +31,7 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _json(data: Mapping[str, Any]) -> str:
-    return orjson.dumps(encode(dict(data)), option=orjson.OPT_INDENT_2).decode()
+    return orjson.dumps(osc.encode_value(dict(data)), option=orjson.OPT_INDENT_2).decode()
 
 
 def _histogram(histogram: osc.Histogram) -> dict[str, Any]:

@@ -11,6 +11,7 @@ MODULES = [
     "oscilloscope",
     "oscilloscope.alarms",
     "oscilloscope.arrays",
+    "oscilloscope.adapters",
     "oscilloscope.adapters.jax",
     "oscilloscope.adapters.keras",
     "oscilloscope.adapters.tensorflow",

@@ -24,8 +24,9 @@ LEFT = {"record": ["loss"], "jax_donating": ["loss", "param_norm"], "tensorflow_
 @pytest.mark.parametrize("loop", loops.LOOPS)
 def test_the_starter_set_records_what_is_left_of_the_last_step(loop, caplog):
     recorded = starter()
-    loop(recorded.scope, 282)
+    still_alive = loop(recorded.scope, 282)
     recorded.scope.finish()
+    del still_alive
     expected = {"loss": loops.loss, "param_norm": loops.weight, "grad_norm": lambda step: loops.weight(step - 1)}
     for name, formula in expected.items():
         steps = [1, 100, 200, 282] if name in LEFT.get(loop.name, expected) else [1, 100, 200]

@@ -124,7 +124,7 @@ def test_changes_from_another_thread_neither_disturb_the_loop_nor_get_lost():
 
 
 # Without an adapter there is no state to read between steps.
-@pytest.mark.parametrize("loop", loops.LOOPS[1:])
+@pytest.mark.parametrize("loop", loops.ADAPTERS)
 def test_another_threads_calls_see_whole_steps(loop):
     def relative_weight(state):
         if "params" not in state:  # The loop has returned, and TensorFlow's variables went with it.
@@ -192,7 +192,7 @@ def test_an_evaluation_on_another_thread_does_not_hold_up_the_loop():
 
 @pytest.mark.parametrize(("call", "expected"), [("finish", {"final": 1}), ("end_epoch", None)])
 def test_the_wait_for_a_step_that_does_not_end_has_an_end(call, expected, monkeypatch):
-    monkeypatch.setattr("oscilloscope._scope.turns._MAX_WAIT_SECONDS", 0)
+    monkeypatch.setattr("oscilloscope._scope.call_queue._MAX_WAIT_SECONDS", 0)
     recorded, began, go_on = Recorded(), threading.Event(), threading.Event()
     recorded.add("slow", osc.at(1), lambda state: began.set() or go_on.wait(60))
     recorded.add("final", osc.at_end() | osc.epoch_end(), lambda state: 1)

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from oscilloscope.adapters._accumulate import scaled_tree
 from oscilloscope.adapters._weights import Size, batch_of
-from oscilloscope.adapters.jax._inline import on_device
 from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
-from oscilloscope.adapters.jax._static import hide, reveal
+from oscilloscope.adapters.jax._results import Results, is_jax_array
+from oscilloscope.adapters.jax._static import unwrap_static, wrap_static
+from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _MAX_SLOTS = 256
@@ -20,24 +21,24 @@ _MAX_BUFFER_BYTES = 32 * 2**20
 
 
 class Loop(NamedTuple):
-    """What goes round: the user's carry, and a row of the kept entries for each step."""
+    """The carry of a compiled loop: the user's carry, and a row of the kept entries for each step."""
 
-    carry: Any
-    kept: Any
+    carry: Tree
+    kept: Tree
 
 
-def batch_at(batches: Any, index: Any) -> tuple[Any]:
+def batch_at(batches: Tree, index: Array) -> tuple[Tree]:
     return (jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), batches),)
 
 
-def with_row(rows: Any, index: Any, row: Any) -> Any:
+def with_row(rows: Tree, index: Array, row: Tree) -> Tree:
     # By leaves, since what two traces hold beside their arrays need not compare equal.
     columns, treedef = jax.tree.flatten(rows)
     pairs = zip(columns, jax.tree.leaves(row), strict=True)
     return treedef.unflatten([jax.lax.dynamic_update_index_in_dim(column, x, index, 0) for column, x in pairs])
 
 
-def empty_rows(count: int, row: Any) -> Any:
+def empty_rows(count: int, row: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), row)
 
 
@@ -57,26 +58,29 @@ class Chunks:
             self._version = self.program.version
             self.measure = jax.jit(functools.partial(self._measure))
 
-    def _advance(self, loop: Loop, batches: Any, start: Any, stop: Any) -> Any:
-        def plain(index: Any, loop: Loop) -> Loop:
+    def _advance(self, loop: Loop, batches: Tree, start: Array, stop: Array) -> Loop:
+        def plain(index: Array, loop: Loop) -> Loop:
             outputs = self.program.trace_plain(loop.carry, batch_at(batches, index))
             return Loop(outputs.carry, with_row(loop.kept, index, outputs.kept))
 
-        return jax.lax.fori_loop(start, stop, plain, loop)
+        return jax.lax.fori_loop(start, stop, plain, loop)  # type: ignore[no-any-return]
 
-    def _results_shape(self, carry: Any, batches: Any) -> Any:
-        mask = self.program.inline.mask(None)
-        return jax.eval_shape(
-            lambda *given: self.program.measuring(given[0], batch_at(given[1], 0), 0, mask), carry, batches
-        ).results
+    def _results_shape(self, carry: Tree, batches: Tree) -> Results:
+        mask = self.program.inline.choose(None).mask
+        results: Results = jax.eval_shape(
+            lambda *given: self.program.measuring(given[0], batch_at(given[1], 0), 0, mask).results, carry, batches
+        )
+        return results
 
-    def slots(self, carry: Any, batches: Any) -> int:
+    def slots(self, carry: Tree, batches: Tree) -> int:
         """How many due steps one chunk has room for."""
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._results_shape(carry, batches)))
         return int(max(1, min(_MAX_SLOTS, _MAX_BUFFER_BYTES // max(1, size))))
 
-    def _measure(self, loop: Loop, batches: Any, start: Any, due: Any, masks: Any, count: Any, offset: Any) -> Any:
-        def until_due(slot: Any, current: tuple[Any, Loop, Any]) -> tuple[Any, Loop, Any]:
+    def _measure(
+        self, loop: Loop, batches: Tree, start: Array, due: Array, masks: Array, count: Array, offset: Array
+    ) -> Tree:
+        def until_due(slot: Array, current: tuple[Array, Loop, Results]) -> tuple[Array, Loop, Results]:
             start, loop, results = current
             index = due[slot]
             loop = self._advance(loop, batches, start, index)
@@ -90,7 +94,7 @@ class Chunks:
         return jax.lax.fori_loop(0, count, until_due, (start, loop, results))[1:]
 
 
-def _traced_weight(size: Callable[[Any], Any], batch: Any) -> Any:
+def _traced_weight(size: Callable[[Tree], Array], batch: Tree) -> Array:
     weight = jnp.asarray(size(batch), float)
     if weight.size != 1:
         raise ValueError(f"size must give one number, not an array of shape {weight.shape}.")
@@ -100,10 +104,10 @@ def _traced_weight(size: Callable[[Any], Any], batch: Any) -> Any:
 def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, stacked: bool) -> TrainStep:
     """A step over a stack of micro-batches, whose state is that of the whole update."""
 
-    def update(carry: Any, micro_batches: Any) -> tuple[Any, dict[str, Any]]:
+    def update(carry: Tree, micro_batches: Tree) -> tuple[Tree, dict[str, Tree]]:
         count = len(jax.tree.leaves(micro_batches)[0])
 
-        def weight_of(state: dict[str, Any], batch: Any) -> Any:
+        def weight_of(state: dict[str, Tree], batch: Tree) -> Array:
             if size is None:
                 return 1 / count  # Stacked, they are all of one size.
             if not stacked:
@@ -111,25 +115,25 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
             check_own_batch(state)
             return jax.vmap(functools.partial(_traced_weight, size))(state["batch"])
 
-        def micro_step(carry: Any, batch: Any) -> tuple[Any, dict[str, Any], Packed, Packed]:
+        def micro_step(carry: Tree, batch: Tree) -> tuple[Tree, dict[str, Tree], Packed, Packed]:
             carry, state = call_step(train_step, carry, (batch,))
             weight = jnp.asarray(weight_of(state, batch))
             share = scaled_tree({key: state[key] for key in averaged if key in state}, weight)
             seen = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
-            return carry, state, pack((share, weight), on_device), pack(seen, on_device)
+            return carry, state, pack((share, weight), is_jax_array), pack(seen, is_jax_array)
 
-        def body(current: Any, batch: Any) -> Any:
-            carry, _, share, seen = micro_step(reveal(current[0]), batch)
-            return (hide(carry), jax.tree.map(jnp.add, current[1], share)), seen
+        def body(current: Tree, batch: Tree) -> Tree:
+            carry, _, share, seen = micro_step(unwrap_static(current[0]), batch)
+            return (wrap_static(carry), jax.tree.map(jnp.add, current[1], share)), seen
 
         last = jax.tree.map(lambda x: x[-1], micro_batches)
-        shape = jax.eval_shape(lambda carry: micro_step(reveal(carry), last)[2], hide(carry))
+        shape = jax.eval_shape(lambda carry: micro_step(unwrap_static(carry), last)[2], wrap_static(carry))
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shape)
-        (hidden, total), earlier = jax.lax.scan(
-            body, (hide(carry), zeros), jax.tree.map(lambda x: x[:-1], micro_batches)
+        (wrapped, total), earlier = jax.lax.scan(
+            body, (wrap_static(carry), zeros), jax.tree.map(lambda x: x[:-1], micro_batches)
         )
         # The last is outside the loop, so that its weights are seen to be the carry's.
-        carry, state, share, seen = micro_step(reveal(hidden), last)
+        carry, state, share, seen = micro_step(unwrap_static(wrapped), last)
         axis = int(stacked)
         joined = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x], axis) if x.ndim > axis else x, earlier, seen)
         sums, weight = jax.tree.map(jnp.add, total, share).unpack()

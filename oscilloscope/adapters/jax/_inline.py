@@ -2,26 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._scope.engine import Engine
-from oscilloscope._scope.evaluate import Computed, Members
-from oscilloscope._scope.schedule import Entry, Plan
-from oscilloscope._scope.state import Lazy
+from oscilloscope._scope.state import Entries, Lazy, Members
+from oscilloscope.adapters._tracing_driver import Entry, Plan, Selection, TracingDriver
 from oscilloscope.adapters.jax._population import Population, member
-from oscilloscope.arrays.backends._jax import BACKEND
+from oscilloscope.adapters.jax._results import Results, is_jax_array, pack_results
+from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
-from oscilloscope.arrays.backends._registry import backend_of
 
 
-def on_device(x: Any) -> bool:
-    return backend_of(x) is BACKEND
+class Choice(NamedTuple):
+    """How to run a plan: which groups to turn on, and whether they are all that it needs."""
+
+    mask: Array
+    is_complete: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,44 +42,58 @@ def _failed(error: Exception) -> Packed:
 
 
 class Inline:
-    """The `compiled` measurements of a scope that run on steps, in groups that are always due together."""
+    """The measurements that can run inside the step, in groups that always run together."""
 
-    def __init__(self, engine: Engine, population: Population) -> None:
-        self._engine = engine
+    def __init__(self, driver: TracingDriver, population: Population) -> None:
+        self._driver = driver
         self._population = population
-        groups: dict[Any, list[Entry]] = {}
-        for entry in engine.schedule.entries.values():
-            if entry.inline and ("step" in entry.trigger.events or entry.stateful or entry.watch is not None):
-                groups.setdefault(_schedule_key(entry), []).append(entry)
+        groups: dict[Hashable, list[Entry]] = {}
+        for entry in driver.entries:
+            if entry.can_run_in_step:
+                groups.setdefault(entry.run_key, []).append(entry)
         self._groups = list(groups.values())
-        self._group_of = {entry: index for index, group in enumerate(self._groups) for entry in group}
-        self.width = len(self._groups)
+        self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups))
+        self.group_count = len(self._groups)
 
-    def covers(self, plan: Plan) -> bool:
-        return all(map(self._group_of.__contains__, plan.entries))
+    def choose(self, plan: Plan | None) -> Choice:
+        choice = self._choose(Selection() if plan is None else plan.selection)
+        return Choice(choice.mask, False) if plan is not None and plan.serves_calls else choice
 
-    def mask(self, plan: Plan | None) -> np.ndarray[Any, Any]:
-        mask = np.zeros(self.width, bool)
-        for entry in plan.entries if plan else ():
-            if entry in self._group_of:
-                mask[self._group_of[entry]] = True
-        return mask
-
-    def trace(self, state: Packed, step: Any, mask: Any, some_due: bool) -> list[Packed]:
-        """The results of all entries in order; those not due are zeros."""
-        results = []
+    def trace(self, state: Packed, step: Array, mask: Array, some_due: bool) -> Results:
+        """Returns the results of all entries. Those that the mask turns off are zeros."""
+        results: list[Packed] = []
         for index, group in enumerate(self._groups):
             measure = jax.jit(functools.partial(self._measure_group, group), inline=True)
             # A condition keeps XLA from fusing the measurement into the step, so go without where one can.
-            if some_due and self.width == 1:
+            if some_due and self.group_count == 1:
                 results += measure(state, step)
                 continue
             shapes = jax.eval_shape(measure, state, step)
             zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
             results += jax.lax.cond(mask[index], functools.partial(measure, state, step), zeros)
-        return results
+        entries = [entry for group in self._groups for entry in group]
+        return pack_results(dict(zip(entries, results, strict=True)), functools.partial(_value, self._population))
 
-    def _measure_group(self, group: list[Entry], state: Packed, step: Any) -> list[Packed]:
+    def keys_read(self, entry: Entry, state: Packed) -> set[str] | None:
+        """Returns the entries of the state that a compiled measurement reads, or None if it cannot be traced."""
+        read: set[str] = set()
+
+        def note(dynamic: Entries, key: str) -> Tree:
+            read.add(key)
+            return dynamic[key] if self._population is None else member(dynamic[key], 0)
+
+        def measure(state: Packed, step: Array) -> None:
+            dynamic = state.unpack()
+            noting = {key: Lazy(functools.partial(note, dynamic, key)) for key in dynamic}
+            entry.sample(self._driver.state_for(entry, step, noting))
+
+        try:
+            jax.eval_shape(measure, state, 0)
+        except Exception:  # The same error reaches the user when the measurement is run.
+            return None
+        return read
+
+    def _measure_group(self, group: list[Entry], state: Packed, step: Array) -> list[Packed]:
         results = []
         for entry in group:
             try:
@@ -87,54 +102,26 @@ class Inline:
                 results.append(_failed(error))
         return results
 
-    def _measure(self, entry: Entry, state: Packed, step: Any) -> Packed:
+    def _measure(self, entry: Entry, state: Packed, step: Array) -> Packed:
         def measure(state: Packed) -> Packed:
-            value = entry.sample(self._engine.evaluator.state(step, state.unpack(), entry.name))
+            value = entry.sample(self._driver.state_for(entry, step, state.unpack()))
             # The copy keeps jit from handing back an input, which could later be donated.
-            return pack(arrays.snapshot(value), on_device)
+            return pack(arrays.snapshot(value), is_jax_array)
 
         if self._population is None:
             return measure(state)
         stacked = jax.vmap(measure, axis_size=len(self._population))(state)
         each = [Packed(stacked.skeleton, member(stacked.arrays, i)).unpack() for i in range(len(self._population))]
-        return pack(each, on_device)
-
-    def computed(self, results: list[Packed]) -> Computed:
-        pairs = zip(self._group_of, results, strict=True)
-        return {entry: functools.partial(self._value, result) for entry, result in pairs}
-
-    def _value(self, result: Packed) -> Any:
-        value = result.unpack()
-        if type(value) is _Failed:
-            value.raise_it()
-        return value if self._population is None else Members(zip(self._population, value, strict=True))
-
-    def keys_read(self, entry: Entry, state: Packed) -> set[str] | None:
-        """The entries of the state that a compiled measurement reads, or None if it cannot be traced."""
-        read: set[str] = set()
-
-        def note(dynamic: Mapping[str, Any], key: str) -> Any:
-            read.add(key)
-            return dynamic[key] if self._population is None else member(dynamic[key], 0)
-
-        def measure(state: Packed, step: Any) -> None:
-            dynamic = state.unpack()
-            spied = {key: Lazy(functools.partial(note, dynamic, key)) for key in dynamic}
-            entry.sample(self._engine.evaluator.state(step, spied, entry.name))
-
-        try:
-            jax.eval_shape(measure, state, 0)
-        except Exception:  # The same error reaches the user when the measurement is run.
-            return None
-        return read
+        return pack(each, is_jax_array)
 
 
-def _schedule_key(entry: Entry) -> Any:
-    """Equal for entries that certainly run on the same steps."""
-    if entry.stateful is not None:
-        return entry
-    if entry.watch is not None and entry.watch._exact and repr(entry.watch) == "every(1)":
-        return repr(entry.watch)
-    if entry.watch is not None or entry.trigger.uses_clock:
-        return entry
-    return repr(entry.trigger) if entry.trigger._exact else id(entry.spec["trigger"])
+def _choice(groups: list[list[Entry]], selection: Selection) -> Choice:
+    needed = set(selection.entries)
+    return Choice(np.array([not needed.isdisjoint(group) for group in groups], bool), not needed.difference(*groups))
+
+
+def _value(population: Population, result: Packed) -> Tree:
+    value = result.unpack()
+    if type(value) is _Failed:
+        value.raise_it()
+    return value if population is None else Members(zip(population, value, strict=True))

@@ -1,22 +1,21 @@
 """Refuses a step that changes its arguments in place, since `jax.jit` would drop the change."""
 
 import sys
-from typing import Any
 
 import jax
 
 from oscilloscope._util.classes import is_a
+from oscilloscope.arrays import Tree, is_array
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import leaves, split
-from oscilloscope.arrays.backends._registry import is_array
 from oscilloscope.arrays.backends._wrappers import is_nnx_object
 
 
-def _is_mutable(x: Any) -> bool:
+def _is_mutable(x: object) -> bool:
     return is_nnx_object(x) or is_a(x, "flax.nnx", "Variable")
 
 
-def refuse_opaque_nnx(tree: Any) -> None:
+def refuse_opaque_nnx(tree: Tree) -> None:
     """NNX objects that are not pytrees would be compiled in as constants."""
     for node in filter(_is_mutable, jax.tree.leaves(tree)):
         raise TypeError(
@@ -25,7 +24,7 @@ def refuse_opaque_nnx(tree: Any) -> None:
         )
 
 
-def _stateful(tree: Any) -> list[Any]:
+def _mutable_objects(tree: Tree) -> list[Tree]:
     """The NNX objects whose changes `nnx.jit` would keep, and the other objects that JAX takes for constants.
 
     A `State` is left out: it belongs to the functional style, where what is not returned is meant to be dropped.
@@ -38,7 +37,7 @@ def _stateful(tree: Any) -> list[Any]:
     ]
 
 
-def _values(node: Any) -> list[Any]:
+def _values(node: Tree) -> list[Tree]:
     if _is_mutable(node):
         return list(leaves(node).values())
     return split(dict(vars(node)), is_traced)[0]
@@ -47,11 +46,11 @@ def _values(node: Any) -> list[Any]:
 class MutationCheck:
     """Made before a step is traced, and called afterwards with what the loop gets back."""
 
-    def __init__(self, carry: Any, args: Any) -> None:
+    def __init__(self, carry: Tree, args: Tree) -> None:
         self._carry_size = len(jax.tree.leaves(carry))
-        self._in_carry, self._in_args = ([(x, _values(x)) for x in _stateful(tree)] for tree in (carry, args))
+        self._in_carry, self._in_args = ([(x, _values(x)) for x in _mutable_objects(tree)] for tree in (carry, args))
 
-    def __call__(self, carry: Any, kept: Any) -> None:
+    def __call__(self, carry: Tree, kept: Tree) -> None:
         returned = {id(x) for x in jax.tree.leaves((carry, kept))}
         # A carry that comes back whole may have been worked on further, and so hold other arrays.
         is_whole = len(jax.tree.leaves(carry)) >= self._carry_size

@@ -1,20 +1,18 @@
 """A population of models trained together under `vmap`, each measured on its own."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from oscilloscope import arrays
-from oscilloscope._scope.evaluate import Members
-from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope._scope.state import Entries, Lazy, Members, Unavailable
 from oscilloscope._util.checks import as_name
 from oscilloscope._values.steps import as_count
-from oscilloscope.arrays.backends._jax_devices import transfers_allowed
+from oscilloscope.arrays import Tree, transfers_allowed
 
 Population = tuple[str, ...] | None
 
 
-def as_population(population: int | Iterable[Any] | None) -> Population:
+def as_population(population: int | Iterable[object] | None) -> Population:
     """The names of the members."""
     if population is None:
         return None
@@ -27,7 +25,7 @@ def as_population(population: int | Iterable[Any] | None) -> Population:
     return names
 
 
-def check_stacked(state: Mapping[str, Any], names: tuple[str, ...]) -> None:
+def check_stacked(state: Entries, names: tuple[str, ...]) -> None:
     for path, x in arrays.leaves(state).items():
         if x.shape[:1] != (len(names),):
             raise ValueError(
@@ -36,18 +34,18 @@ def check_stacked(state: Mapping[str, Any], names: tuple[str, ...]) -> None:
             )
 
 
-def check_own_batch(state: Mapping[str, Any]) -> None:
+def check_own_batch(state: Entries) -> None:
     if "batch" not in state:
         raise ValueError('With a population, `size` needs each member\'s own batch. Return it in the state as "batch".')
 
 
-def member(tree: Any, index: int) -> Any:
+def member(tree: Tree, index: int) -> Tree:
     tree = tree.compute() if type(tree) is Lazy else tree
     with transfers_allowed():
         return arrays.map_arrays(lambda x: x[index], tree)
 
 
-def per_member(state: dict[str, Any], names: Population) -> Mapping[str, Any]:
+def per_member(state: Entries, names: Population) -> Entries:
     """One state for each member, sliced only where it is read."""
     if names is None:
         return state

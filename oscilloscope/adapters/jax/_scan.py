@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,29 +11,23 @@ import numpy as np
 from oscilloscope import arrays
 from oscilloscope._reporting.processes import current_process
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.engine import Engine
-from oscilloscope._scope.schedule import Plan
+from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
-from oscilloscope.adapters._loop import as_keys, engine_of
-from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters._loop import as_keys
+from oscilloscope.adapters._tracing_driver import Plan, TracingDriver, cache_of
 from oscilloscope.adapters._weights import Size, check_size
+from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, per_member
-from oscilloscope.adapters.jax._program import (
-    Program,
-    TrainStep,
-    refuse_tracers,
-    step_array,
-    with_carry,
-    with_its_carry,
-)
-from oscilloscope.adapters.jax._static import has_static, hide, reveal
+from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, step_array
+from oscilloscope.adapters.jax._results import Results
+from oscilloscope.adapters.jax._static import has_static, unwrap_static, wrap_static
+from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowed
-from oscilloscope.arrays.backends._jax_trees import Packed
 
-# A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
+# A chunk aims to last this long: short enough to report promptly, long enough to wrap_static the host's work.
 _CHUNK_SECONDS = 0.1
 _FIRST_LENGTH = 8
 # The longest chunk while an alarm is armed, and the fixed one where several processes must agree.
@@ -44,16 +38,16 @@ _MAX_CACHED = 4
 def scan(
     train_step: TrainStep,
     scope: MetricCallback,
-    carry: Any,
-    batches: Any,
+    carry: Tree,
+    batches: Tree,
     *,
     keep: Iterable[str] = (),
     start_step: int | None = None,
     accumulation_steps: int = 1,
     averaged: Iterable[str] = AVERAGED,
     size: Size = None,
-    population: int | Iterable[Any] | None = None,
-) -> Any:
+    population: int | Iterable[object] | None = None,
+) -> Tree:
     """Runs `train_step` over the first axis of `batches`, like `jax.lax.scan`, and returns the last carry.
 
     The loop runs in compiled chunks of about 0.1 s, and each is reported while the next one runs. It ends early if
@@ -63,7 +57,6 @@ def scan(
 
     With `keep` it returns `(carry, {key: entries stacked by step})`. The other arguments are those of `instrument`.
     """
-    engine = engine_of(scope)
     refuse_tracers((carry, batches))
     refuse_opaque_nnx((carry, batches))
     count = as_count(accumulation_steps, "accumulation_steps")
@@ -73,17 +66,18 @@ def scan(
     keep, averaged, names = as_keys(keep, "keep"), as_keys(averaged, "averaged"), as_population(population)
     # By identity, as in JAX: a bound method is a new object each time, and so sees its instance as it is now.
     key = (id(train_step), keep, count, averaged, id(size) if count > 1 else None, names)
-    cache = engine.adapter_cache
+    cache = cache_of(scope)
     if key not in cache:
         if len(cache) >= _MAX_CACHED:
             del cache[next(iter(cache))]
         step = train_step if count == 1 else as_one_update(train_step, averaged, size, names is not None)
-        cache[key] = _Scanner(Program(step, engine, keep, names), engine)
-    carry, kept = cache[key].run(hide(carry) if has_static(carry) else carry, batches, engine.begin(start_step))
-    return (reveal(carry), kept.unpack()) if keep else reveal(carry)
+        driver = TracingDriver(scope, start_step, step_array=step_array)
+        cache[key] = _Scanner(Program(step, driver, keep, names), driver)
+    carry, kept = cache[key].run(wrap_static(carry) if has_static(carry) else carry, batches, start_step)
+    return (unwrap_static(carry), kept.unpack()) if keep else unwrap_static(carry)
 
 
-def _by_update(batches: Any, count: int) -> Any:
+def _by_update(batches: Tree, count: int) -> Tree:
     lengths = {np.shape(x)[:1] if arrays.is_array(x) else () for x in jax.tree.leaves(batches)}
     if len(lengths) != 1 or lengths <= {(), (0,)}:
         raise ValueError(
@@ -98,52 +92,52 @@ def _by_update(batches: Any, count: int) -> Any:
     return jax.tree.map(jax.numpy.asarray, batches)
 
 
-class _Running(NamedTuple):
+class _Chunk(NamedTuple):
     """A chunk that the device has been given."""
 
     length: int
-    carry: Any
+    carry: Tree
     plans: list[Plan]
-    results: list[Packed]
+    results: Results | None
 
 
 class _Scanner:
-    def __init__(self, program: Program, engine: Engine) -> None:
+    def __init__(self, program: Program, driver: TracingDriver) -> None:
         self._program = program
-        self._engine = engine
+        self._driver = driver
         self._chunks = Chunks(program)
-        self._separate = SeparateMeasurements(engine, step_array)
         self._length = _FIRST_LENGTH
-        self._shapes: dict[Any, tuple[int, Any]] = {}
-        self._running: _Running | None = None
-        self._mark = 0.0
-        self._carry: Any = None
+        self._shapes: dict[object, tuple[int, Tree]] = {}
+        self._running: _Chunk | None = None
+        self._busy_at = 0.0
+        self._carry: Tree = None
 
-    def run(self, carry: Any, batches: Any, taken: int) -> Loop:
+    def run(self, carry: Tree, batches: Tree, start_step: int | None) -> Loop:
+        self._driver.begin(start_step)
         self._carry = carry
         try:
             with transfers_allowed():  # Every chunk is sent its bounds, and sends back its results.
-                return self._run(carry, batches, taken)
+                return self._run(carry, batches, self._driver.step)
         except BaseException as error:
-            with_its_carry(error, reveal(self._carry), self._engine.step)
+            attach_carry(error, unwrap_static(self._carry), self._driver.step)
             raise
         finally:
             self._carry = None
 
-    def _reach(self, step: int, carry: Any, state: Callable[[], Mapping[str, Any]]) -> None:
+    def _reach(self, step: int, carry: Tree, state: Callable[[], Entries]) -> None:
         self._carry = carry
-        self._engine.reach(step, state)
+        self._driver.reach(step, state)
 
-    def _run(self, carry: Any, batches: Any, taken: int) -> Loop:
+    def _run(self, carry: Tree, batches: Tree, taken: int) -> Loop:
         total = len(jax.tree.leaves(batches)[0])
         self._chunks.refresh()
-        slots, kept_row = self._room(carry, batches)
+        slots, kept_row = self._sizes(carry, batches)
         loop, index = Loop(carry, empty_rows(total, kept_row)), 0
-        self._mark = _busy_seconds()
+        self._busy_at = _busy_seconds()
         try:
-            while index < total and not self._engine.should_stop:
+            while index < total and not self._driver.should_stop:
                 plans, stop = self._plan(taken + 1, index, total, slots)
-                alone = plans.pop() if plans and not self._program.inline.covers(plans[-1]) else None
+                alone = plans.pop() if plans and not self._program.inline.choose(plans[-1]).is_complete else None
                 compiled_stop = stop - (alone is not None)
                 if index < compiled_stop:
                     loop = self._dispatch(loop, batches, index, compiled_stop, plans, taken + 1, slots)
@@ -152,10 +146,10 @@ class _Scanner:
                 index = stop
         finally:
             self._collect(None)
-        self._engine.monitor.worker.drain()
+        self._driver.wait_for_alarms()
         return loop if index == total else Loop(loop.carry, jax.tree.map(lambda x: x[:index], loop.kept))
 
-    def _room(self, carry: Any, batches: Any) -> tuple[int, Any]:
+    def _sizes(self, carry: Tree, batches: Tree) -> tuple[int, Tree]:
         """How many due steps fit in a chunk, and the shapes of one row of kept entries."""
         leaves, treedef = jax.tree.flatten((carry, batches))
         key = (self._program.version, treedef, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves))
@@ -165,102 +159,87 @@ class _Scanner:
         return self._shapes[key]
 
     def _plan(self, offset: int, start: int, total: int, slots: int) -> tuple[list[Plan], int]:
-        """The plans of the next chunk, and the index at which it stops."""
-        schedule, now = self._engine.schedule, self._engine.schedule.clock()
-        length = min(self._length, _SHORT_LENGTH) if self._engine.monitor.alarms else self._length
+        """Returns the plans of the next chunk, and the index at which it stops."""
+        length = min(self._length, _SHORT_LENGTH) if self._driver.has_alarms else self._length
         if current_process().world_size > 1:
             length = _SHORT_LENGTH
-        plans: list[Plan] = []
-        index, stop = start, min(total, start + length)
-        while index < stop:
-            plan = schedule.plan(offset + index, now=now)
-            if plan is None:
-                index = int(min(stop, max(index + 1, schedule.next_busy(offset + index) - offset)))
-                continue
-            index += 1
-            plan.commit()
+        plans, stop = [], min(total, start + length)
+        for plan in self._driver.plan_ahead(offset + start, offset + stop):
             plans.append(plan)
-            if len(plans) == slots or _reads_clock(plan) or not self._program.inline.covers(plan):
-                return plans, index
+            if len(plans) == slots or plan.reads_clock or not self._program.inline.choose(plan).is_complete:
+                return plans, plan.step - offset + 1
         return plans, stop
 
     def _dispatch(
-        self, loop: Loop, batches: Any, start: int, stop: int, plans: list[Plan], offset: int, slots: int
+        self, loop: Loop, batches: Tree, start: int, stop: int, plans: list[Plan], offset: int, slots: int
     ) -> Loop:
-        before, after_due, results = loop, start, []
+        before, after_due, results = loop, start, None
         if plans:
             due = np.zeros(slots, np.int32)
-            masks = np.zeros((slots, self._program.inline.width), bool)
+            masks = np.zeros((slots, self._program.inline.group_count), bool)
             due[: len(plans)] = [plan.step - offset for plan in plans]
-            masks[: len(plans)] = [self._program.inline.mask(plan) for plan in plans]
+            masks[: len(plans)] = [self._program.inline.choose(plan).mask for plan in plans]
             loop, results = self._chunks.measure(loop, batches, np.int32(start), due, masks, len(plans), offset)
             after_due = plans[-1].step - offset + 1
         if after_due < stop:
             loop = self._chunks.advance(loop, batches, after_due, stop)
-        state = functools.partial(self._last_state, _own(before), batches, start, stop - 1, _own(loop.carry))
+        state = functools.partial(
+            self._last_state, _copy_containers(before), batches, start, stop - 1, _copy_containers(loop.carry)
+        )
         self._reach(offset + stop - 1, loop.carry, state)
-        self._collect(_Running(stop - start, loop.carry, plans, results))
-        if plans and _reads_clock(plans[-1]):
+        self._collect(_Chunk(stop - start, loop.carry, plans, results))
+        if plans and plans[-1].reads_clock:
             self._collect(None)
         return loop
 
-    def _run_alone(self, loop: Loop, batches: Any, index: int, plan: Plan) -> Loop:
+    def _run_alone(self, loop: Loop, batches: Tree, index: int, plan: Plan) -> Loop:
         program = self._program
-        outputs = program.exposing(
-            loop.carry, self._chunks.batch_at(batches, index), plan.step, program.inline.mask(plan)
+        outputs = program.with_state(
+            loop.carry, self._chunks.batch_at(batches, index), plan.step, program.inline.choose(plan).mask
         )
-        state = per_member(with_carry(outputs.state.unpack(), outputs.carry), program.population)
+        state = per_member(fill_from_carry(outputs.state.unpack(), outputs.carry), program.population)
         self._reach(plan.step, outputs.carry, lambda: state)
         self._collect(None)
-        self._separate.run(plan, state, program.inline.computed(outputs.results))
-        self._mark = _busy_seconds()
+        assert outputs.results is not None
+        self._driver.record(plan, state, outputs.results.computed())
+        self._busy_at = _busy_seconds()
         return Loop(outputs.carry, self._chunks.with_row(loop.kept, index, outputs.kept) if program.keep else loop.kept)
 
-    def _collect(self, following: _Running | None) -> None:
+    def _collect(self, following: _Chunk | None) -> None:
         """Reports the chunk that was running, while the device goes on with the following one."""
         done, self._running = self._running, following
         if done is None:
             return
         jax.block_until_ready(done.carry)
-        before, self._mark = self._mark, _busy_seconds()
-        fitting = int(done.length * _CHUNK_SECONDS / max(self._mark - before, 1e-6))
+        before, self._busy_at = self._busy_at, _busy_seconds()
+        fitting = int(done.length * _CHUNK_SECONDS / max(self._busy_at - before, 1e-6))
         self._length = max(1, min(fitting, 4 * self._length))
-        columns = [[np.asarray(gathered(x)) for x in result.arrays] for result in done.results]
+        stacked, treedef = jax.tree.flatten(done.results)
+        columns = [np.asarray(gathered(x)) for x in stacked]
         first_error = None
         for row, plan in enumerate(done.plans):
-            results = [
-                Packed(result.skeleton, [x[row] if x.ndim == 1 else x[row].copy() for x in own])
-                for result, own in zip(done.results, columns, strict=True)
-            ]
+            results = treedef.unflatten([x[row] if x.ndim == 1 else x[row].copy() for x in columns])
             try:
-                self._engine.run(plan, {}, self._program.inline.computed(results))
+                self._driver.record(plan, {}, results.computed())
             except Exception as error:
                 first_error = first_error or error
         if first_error is not None:
             raise first_error
 
-    def _last_state(self, before: Loop, batches: Any, start: int, last: int, carry: Any) -> Mapping[str, Any]:
+    def _last_state(self, before: Loop, batches: Tree, start: int, last: int, carry: Tree) -> Entries:
         with transfers_allowed():
             args = self._chunks.batch_at(batches, last)
 
-        def replay() -> Any:
+        def replay() -> Tree:
             loop = self._chunks.advance(before, batches, start, last)
-            return with_carry(self._program.replay(loop.carry, args, 0).state.unpack(), carry)
+            return fill_from_carry(self._program.replay(loop.carry, args, 0).state.unpack(), carry)
 
-        return per_member(self._program.late_state(carry, args, replay), self._program.population)
+        return per_member(self._program.recover_state(carry, args, replay), self._program.population)
 
 
-def _own(tree: Any) -> Any:
+def _copy_containers(tree: Tree) -> Tree:
     """The same arrays in new containers, since the caller may change those that it has."""
     return jax.tree.map(lambda x: x, tree)
-
-
-def _reads_clock(plan: Plan) -> bool:
-    """Whether a rate is read on this step, or is still to get its first sample."""
-    return any(
-        entry.stateful is not None and entry.stateful.timed and (entry in plan.due or entry.sampled_step is None)
-        for entry in plan.entries
-    )
 
 
 def _busy_seconds() -> float:

@@ -8,6 +8,7 @@ import keras
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._values.steps import as_count, as_step
+from oscilloscope.adapters._tracing_driver import step_reached
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._backup import Mark, Marks
 from oscilloscope.adapters.keras._choose import runner_of
@@ -139,7 +140,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 step = self._start_step
             elif restored is not None:
                 step = restored.step
-            elif (reached := scope._engine.step) is not None:
+            elif (reached := step_reached(scope)) is not None:
                 step = reached
             else:
                 step = max(scope.last_step or 0, iterations)

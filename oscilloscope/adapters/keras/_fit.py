@@ -7,8 +7,8 @@ from typing import Any
 from absl import logging
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.schedule import Entry, Plan
 from oscilloscope._scope.state import Lazy, MissingState, lazy
+from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import shielded
 from oscilloscope.adapters.keras._runner import Capture, Runner
@@ -24,22 +24,18 @@ class Fit:
     """
 
     def __init__(self, scope: MetricCallback, runner: Runner, step: int, batches: int | None, may_stop: bool) -> None:
-        self.engine = scope._engine
         self.runner = runner
         self.epoch = 0
         self.left = 0
         self.batches = batches
         self._ends_unforeseen = may_stop or not batches
-        self._functions: dict[str, Any] = {"loss_fun": None}
-        self.step = self.engine.begin(step, self._functions)
-        self._functions.clear()
+        self._functions: dict[str, Any] = {}
+        self._driver = TracingDriver(scope, step, static_state=self._functions)
+        self.step = step
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
         self._ignore_updates: set[Entry] = set()
-        self._foreseen: tuple[int, int, Plan | None] | None = None
-        self._now: float | None = None
-        self._events = (-1, False)
-        self.engine.reach(self.step, self.state)
+        self._driver.reach(step, self.state)
 
     def switch(self, runner: Runner) -> None:
         """Goes on with a model that was compiled anew."""
@@ -53,53 +49,38 @@ class Fit:
         return self._capture
 
     def _decide(self) -> Capture:
-        schedule, window = self.engine.schedule, self.runner.window
+        driver, window = self._driver, self.runner.window
         count = self.runner.per_execution
-        self._foreseen = self._now = None
-        if not schedule.entries:
+        if not driver.entries:
             return Capture.NOTHING
         if window.size > 1 and (count > 1 or window.applications is not None):
             return Capture.ALL  # Which batches will make up the measured update cannot be told yet.
-        self._now = schedule.clock()
-        step = self.step + (min(count, self.left) if self.left > 0 else count)
-        plan = schedule.plan(step, since=self.step, now=self._now)
-        self._foreseen = (step, schedule.version, plan)
+        driver.plan(self.step + (min(count, self.left) if self.left > 0 else count))
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
         ends_epoch = self.batches and self.left - (count * window.size - window.open.size) < window.size
-        if ends_epoch or self.engine.should_stop or (self._ends_unforeseen and self._has_events()):
+        if ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements):
             return Capture.ALL
-        if plan is None:
+        if (plan := driver.planned) is None:
             return Capture.NOTHING
-        return Capture.ALL_BUT_UPDATES if self._ignore_updates.issuperset(plan.entries) else Capture.ALL
-
-    def _has_events(self) -> bool:
-        schedule = self.engine.schedule
-        if self._events[0] != schedule.version:
-            has = any(entry.trigger.events != {"step"} for entry in schedule.entries.values())
-            self._events = (schedule.version, has)
-        return self._events[1]
+        ignores_updates = self._ignore_updates.issuperset(plan.selection.entries) and not plan.serves_calls
+        return Capture.ALL_BUT_UPDATES if ignores_updates else Capture.ALL
 
     def advance(self, updates: int) -> None:
         """Counts the updates that an execution completed, and measures what is due."""
-        engine, schedule = self.engine, self.engine.schedule
-        previous, self.step = self.step, self.step + updates
+        driver = self._driver
+        self.step += updates
         captured, self._capture, self.logs = self._capture, None, None
-        engine.reach(self.step, self.state)
-        if self._foreseen is not None and self._foreseen[:2] == (self.step, schedule.version):
-            plan = self._foreseen[2]
-        else:
-            plan = schedule.plan(self.step, since=previous, now=self._now)
-        if plan is not None:
+        if (plan := driver.advance(self.state, self.step)) is not None:
             self._measure(plan)
         # A final measurement may need the last update, so training ends on one that was captured.
-        if engine.should_stop and (captured is Capture.ALL or not self._has_events()):
+        if driver.should_stop and (captured is Capture.ALL or not driver.has_event_measurements):
             self.runner.model.stop_training = True
 
     def _measure(self, plan: Plan) -> None:
         self.runner.lend()
         # Pure array code reads the same entries every time, so one run shows that it needs no updates.
-        pure = [entry for entry in plan.entries if entry.spec["compiled"]]
-        state = self._state(len(pure) < len(plan.entries))
+        pure = [entry for entry in plan.selection.entries if entry.compiled]
+        state = self._state(plan.serves_calls or len(pure) < len(plan.selection.entries))
         if type(updates := state["updates"]) is Lazy:
 
             def read_updates() -> Any:
@@ -108,7 +89,7 @@ class Fit:
 
             state["updates"] = lazy(read_updates)
         with self.measuring():
-            self.engine.run(plan, state)
+            self._driver.record(plan, state)
             if type(updates) is Lazy:
                 self._ignore_updates.update(pure)
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,8 +11,8 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Lazy
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
-from oscilloscope.adapters._loop import LET_GO, NOT_ACCUMULATED, Stepper, as_keys, as_state, unforeseen
-from oscilloscope.adapters._separate import SeparateMeasurements
+from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
+from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._weights import (
     Lengths,
     Size,
@@ -127,7 +126,7 @@ class _FunctionOrMethod:
         return vars(instance)[self._name]
 
 
-class _Step(Stepper):
+class _Step:
     def __init__(
         self,
         function: Callable[..., Any],
@@ -140,30 +139,25 @@ class _Step(Stepper):
         accumulation_steps: int,
         start_step: int | None,
     ) -> None:
-        super().__init__(scope, accumulation_steps, start_step)
+        self._driver = TracingDriver(scope, start_step, step_array=step_tensor, weak=True)
+        self._micro_batches = MicroBatches(self._driver, accumulation_steps)
         self._function, self._graph, self._replicas = function, graph, replicas
         self._keep, self._averaged, self._size = keep, averaged, size
-        self._separate = SeparateMeasurements(self._engine, step_tensor)
         # An entry that is this worker's own is weighted by this worker's examples.
         self._local_keys = tuple(key for key in averaged if replicas is not None and key in replicas.local_keys)
         self._local_accumulator = Accumulator(self._local_keys)
         self._accumulator = Accumulator(tuple(key for key in averaged if key not in self._local_keys))
         self._accumulating = self._checked = self._ran_out = False
-        self._held: Callable[[], dict[str, Any]] = dict
-        self._lasting: Callable[[], dict[str, Any]] = dict
-        # Weak, so that a scope that outlives the model does not keep its variables.
-        self._last_state = functools.partial(state_if_alive, weakref.WeakMethod(self._latest))
-
-    def _latest(self) -> dict[str, Any]:
-        return self._held()
+        self._only_variables: Callable[[], dict[str, Any]] = dict
 
     def _begin_update(self) -> None:
-        if self._calls_per_update == 1:
-            self._held = self._lasting  # Frees the last gradients before the next are made.
+        driver = self._driver
+        if self._micro_batches.per_update == 1:
+            driver.replace_last_state(self._only_variables)  # Frees the last gradients before the next are made.
         else:
             self._accumulator.clear()
             self._local_accumulator.clear()
-            self._accumulating = self._plan is not None or bool(unforeseen(self._engine))
+            self._accumulating = driver.planned is not None or driver.has_event_measurements
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
         if not tf.executing_eagerly():
@@ -171,18 +165,19 @@ class _Step(Stepper):
                 "An instrumented step decides on the host what is due, so it cannot run inside a tf.function. It "
                 "compiles the step itself; for a whole loop in one function, use Probe."
             )
-        plan = self._next_call()
+        if self._micro_batches.begin():
+            self._begin_update()
         if self._graph is None:
             tensors, skeleton = split(self._function(*args, **kwargs), is_computed)
         else:
             try:
                 tensors, skeleton = self._graph.call_flat(*args, **kwargs)
             except tf.errors.OutOfRangeError:
-                if self._calls_per_update > 1 and not self._ran_out:
+                if self._micro_batches.per_update > 1 and not self._ran_out:
                     self._ran_out = True
                     logging.warning(_RAN_OUT)
                 raise
-        state_of_call = functools.partial(self._state, skeleton, tensors)
+        state_of_call = functools.partial(_state, self._replicas, self._keep, skeleton, tensors)
         kept = None
         if self._keep or self._accumulating or not self._checked:
             state, self._checked = state_of_call(), True
@@ -195,15 +190,13 @@ class _Step(Stepper):
                     own = {key: state[key] for key in self._local_keys if key in state}
                     self._local_accumulator.add(own, functools.partial(weigh, local=True))
                 self._accumulator.add(state, weigh)
-        if self._completes_update():
-            if self._calls_per_update == 1:
-                self._held = state_of_call
-                self._lasting = functools.partial(self._without_tensors, skeleton, len(tensors))
-            else:
-                self._held = self._of_update(state_of_call()).copy
-            self._engine.reach(self._step, self._last_state)
-            if plan is not None:
-                self._separate.run(plan, self._held())
+        if not self._micro_batches.end():
+            return kept
+        if self._micro_batches.per_update == 1:
+            self._only_variables = functools.partial(_without_tensors, self._replicas, skeleton, len(tensors))
+            self._driver.complete(state_of_call)
+        else:
+            self._driver.complete(self._of_update(state_of_call()))
         return kept
 
     def _lengths(self, batch: Any) -> tuple[Lengths, list[Any]]:
@@ -218,15 +211,6 @@ class _Step(Stepper):
         found = arrays_with_rows(batch)
         return tuple(x.shape[0] for x in found), found
 
-    def _state(self, skeleton: Skeleton, tensors: list[Any]) -> dict[str, Any]:
-        result = skeleton.fill(tensors)
-        return as_state(result if self._replicas is None else self._replicas.combined(result), self._keep)
-
-    def _without_tensors(self, skeleton: Skeleton, count: int) -> dict[str, Any]:
-        result = skeleton.fill([LET_GO] * count)
-        state = result if self._replicas is None else result[0][1]
-        return {key: LET_GO if split(x, lambda leaf: leaf is LET_GO)[0] else x for key, x in state.items()}
-
     def _of_update(self, last: dict[str, Any]) -> dict[str, Any]:
         if self._accumulating:
             return self._local_accumulator.result(self._accumulator.result(last))
@@ -237,6 +221,12 @@ def step_tensor(step: int) -> Any:
     return tf.constant(step, tf.int64)
 
 
-def state_if_alive(method: "weakref.WeakMethod[Callable[[], dict[str, Any]]]") -> Mapping[str, Any]:
-    alive = method()
-    return {} if alive is None else alive()
+def _state(replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Any]) -> dict[str, Any]:
+    result = skeleton.fill(tensors)
+    return as_state(result if replicas is None else replicas.combined(result), keep)
+
+
+def _without_tensors(replicas: Replicas | None, skeleton: Skeleton, count: int) -> dict[str, Any]:
+    result = skeleton.fill([FREED] * count)
+    state = result if replicas is None else result[0][1]
+    return {key: FREED if split(x, lambda leaf: leaf is FREED)[0] else x for key, x in state.items()}

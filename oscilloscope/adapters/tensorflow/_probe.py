@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -13,12 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.schedule import Plan
 from oscilloscope._scope.state import Unavailable
 from oscilloscope._values.steps import as_step
-from oscilloscope.adapters._loop import as_state, engine_of
-from oscilloscope.adapters._separate import SeparateMeasurements
-from oscilloscope.adapters.tensorflow._instrument import state_if_alive, step_tensor
+from oscilloscope.adapters._loop import as_state
+from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters.tensorflow._instrument import step_tensor
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import is_computed
@@ -39,24 +37,18 @@ class Probe:
 
     def __init__(self, scope: MetricCallback, *, hold_state: bool = False) -> None:
         self._hold_state = hold_state
-        self._engine = engine_of(scope)
-        self._engine.begin(None)
-        self._separate = SeparateMeasurements(self._engine, step_tensor)
-        self._plan: Plan | None = None
-        self._previous: int | None = None
+        self._driver = TracingDriver(scope, None, step_array=step_tensor, weak=True)
         self._error: BaseException | None = None
-        self._state: Callable[[], dict[str, Any]] = dict
-        self._last_state = functools.partial(state_if_alive, weakref.WeakMethod(self._latest))
 
     def __enter__(self) -> Self:
         self._error = None
-        self._engine.turns.graph_caller = threading.get_ident()
+        self._driver.set_compiled_loop(threading.get_ident())
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._engine.turns.graph_caller = None
+        self._driver.set_compiled_loop(None)
         original, self._error = self._error, None
         if original is not None and error is not None:
             raise original from None
@@ -66,8 +58,8 @@ class Probe:
         """Records what is due at `step`, and returns a boolean tensor: whether an alarm has asked to stop."""
         state = as_state(dynamic_state)
         if tf.executing_eagerly():
-            self._decide(step, lambda: state)
-            return tf.constant(self._measure(state))
+            self._driver.plan(as_step(step))
+            return tf.constant(self._complete(state))
         _refuse_unsupported_graph()
         step = tf.convert_to_tensor(step)
         if not step.dtype.is_integer or step.shape.rank:
@@ -83,12 +75,12 @@ class Probe:
         names = list(scalars)
 
         def decide(step: Any, *values: Any) -> tuple[Any, Any]:
-            due = self._decide(step, functools.partial(_with_scalars, lasting, names, [np.array(x) for x in values]))
-            return np.bool_(due), np.bool_(self._engine.should_stop)
+            due = self._begin_step(step, functools.partial(_with_scalars, lasting, names, list(map(np.array, values))))
+            return np.bool_(due), np.bool_(self._driver.should_stop)
 
         def measure(*flat: Any) -> bool:
             with _without_waiting_for_threads():
-                return self._measure(_rebuilt(skeleton, layout, flat))
+                return self._complete(_rebuilt(skeleton, layout, flat))
 
         def hand_over() -> Any:
             # Touching each variable makes the host wait for this update, and the next update wait for the host.
@@ -110,24 +102,16 @@ class Probe:
 
         return call  # type: ignore[no-any-return]
 
-    def _decide(self, step: Any, state: Callable[[], dict[str, Any]]) -> bool:
-        """Notes the step, and says whether the host needs its whole state."""
-        engine, step = self._engine, as_step(step)
-        since = self._previous if self._previous == engine.step else None
-        engine.move_to(step)
-        self._plan = None if step == since else engine.schedule.plan(step, since=since)
-        self._previous, self._state = step, state
-        engine.reach(step, self._last_state)
-        return self._plan is not None or self._hold_state
+    def _begin_step(self, step: Any, scalar_state: Callable[[], dict[str, Any]]) -> bool:
+        """Returns whether the host needs the step's whole state. If it does not, the step is completed here."""
+        needs_state = self._driver.plan(step) or self._hold_state
+        if not needs_state:
+            self._driver.complete(scalar_state)
+        return needs_state
 
-    def _measure(self, state: dict[str, Any]) -> bool:
-        self._state = lambda: state
-        if self._plan is not None:
-            self._separate.run(self._plan, state)
-        return self._engine.should_stop
-
-    def _latest(self) -> dict[str, Any]:
-        return self._state()
+    def _complete(self, state: dict[str, Any]) -> bool:
+        self._driver.complete(state)
+        return self._driver.should_stop
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Where steps start, and how a fit ends."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -123,7 +125,7 @@ def test_an_alarm_stops_fit_with_final_measurements(parts):
     scope.add_measurement("clock", osc.at(3), lambda s: 1.0)
     scope.add_alarm("clock", lambda value: value > 0, action="stop", sample=osc.never())
     # Alarms are judged on another thread. This waits for it, so that the step is known.
-    scope.add_measurement("wait", osc.at(4), lambda s: scope._engine.reporter.flush() or 0)
+    scope.add_measurement("wait", osc.at(4), lambda s: scope.reporter.flush() or 0)
     optimizer = keras.optimizers.SGD(RATE, gradient_accumulation_steps=parts if parts > 1 else None)
     history = fit(network(optimizer=optimizer), scope, batch_size=2 // parts, epochs=3).history
     assert scope.last_step in (3, 4) and len(history["loss"]) == 1
@@ -132,10 +134,18 @@ def test_an_alarm_stops_fit_with_final_measurements(parts):
 
 def test_a_stop_that_arrives_between_due_steps_ends_on_a_captured_one():
     scope = watch(osc.at_end())
-    # The request comes while step 2 runs uncaptured, as it may from the alarms' thread.
-    original = scope._engine.reach
-    scope._engine.reach = lambda step, state: (original(step, state), setattr(scope._engine, "should_stop", step >= 2))
-    fit(network(), scope, epochs=2)
+    in_step_2 = threading.Event()
+    scope.add_measurement("clock", osc.at(1), lambda s: 1.0)
+    scope.add_alarm("clock", lambda value: in_step_2.wait(60), action="stop", sample=osc.never())
+
+    def loss(y, predicted):
+        """Lets the alarm on step 1 fire while step 2 runs uncaptured."""
+        if scope.last_step == 1:
+            in_step_2.set()
+            scope.reporter.flush()
+        return keras.losses.mean_squared_error(y, predicted)
+
+    fit(network(loss=loss, run_eagerly=True), scope, epochs=2)
     assert_recorded(scope, train(batches(4)), [3])
 
 

@@ -6,16 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import TypeVar
 
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.logging import logging
 
 _MAX_WAIT_SECONDS = 10.0
 _POLL_SECONDS = 0.01
+_Result = TypeVar("_Result")
 
 
-class Turns:
+class CallQueue:
     """Makes each call while no other thread is in the middle of a step.
 
     The loop takes no lock for the length of a step. It marks the step as begun, and takes `lock` only to plan one on
@@ -23,9 +24,9 @@ class Turns:
     the marks: so either the caller sees the step, or the step waits for the caller.
 
     Attributes:
-        in_step: Whether a step has begun and has not been reached.
+        in_step: Whether a step has begun and has not been counted.
         open_plan: The latest plan, until it has run.
-        graph_caller: The thread that is inside a loop compiled whole, which goes on between its calls to the host.
+        compiled_loop_id: The thread that is inside a loop compiled whole, which goes on between its calls to the host.
         waiting: The calls that the loop is to make after its next step.
 
     Args:
@@ -38,7 +39,7 @@ class Turns:
         self.open_plan: object = None
         self.waiting: collections.deque[Callable[[], None]] = collections.deque()
         self.loop_id: int | None = None
-        self.graph_caller: int | None = None
+        self.compiled_loop_id: int | None = None
         self._depth = 0
         self.failures = Failures()
         self._loop: threading.Thread | None = None
@@ -49,7 +50,7 @@ class Turns:
         self.loop_id, self._loop = threading.get_ident(), threading.current_thread()
 
     def begin_step(self) -> None:
-        """For a loop that reads the scope before it plans: returns once no other thread's call is under way."""
+        """Marks a step as begun, and returns once no other thread's call is under way."""
         self.in_step = True
         if self._depth:
             with self.lock:
@@ -62,16 +63,16 @@ class Turns:
         loop = self._loop
         return loop is not None and threading.get_ident() != self.loop_id and loop.is_alive()
 
-    def call(self, name: str, function: Callable[[], Any], insist: bool) -> Any:
+    def call(self, name: str, function: Callable[[], _Result], insist: bool) -> _Result | None:
         """Returns `function()`, from this thread if no other is in a step, and else from the loop's after that step.
 
         A step may be long, or have failed and so never end. After a while the call is left to the loop, or, with
         `insist`, made here all the same.
         """
-        with self._held():
+        with self._exclusively():
             if self._is_free():
                 return function()
-        answer: futures.Future[Any] = futures.Future()
+        answer: futures.Future[_Result] = futures.Future()
         abandoned = False
 
         def respond() -> None:
@@ -86,7 +87,7 @@ class Turns:
         self.defer(name, respond)
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while not futures.wait([answer], _POLL_SECONDS).done:
-            with self._held():  # The loop holds it while it responds.
+            with self._exclusively():  # The loop holds it while it responds.
                 late = time.monotonic() > deadline
                 if (self._is_free() or (late and insist)) and answer.cancel():
                     return function()
@@ -96,7 +97,7 @@ class Turns:
                     return None
         return answer.result()
 
-    def defer(self, name: str, function: Callable[[], Any]) -> None:
+    def defer(self, name: str, function: Callable[[], object]) -> None:
         """Leaves a call to the loop's next step, without waiting. Its failure is logged."""
 
         def attempt() -> None:
@@ -110,21 +111,21 @@ class Turns:
 
     def serve(self) -> None:
         """Makes the calls that are waiting now. Those that they lead to wait for another step."""
-        with self._held():
+        with self._exclusively():
             for _ in range(len(self.waiting)):
                 if self.waiting:  # One of them may be `finish`, which serves the rest.
                     self.waiting.popleft()()
 
     def _is_free(self) -> bool:
-        if self._depth > 1:  # This thread has the turn already.
+        if self._depth > 1:  # This thread is inside such a call already.
             return True
         self._wake()
-        if self.graph_caller is not None and threading.get_ident() not in (self.graph_caller, self.loop_id):
+        if self.compiled_loop_id is not None and threading.get_ident() not in (self.compiled_loop_id, self.loop_id):
             return False
         return not (self.in_step or self.open_plan is not None) or not self.loop_is_elsewhere()
 
     @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
+    def _exclusively(self) -> Iterator[None]:
         with self.lock:
             self._depth += 1
             try:

@@ -1,0 +1,114 @@
+"""A measurement as one scope holds it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from oscilloscope._scope.measurement import Stateful
+from oscilloscope._scope.state import State
+from oscilloscope._triggers.builtin import every
+from oscilloscope._triggers.trigger import Trigger, as_trigger
+
+# How many steps ahead a `Stateful` is asked which it wants.
+_LOOKAHEAD = 256
+_NO_STEPS = (0, -1)
+_EVERY_STEP = every(1)._key
+
+
+class Entry:
+    """A measurement's definition, and all about it that changes as training runs.
+
+    Attributes:
+        sample: Its function of the state, or a `Stateful`'s `sample`.
+        compiled: Whether `sample` may be traced.
+        alarm_trigger: The steps on which alarms judge it, besides the due ones. None if no alarm names it.
+        memory: A `Stateful`'s memory, under None or under each member of a population.
+    """
+
+    def __init__(self, spec: Mapping[str, Any]) -> None:
+        self.spec = spec
+        self.name: str = spec["name"]
+        self.compiled: bool = spec["compiled"]
+        function = spec["function"]
+        self.stateful = function if isinstance(function, Stateful) else None
+        self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
+        self.is_rate = self.stateful is not None and self.stateful.timed
+        self.alarm_trigger: Trigger | None = None
+        self.has_fired = False
+        self.restart()
+
+    def restart(self) -> None:
+        """Resets its triggers and its memory."""
+        self.trigger = as_trigger(self.spec["trigger"])._fresh()
+        self.alarm_trigger = None if (alarm := self.alarm_trigger) is None else alarm._fresh()
+        self.memory: dict[str | None, object] = {}
+        self.sampled_step: int | None = None
+        self.needs_first_sample = self.is_rate or (self.stateful is not None and self.stateful.samples_first)
+        self.forget_next_step()
+
+    def forget_next_step(self) -> None:
+        # A step, and the next step as seen from there.
+        self._asleep: tuple[int, float] = _NO_STEPS
+
+    def next_step(self, step: int) -> float:
+        """Returns a step, `step` or later, before which it has nothing to do."""
+        if self.needs_first_sample:
+            return step
+        if not self._asleep[0] <= step <= self._asleep[1]:
+            read = self.next_read(step)
+            self._asleep = (step, read if self.stateful is None else self._next_wanted(self.stateful, step, read))
+        return self._asleep[1]
+
+    def next_read(self, step: int) -> float:
+        """Returns a step, `step` or later, before which it is neither due nor judged."""
+        due, alarm = self.trigger._earliest(step), self.alarm_trigger
+        return due if alarm is None else min(due, alarm._earliest(step))
+
+    def wants(self, step: int) -> bool:
+        """Whether a `Stateful` asks to sample this step."""
+        return self.stateful is not None and self.stateful.wants(step, self._may_be_read)
+
+    def _may_be_read(self, step: int) -> bool:
+        alarm = self.alarm_trigger
+        return self.trigger._may_fire(step) or (alarm is not None and alarm._may_fire(step))
+
+    def _next_wanted(self, stateful: Stateful, first: int, read: float) -> int:
+        step, wants, may_be_read = first, stateful.wants, self._may_be_read
+        try:
+            for step in range(first, int(min(read, first + _LOOKAHEAD)) + 1):
+                if wants(step, may_be_read):
+                    break
+        except Exception:  # It is asked again on that step, where its error belongs.
+            return step
+        return step
+
+    @property
+    def schedule_key(self) -> Hashable:
+        """Equal for entries that are certainly due, and judged, on the same steps."""
+        alarm = self.alarm_trigger
+        keys = (self.trigger._key, "" if alarm is None else alarm._key)
+        return self if self.stateful is not None or None in keys else keys
+
+    @property
+    def run_key(self) -> Hashable:
+        """Equal for entries that certainly run on the same steps, whatever for."""
+        trigger, alarm = self.trigger, self.alarm_trigger
+        if self.stateful is None and _EVERY_STEP in (trigger._key, None if alarm is None else alarm._key):
+            return _EVERY_STEP
+        if self.stateful is None and alarm is None and trigger._key is None and not trigger.uses_clock:
+            return id(self.spec["trigger"])
+        return self.schedule_key
+
+    @property
+    def can_run_in_step(self) -> bool:
+        """Whether it is worth tracing into a compiled step. One under `budget()` must run alone, to be timed."""
+        runs_on_steps = "step" in self.trigger.events or self.stateful is not None or self.alarm_trigger is not None
+        return self.compiled and runs_on_steps and not self.trigger._timed
+
+    @property
+    def fires_on_events(self) -> bool:
+        """Whether it may be asked for after a step on which it was not due, as at the end of an epoch."""
+        return self.trigger.events != {"step"}
+
+    @property
+    def fires_on_last_step(self) -> bool:
+        return self.trigger._wants_last

@@ -1,0 +1,129 @@
+"""Flattens a named value into points, and refuses what no store could hold."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from oscilloscope._util.checks import as_name
+from oscilloscope._values.kinds import kind_of
+from oscilloscope._values.kinds.array import ARRAY
+from oscilloscope._values.kinds.contract import MAX_SIZE, Value, check_depth
+from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays.backends._objects import is_per_replica
+from oscilloscope.arrays.backends._registry import backend_of, is_array
+
+Keys = tuple[str, ...]
+# The "/"-joined name, the keys that it joins, and the value: one of a `Kind`, a `Future`, `Scalars` or a `Cell`.
+Point = tuple[str, Keys, Value]
+Check = Callable[[str, Value], Value]
+
+
+class Cell(NamedTuple):
+    """Stands for a scalar that is held in one of a snapshot's vectors."""
+
+    vector: int
+    position: int
+
+
+def check_leaf(name: str, value: Value) -> Value:
+    """Returns a value that is no mapping in a form that only donation can change, or raises if it cannot be stored."""
+    if (backend := backend_of(value)) is not None and backend.is_plain_scalar(value):
+        return value
+    if type(value) is Scalars:
+        return Scalars(value.names, ARRAY.check(name, value.vector))
+    if (kind := kind_of(value)) is not None:
+        return kind.check(name, value)
+    if isinstance(value, Future):
+        return value
+    if value is None:
+        advice = "Does the function lack a return?"
+    elif is_per_replica(value):
+        advice = "Combine the replicas with strategy.reduce, or use instrument(..., strategy=)."
+    else:
+        advice = "Use a number, string, array, Histogram or a mapping of these."
+    raise TypeError(f"The value of {name!r} is a {type(value).__name__}, which cannot be stored. {advice}")
+
+
+def points_of(name: str, value: Value, check: Check = check_leaf) -> list[Point]:
+    """Returns the checked points of one named value."""
+    if type(value) is float:
+        return [(name, (name,), value)]
+    if is_array(value):
+        return [(name, (name,), check(name, value))]
+    return flatten({name: value}, check)
+
+
+def flatten(values: Mapping[str, Value], check: Check = check_leaf) -> list[Point]:
+    """Returns the checked points of a mapping from names to values."""
+    points: list[Point] = []
+    _flatten((), values, points, check)
+    if len(set(names := names_of(points))) < len(names):
+        _refuse_repeated_name(points)
+    return points
+
+
+def _flatten(parents: Keys, values: Mapping[str, Value], points: list[Point], check: Check) -> None:
+    if parents:
+        check_depth(parents[0], len(parents))
+    start = len(points)
+    for key, value in values.items():
+        name, keys = _child(parents, key)
+        if type(value) is float:
+            points.append((name, keys, value))
+        elif is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
+            points.append((name, keys, check(name, value)))
+        else:
+            _flatten(keys, value, points, check)
+        if parents and len(points) - start > MAX_SIZE:
+            raise ValueError(f"The value of {parents[0]!r} has more than {MAX_SIZE:,} entries.")
+
+
+@functools.lru_cache(2**14, typed=True)
+def _child(parents: Keys, key: object) -> tuple[str, Keys]:
+    """Returns the name and the keys of an item of a mapping."""
+    if not parents:
+        return as_name(key), (as_name(key),)
+    text = as_name(str(key) if isinstance(key, int | np.integer) else key, f"key in {'/'.join(parents)!r}")
+    return as_name("/".join((*parents, text))), (*parents, text)
+
+
+@functools.lru_cache(1024)
+def expanded(parents: Keys, names: Keys, first: Cell) -> tuple[Point, ...]:
+    """Returns a point for each of some `Scalars`, whose vector is held from `first` on."""
+    return tuple((*_child(parents, key), Cell(first.vector, first.position + i)) for i, key in enumerate(names))
+
+
+def names_of(points: list[Point]) -> list[str]:
+    """Returns the names under which the points will be stored."""
+    if Scalars not in {type(x) for _, _, x in points}:
+        return [name for name, _, _ in points]
+    return [name for name, _, _ in _each_scalar(points)]
+
+
+def _each_scalar(points: list[Point]) -> Iterator[Point]:
+    for point in points:
+        yield from expanded(point[1], point[2].names, Cell(0, 0)) if type(point[2]) is Scalars else [point]
+
+
+def _refuse_repeated_name(points: list[Point]) -> None:
+    seen: dict[str, Keys] = {}
+    for name, keys, _ in _each_scalar(points):
+        if name in seen:
+            raise ValueError(f"{list(seen[name])} and {list(keys)} both flatten to {name!r}. Rename one.")
+        seen[name] = keys
+
+
+def nest(points: list[Point], into: dict[str, Value]) -> dict[str, Value]:
+    """Puts each point under its keys, and returns `into`."""
+    for name, keys, value in points:
+        if len(keys) == 1:
+            into[name] = value
+            continue
+        level = into
+        for key in keys[:-1]:
+            level = level.setdefault(key, {})
+        level[keys[-1]] = value
+    return into

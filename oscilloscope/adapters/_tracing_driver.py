@@ -1,0 +1,171 @@
+"""What a driver adds for frameworks that compile their steps. The built-in adapters know a scope only through it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.entry import Entry
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
+from oscilloscope._scope.plan import Plan, Selection
+from oscilloscope._scope.state import Entries, Lazy, Members, State
+from oscilloscope.adapters._driver import Driver
+from oscilloscope.adapters._separate import SeparateFunction
+from oscilloscope.arrays import Array
+
+__all__ = ["Computed", "Entry", "Plan", "Selection", "TracingDriver", "cache_of", "step_reached"]
+
+
+def step_reached(scope: MetricCallback) -> int | None:
+    """Returns the step that the scope itself has reached, which unlike `last_step` is never its reporter's."""
+    return scope._engine.step
+
+
+def cache_of(scope: MetricCallback) -> dict[Hashable, Any]:
+    """Returns a dict that lives as long as the scope, for compiled code. What is no scope gets an empty one."""
+    return scope._engine.adapter_cache if isinstance(scope, MetricCallback) else {}
+
+
+class TracingDriver(Driver):
+    """A driver that shows the measurements, so that they can be traced, and takes their results from outside.
+
+    Args:
+        step_array: Makes the step an array of the framework. Given it, a `compiled` measurement for which the
+            adapter brings no result is compiled as a function of its own.
+        weak: Whether the scope loses the last state once this driver is gone, so as not to keep a model alive.
+    """
+
+    def __init__(
+        self,
+        scope: MetricCallback,
+        start_step: int | None,
+        *,
+        static_state: Entries | None = None,
+        step_array: Callable[[int], Array] | None = None,
+        weak: bool = False,
+    ) -> None:
+        super().__init__(scope, start_step=start_step, static_state=static_state)
+        self._step_array = step_array
+        self._separate: dict[Entry, SeparateFunction] = {}
+        self._read_state: Callable[[], Entries] = dict
+        self._read_weakly = functools.partial(_state_if_alive, weakref.ref(self)) if weak else None
+        # A cycle keeps it until the next collection, for a `finish` that follows the function that made the step.
+        self._cycle = self if weak else None
+
+    # What is registered.
+
+    @property
+    def entries(self) -> Collection[Entry]:
+        return self._engine.schedule.entries.values()
+
+    @property
+    def version(self) -> int:
+        """Grows, between two steps, after the measurements or alarms have changed."""
+        return self._engine.schedule.version
+
+    @property
+    def has_event_measurements(self) -> bool:
+        """Whether a step may be measured afterwards though nothing was due on it, as at the end of an epoch."""
+        return any(entry.fires_on_events for entry in self.entries)
+
+    @property
+    def has_alarms(self) -> bool:
+        return bool(self._engine.monitor.alarms)
+
+    @property
+    def should_stop(self) -> bool:
+        return self._engine.should_stop
+
+    def state_for(self, entry: Entry, step: int | Array, dynamic_state: Entries) -> State:
+        """Returns the state to call `entry.sample` with. The step and the entries may be traced."""
+        return self._engine.evaluator.state(step, dynamic_state, entry.name)
+
+    # One step at a time.
+
+    @property
+    def planned(self) -> Plan | None:
+        """What runs on the step that `plan` has begun."""
+        return self._plan
+
+    def continue_step(self) -> bool:
+        """Begins a further micro-batch of the planned step. False if the scope has been rewound or moved since."""
+        engine = self._engine
+        engine.calls.begin_step()
+        return self._planned == self.step + 1 and self._restarts == engine.restarts
+
+    def advance(self, read_state: Callable[[], Entries], step: int | None = None) -> Plan | None:
+        """The first half of `complete`: counts the step, and returns the plan that is then to be given to `record`."""
+        return self._advance(read_state, step)
+
+    def record(self, plan: Plan, state: Entries, computed: Computed = NOTHING_COMPUTED) -> None:
+        """The second half of `complete`: runs the plan. Entries in `computed` do not read the state."""
+        if self._step_array is not None and len(computed.points) < len(self.entries):
+            state, computed = self._with_separate(plan, self._step_array, state, computed)
+        self._engine.run(plan, state, computed, returns=False)
+
+    def replace_last_state(self, read_state: Callable[[], Entries]) -> None:
+        """Puts something smaller in the place of a weakly held last state, to free memory for the next step."""
+        self._read_state = read_state
+
+    def take_back_step(self) -> None:
+        """Uncounts the last step, whose update the loop has dropped."""
+        self._engine.step = self.step - 1
+
+    # Many steps in one compiled call.
+
+    def begin(self, start_step: int | None) -> None:
+        """Starts another loop."""
+        self._begin(start_step)
+
+    def plan_ahead(self, first: int, stop: int) -> Iterator[Plan]:
+        """Yields the plans of the steps from `first` up to `stop`. Each counts as fired, and must be recorded."""
+        schedule = self._engine.schedule
+        step, now = first, schedule.clock()
+        while step < stop:
+            if (plan := schedule.plan(step, now=now)) is None:
+                step = int(min(stop, max(step + 1, schedule.next_busy(step))))
+            else:
+                plan.commit()
+                step += 1
+                yield plan
+
+    def reach(self, step: int, read_state: Callable[[], Entries]) -> None:
+        """Counts the steps up to this one, without recording anything."""
+        self._engine.step = step
+        self._keep(read_state)
+        self._engine.calls.in_step = False
+
+    def wait_for_alarms(self) -> None:
+        self._engine.monitor.drain()
+
+    def set_compiled_loop(self, thread: int | None) -> None:
+        """Names the thread that is inside a loop compiled whole, which goes on between its calls to the host."""
+        self._engine.calls.compiled_loop_id = thread
+
+    def _keep(self, read_state: Callable[[], Entries]) -> None:
+        self._read_state = read_state
+        self._engine.last_state.read = self._read_weakly or read_state
+
+    def _record(self, plan: Plan, state: Entries) -> None:
+        self.record(plan, state)
+
+    def _with_separate(
+        self, plan: Plan, step_array: Callable[[int], Array], state: Entries, computed: Computed
+    ) -> tuple[Entries, Computed]:
+        if type(state) is not Members:
+            # Each measurement reads through a `State` of its own, and lazy entries are to be shared.
+            state = {key: Lazy(functools.cache(x.compute)) if type(x) is Lazy else x for key, x in state.items()}
+        functions = dict(computed.functions)
+        for entry in plan.selection.entries:
+            if entry.compiled and entry not in functions and entry not in computed.points:
+                if entry not in self._separate:
+                    make_state = functools.partial(self._engine.evaluator.state, reader=entry.name)
+                    self._separate[entry] = SeparateFunction(entry.sample, make_state, step_array)
+                functions[entry] = functools.partial(self._separate[entry], plan.step, state)
+        return state, computed._replace(functions=functions)
+
+
+def _state_if_alive(driver: "weakref.ref[TracingDriver]") -> Entries:
+    alive = driver()
+    return {} if alive is None else alive._read_state()

@@ -1,0 +1,80 @@
+"""How measurements leave a compiled step. Each output costs JAX time, so all scalars of one dtype share a vector."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from oscilloscope._values.points import Cell, Point, expanded, points_of
+from oscilloscope.adapters._tracing_driver import Computed, Entry
+from oscilloscope.arrays import Array, DType, Scalars, Tree
+from oscilloscope.arrays.backends._jax_trees import Packed
+
+
+def is_jax_array(x: object) -> bool:
+    return isinstance(x, jax.Array)
+
+
+@dataclasses.dataclass(eq=False)
+class _Layout:
+    """What one trace fixed: the places of the scalars, the entries with other results, and how to read those."""
+
+    points: dict[Entry, list[Point]]
+    others: list[Entry]
+    read: Callable[[Packed], Tree]
+
+
+class Results:
+    """The measurements of one step, as a JAX tree."""
+
+    __slots__ = ("_layout", "_others", "_vectors")
+
+    def __init__(self, layout: _Layout, children: tuple[list[Array], list[Packed]]) -> None:
+        self._layout = layout
+        self._vectors, self._others = children
+
+    def computed(self) -> Computed:
+        layout = self._layout
+        pairs = zip(layout.others, self._others, strict=True)
+        return Computed({entry: functools.partial(layout.read, x) for entry, x in pairs}, layout.points, self._vectors)
+
+
+jax.tree_util.register_pytree_node(Results, lambda x: ((x._vectors, x._others), x._layout), Results)
+
+
+def pack_results(results: dict[Entry, Packed], read: Callable[[Packed], Tree]) -> Results:
+    """Packs the traced results that hold only scalars. `read` turns a result into its value, or raises its error."""
+    layout, others = _Layout({}, [], read), []
+    pieces: dict[DType, list[Array]] = {}
+    sizes: dict[DType, int] = {}
+    for entry, result in results.items():
+        if (points := _scalars_of(entry, result, read)) is None:
+            layout.others.append(entry)
+            others.append(result)
+            continue
+        placed = layout.points[entry] = []
+        for name, keys, x in points:
+            piece = x.vector if type(x) is Scalars else x[None]
+            pieces.setdefault(piece.dtype, []).append(piece)
+            first = Cell(list(pieces).index(piece.dtype), sizes.get(piece.dtype, 0))
+            sizes[piece.dtype] = first.position + len(piece)
+            placed += expanded(keys, x.names, first) if type(x) is Scalars else [(name, keys, first)]
+    return Results(layout, ([jnp.concatenate(alike) for alike in pieces.values()], others))
+
+
+def _scalars_of(entry: Entry, result: Packed, read: Callable[[Packed], Tree]) -> list[Point] | None:
+    if entry.stateful is not None:  # Its sample goes on to `update`, as arrays.
+        return None
+    try:
+        points = points_of(entry.name, read(result), check=lambda name, x: x)
+    except Exception:  # The same error is raised on a step on which the measurement is due.
+        return None
+    fits = [_fits(x.vector, (len(x),)) if type(x) is Scalars else _fits(x, ()) for _, _, x in points]
+    return points if all(fits) else None
+
+
+def _fits(x: Array, shape: tuple[int, ...]) -> bool:
+    kinds = (jnp.floating, jnp.integer, jnp.bool_)
+    return is_jax_array(x) and x.shape == shape and any(jnp.issubdtype(x.dtype, kind) for kind in kinds)
