@@ -1,4 +1,4 @@
-"""Checks which folder may import which, that no modules import in a circle, and that importing loads nothing heavy."""
+"""Checks who may import what and name a framework, that there are no import circles, and that importing is light."""
 
 import ast
 import graphlib
@@ -11,6 +11,14 @@ ROOT = Path(__file__).parents[1]
 PLUG_INS = ("measurements", "reporters")
 PUBLIC = ("oscilloscope", "oscilloscope.arrays")
 HEAVY = {"tensorflow", "keras", "jax", "mlflow", "pandas", "matplotlib"}
+FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "optax", "tensorflow", "keras", "tf_keras", "torch"}
+LOOK_UPS = ("sys.modules.get", "is_a", "import_module", "require")
+MAY_NAME_FRAMEWORKS = (
+    "oscilloscope/arrays/backends/",
+    "oscilloscope/adapters/",
+    *("oscilloscope/cli/_demo.py", "oscilloscope/cli/_digits.py"),  # An example program.
+    "reporters/_archive/",  # Its files hold JAX's random keys and Flax's modules.
+)
 # A folder may import only those before it. The files beside them may import all.
 LAYERS = {
     "oscilloscope": ["_util", "arrays", "_values", "_reporting", "_triggers", "alarms", "_scope", "adapters", "cli"],
@@ -97,6 +105,30 @@ def source_faults() -> Iterator[str]:
         yield "these modules import in a circle: " + " <- ".join(error.args[1])
 
 
+def named_modules(node: ast.AST) -> list[str]:
+    """The modules that a node imports, looks up in `sys.modules`, or hands by name to `is_a` and its like."""
+    given: list[ast.expr] = []
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [node.module or ""]
+    if isinstance(node, ast.Subscript) and ast.unparse(node.value) == "sys.modules":
+        given = [node.slice]
+    elif isinstance(node, ast.Compare) and ast.unparse(node.comparators[0]) == "sys.modules":
+        given = [node.left]
+    elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(LOOK_UPS):
+        given = node.args
+    return [x.value for x in given if isinstance(x, ast.Constant) and isinstance(x.value, str)]
+
+
+def framework_faults() -> Iterator[str]:
+    for path in (path for package in ("oscilloscope", *PLUG_INS) for path in sorted((ROOT / package).rglob("*.py"))):
+        if not (where := path.relative_to(ROOT).as_posix()).startswith(MAY_NAME_FRAMEWORKS):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if named := FRAMEWORKS & {module.partition(".")[0] for module in named_modules(node)}:
+                    yield f"{where}:{node.lineno}: only backends and adapters may name {named.pop()}"
+
+
 def loading_faults() -> Iterator[str]:
     for package in ("oscilloscope", *PLUG_INS):
         module = importlib.import_module(package)
@@ -108,7 +140,7 @@ def loading_faults() -> Iterator[str]:
 
 def main() -> int:
     sys.path.insert(0, str(ROOT))
-    faults = [*loading_faults(), *source_faults()]
+    faults = [*loading_faults(), *source_faults(), *framework_faults()]
     print("\n".join(faults) or "The import rules hold.")
     return bool(faults)
 
