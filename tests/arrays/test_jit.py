@@ -1,4 +1,4 @@
-"""Compiling, copying and fetching."""
+"""What compiling and copying must do under TensorFlow, beyond the contract of every backend."""
 
 import gc
 import weakref
@@ -7,55 +7,18 @@ import numpy as np
 import pytest
 
 from oscilloscope import arrays
-from tests.measurements.helpers import DIFFERENTIABLE, convert, f32
-
-
-@pytest.mark.parametrize("framework", DIFFERENTIABLE)
-def test_new_arrays_reuse_the_program_and_new_fixed_leaves_do_not(framework):
-    traces = []
-
-    @arrays.jit
-    def scale(tree):
-        traces.append(tree["by"])
-        return {"x": tree["x"] * tree["by"], "note": "kept"}
-
-    before = arrays.compile_seconds()
-    results = [scale({"x": convert(framework, f32(x)), "by": by}) for x, by in [(1, 2), (5, 2), (5, 3)]]
-    assert [(arrays.to_numpy(result["x"])[0], result["note"]) for result in results] == [
-        (n, "kept") for n in (2, 10, 15)
-    ]
-    assert traces == [2, 3]
-    assert arrays.compile_seconds() > before
-
-
-def test_a_snapshot_survives_donation_and_assignment():
-    import jax
-
-    tree = {"jax": jax.numpy.ones(2), "numpy": np.ones(2)}
-    copy = arrays.snapshot(tree)
-    jax.jit(lambda x: x + 1, donate_argnums=0)(tree["jax"])
-    tree["numpy"] += 1
-    assert tree["jax"].is_deleted()
-    arrays.wait(copy)
-    assert arrays.is_ready(copy)
-    assert [list(arrays.to_numpy(x)) for x in copy.values()] == [[1, 1], [1, 1]]
-
-
-def test_bfloat16_is_widened_on_the_host():
-    assert arrays.to_numpy(convert("jax", f32(1.5)).astype("bfloat16")).dtype == np.float32
+from tests.measurements.helpers import convert, f32
 
 
 @pytest.mark.slow
 class TestTensorFlow:
-    def test_a_snapshot_of_variables_survives_assignment(self):
+    def test_a_snapshot_of_a_keras_variable_survives_assignment(self):
         import keras
-        import tensorflow as tf
 
-        variables = [tf.Variable([1.0]), keras.Variable(f32(1))]
-        copy = arrays.snapshot(variables)
-        for variable in variables:
-            variable.assign_add([1.0])
-        assert [arrays.to_numpy(x)[0] for x in copy] == [1, 1]
+        variable = keras.Variable(f32(1))
+        copy = arrays.snapshot(variable)
+        variable.assign_add([1.0])
+        assert arrays.to_numpy(copy) == [1]
 
     def test_variables_are_read_afresh_told_apart_and_not_kept_alive(self):
         import tensorflow as tf
