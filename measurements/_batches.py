@@ -1,6 +1,6 @@
 """Counts the examples in a batch."""
 
-from measurements._layers import shown
+from measurements._layers import abbreviated
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Tree
 
@@ -10,7 +10,7 @@ def example_count(batch: Tree, advice: str) -> int | Array:
     found = arrays.example_arrays(batch)
     known = {int(x.shape[0]) for x in found if x.shape[0] is not None}
     if len(known) > 1:
-        shapes = shown(f"{path}: {x.shape}" for path, x in arrays.leaves(batch).items())
+        shapes = abbreviated(f"{path}: {x.shape}" for path, x in arrays.leaves(batch).items())
         raise ValueError(f"The arrays of the batch differ in their first axis, {sorted(known)}: {shapes}. {advice}")
     if known:
         return known.pop()

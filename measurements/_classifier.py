@@ -1,7 +1,6 @@
 """Ready functions of state for a sequence classifier, whose batches hold "inputs", "labels" and lengths as "index"."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,21 +10,22 @@ from measurements._evaluation import average, batches_of, rows
 from measurements._formulas import l2
 from measurements._layers import Layers
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
-_l2 = Layers(False, None).fuse(l2)
+_l2 = Layers(False, None).jit(l2)
 
 
-def _params(state: osc.State) -> Any:
+def _params(state: osc.State) -> Tree:
     if "opt_state" in state and ("param_extractor" in state or "params" not in state):
         return state["param_extractor"](state["opt_state"])
     return state["params"]
 
 
-def _size(batch: Any) -> int:
+def _size(batch: Tree) -> int:
     return len(batch["labels"]) if isinstance(batch, Mapping) and "labels" in batch else rows(batch)
 
 
-def _shuffled(batch: Any, generator: "np.random.Generator") -> dict[str, Any]:
+def _shuffled(batch: Tree, generator: "np.random.Generator") -> dict[str, Array]:
     if not isinstance(batch, Mapping) or not {"inputs", "index"} <= batch.keys():
         raise ValueError('Shuffling needs each batch to be a mapping with "inputs", and their lengths as "index".')
     inputs, lengths = arrays.to_numpy(batch["inputs"]).copy(), arrays.to_numpy(batch["index"])
@@ -37,8 +37,8 @@ def _shuffled(batch: Any, generator: "np.random.Generator") -> dict[str, Any]:
     return {**batch, "inputs": arrays.ops_for(original).asarray(inputs, getattr(original, "dtype", None))}
 
 
-def measure_test_acc(state: osc.State) -> Any:
-    """Accuracy on the test set.
+def measure_test_acc(state: osc.State) -> Tree:
+    """Measures accuracy on the test set.
 
     Formula: the mean of `acc_fun(params, batch)` over the batches, weighted by their sizes.
     Reads: "acc_fun", "test_set", and the weights: "param_extractor" applied to "opt_state", or else "params".
@@ -48,8 +48,8 @@ def measure_test_acc(state: osc.State) -> Any:
     return average(state["acc_fun"], params, batches_of(state["test_set"], params), _size)
 
 
-def measure_shuffled_acc(state: osc.State) -> Any:
-    """Accuracy on the test set with word order destroyed. Every call uses the same permutations.
+def measure_shuffled_acc(state: osc.State) -> Tree:
+    """Measures accuracy on the test set with word order destroyed. Every call uses the same permutations.
 
     Formula: as `measure_test_acc`, after permuting each sequence's tokens within its length. Padding stays put.
     Reads: what `measure_test_acc` reads, and "shuffle_seed" (0 if absent), which seeds a private generator.
@@ -61,8 +61,8 @@ def measure_shuffled_acc(state: osc.State) -> Any:
     return average(state["acc_fun"], params, batches, _size)
 
 
-def measure_batch_acc(state: osc.State) -> Any:
-    """Accuracy on the training batch.
+def measure_batch_acc(state: osc.State) -> Tree:
+    """Measures accuracy on the training batch.
 
     Formula: the mean of `acc_fun(params, batch)`.
     Reads: "acc_fun", "batch", and the weights, as `measure_test_acc` does.
@@ -72,8 +72,8 @@ def measure_batch_acc(state: osc.State) -> Any:
 
 
 @compiled
-def measure_batch_loss(state: osc.State) -> Any:
-    """The loss on the training batch.
+def measure_batch_loss(state: osc.State) -> Array:
+    """Measures the loss on the training batch.
 
     Formula: the loss that the step computed, or `loss_fun(params, batch)` if the state has none.
     Reads: "batch_train_loss", or else "loss", or else "loss_fun", "batch" and the weights.
@@ -88,8 +88,8 @@ def measure_batch_loss(state: osc.State) -> Any:
 
 
 @compiled
-def measure_l2_norm(state: osc.State) -> Any:
-    """The norm of the weights, not its square.
+def measure_l2_norm(state: osc.State) -> Array:
+    """Measures the norm of the weights, not its square.
 
     Formula: √Σθ².
     Reads: the weights, as `measure_test_acc` does.

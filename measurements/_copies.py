@@ -1,12 +1,11 @@
 """Refuses a tree that holds a copy of itself for each device, as `jax.pmap` takes and returns."""
 
-from typing import Any
-
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
 
 @arrays.jit
-def _rows_are_copies(xs: list[Any]) -> Any:
+def _rows_are_copies(xs: list[Array]) -> Array:
     ops = arrays.ops_for(xs)
     alike = ops.stack([((x.max(0) == x.min(0)) | (x != x).all(0)).all() for x in xs])
     # Zeros are alike in any layout, so beside arrays that differ they are no sign of copies.
@@ -14,12 +13,12 @@ def _rows_are_copies(xs: list[Any]) -> Any:
 
 
 class CopyCheck:
-    """A tree that is sharded along a first axis as long as the mesh has the same layout, so the values decide."""
+    """Refuses copies. A tree that is sharded along its first axis may have the same layout, so the values decide."""
 
     def __init__(self, needed: bool) -> None:
         self._needed = needed
 
-    def __call__(self, tree: Any, key: str) -> None:
+    def __call__(self, tree: Tree, key: str) -> None:
         if not self._needed or not (stacked := arrays.stacked_by_device(tree)):
             return
         if arrays.to_numpy(_rows_are_copies(stacked)):

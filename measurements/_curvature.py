@@ -1,29 +1,29 @@
 """The Hessian of the loss, seen through its products with vectors."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, dot, l2, unit_for
+from measurements._formulas import dot, l2, safe_scale, sum_of
 from measurements._layers import Layers, Paths
-from measurements._objective import Objective, of_objective
+from measurements._objective import Objective, from_objective
+from oscilloscope.arrays import Array, Tree
 
 
-def _lanczos(objective: Objective, start: list[Any], keep: list[Any] | None, iterations: int) -> Any:
-    """The largest Ritz value of the Hessian, or of its block for the layers whose factor in `keep` is true."""
+def _lanczos(objective: Objective, start: list[Array], keep: list[Array] | None, iterations: int) -> Array:
+    """Returns the largest Ritz value of the Hessian, or of its block for the layers whose factor in `keep` is true."""
     ops = objective.ops
     dtype = start[0].dtype
     slots = ops.asarray(np.arange(iterations), "int32")
 
-    def restricted(vector: list[Any]) -> list[Any]:
+    def restricted(vector: list[Array]) -> list[Array]:
         return vector if keep is None else [ops.where(on, x, 0.0) for on, x in zip(keep, vector, strict=True)]
 
     # Without reorthogonalization eigenvalues get found twice, which does the largest no harm and saves the basis.
-    def iterate(index: Any, carry: Any) -> Any:
+    def iterate(index: Array, carry: Tree) -> Tree:
         vector, previous, beta, alphas, betas = carry
-        rest = [x - beta * p for x, p in zip(restricted(objective.hessian_times(vector)), previous, strict=True)]
+        rest = [x - beta * p for x, p in zip(restricted(objective.hvp(vector)), previous, strict=True)]
         alpha = dot(ops, rest, vector)
         rest = [x - alpha * v for x, v in zip(rest, vector, strict=True)]
         beta = l2(ops, rest)
@@ -41,29 +41,29 @@ def _lanczos(objective: Objective, start: list[Any], keep: list[Any] | None, ite
     below, diagonal, above = (ops.asarray(np.eye(iterations, k=k), dtype) for k in (-1, 0, 1))
     matrix = diagonal * alphas + below * betas + above * betas[:, None]
     peak = ops.max(ops.abs(matrix))
-    finite, unit = ops.isfinite(peak), unit_for(ops, peak)  # TensorFlow's solver raises on NaN.
-    return ops.where(finite, ops.max(ops.eigvalsh(ops.where(finite, matrix / unit, 0.0))) * unit, math.nan)
+    finite, scale = ops.isfinite(peak), safe_scale(ops, peak)  # TensorFlow's solver raises on NaN.
+    return ops.where(finite, ops.max(ops.eigvalsh(ops.where(finite, matrix / scale, 0.0))) * scale, math.nan)
 
 
-def _sharpness(objective: Objective, layers: Layers, iterations: int, seed: int) -> Any:
+def _sharpness(objective: Objective, layers: Layers, iterations: int, seed: int) -> Tree:
     ops, count = objective.ops, len(objective.paths)
-    start = objective.noise(seed, 0)
+    start = objective.random_vector(seed, 0)
     if not layers.per_layer:
         return _lanczos(objective, start, None, iterations)
     slots = ops.asarray(np.arange(count), "int32")
 
-    def one_layer(layer: Any, found: Any) -> Any:
+    def one_layer(layer: Array, found: Array) -> Array:
         keep = [layer == index for index in range(count)]
         return ops.where(slots == layer, _lanczos(objective, start, keep, iterations), found)
 
     found = ops.loop(count, one_layer, ops.asarray(np.zeros(count), start[0].dtype))
-    return objective.report(layers, added, [found[index] for index in range(count)])
+    return objective.report(layers, sum_of, [found[index] for index in range(count)])
 
 
 def sharpness(
     *, iterations: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
 ) -> Measurement:
-    """The largest eigenvalue of the Hessian of the loss: the most positive, not the largest in magnitude.
+    """Measures the largest eigenvalue of the Hessian of the loss: the most positive, not the largest in magnitude.
 
     Formula: λmax(H) by the Lanczos method, which approaches it from below.
     Reads: "loss_fun", "params" and "batch".
@@ -80,26 +80,26 @@ def sharpness(
     check_count(iterations, "iterations")
     check_count(seed, "seed", 0)
     layers = Layers(per_layer, paths)
-    return of_objective(lambda objective: _sharpness(objective, layers, int(iterations), seed), layers, batch)
+    return from_objective(lambda objective: _sharpness(objective, layers, int(iterations), seed), layers, batch)
 
 
-def _trace(objective: Objective, layers: Layers, probes: int, seed: int) -> Any:
+def _trace(objective: Objective, layers: Layers, probes: int, seed: int) -> Tree:
     ops = objective.ops
-    unit = 2.0 ** probes.bit_length()  # Keeps the sum from overflowing where the mean would not, and is exact.
+    scale = 2.0 ** probes.bit_length()  # Keeps the sum from overflowing where the mean would not, and is exact.
 
-    def probe(index: Any, totals: list[Any]) -> list[Any]:
-        signs = [x / ops.abs(x) for x in objective.noise(seed, index)]
-        products = objective.hessian_times(signs)
-        return [total + ops.sum(z * x) / unit for total, z, x in zip(totals, signs, products, strict=True)]
+    def probe(index: Array, totals: list[Array]) -> list[Array]:
+        signs = [x / ops.abs(x) for x in objective.random_vector(seed, index)]
+        products = objective.hvp(signs)
+        return [total + ops.sum(z * x) / scale for total, z, x in zip(totals, signs, products, strict=True)]
 
     totals = ops.loop(probes, probe, [ops.asarray(0.0, x.dtype) for x in objective.zero])
-    return objective.report(layers, lambda parts: added(parts) / (probes / unit), totals)
+    return objective.report(layers, lambda parts: sum_of(parts) / (probes / scale), totals)
 
 
 def hessian_trace(
     *, probes: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
 ) -> Measurement:
-    """Hutchinson's unbiased estimate of the trace of the Hessian. The other arguments are those of `sharpness`.
+    """Estimates the Hessian's trace by Hutchinson's unbiased method. The other arguments are those of `sharpness`.
 
     Formula: the mean of zᵀHz over `probes` vectors z of random signs. Its variance is 2·Σᵢ≠ⱼ Hᵢⱼ² / probes.
     Reads: "loss_fun", "params" and "batch".
@@ -108,4 +108,4 @@ def hessian_trace(
     check_count(probes, "probes")
     check_count(seed, "seed", 0)
     layers = Layers(per_layer, paths)
-    return of_objective(lambda objective: _trace(objective, layers, int(probes), seed), layers, batch)
+    return from_objective(lambda objective: _trace(objective, layers, int(probes), seed), layers, batch)

@@ -2,16 +2,17 @@
 
 import numbers
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 import oscilloscope as osc
 from oscilloscope import arrays
+from oscilloscope.arrays import Tree
 
-Measurement = Callable[[osc.State], Any]
-Prepare = Callable[[Any], Any] | None
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Measurement = Callable[[osc.State], Tree]
+Prepare = Callable[[Tree], Tree] | None
+_Function = TypeVar("_Function", bound=Callable[..., Tree])
 
 
 def compiled(function: _Function) -> _Function:
@@ -20,17 +21,17 @@ def compiled(function: _Function) -> _Function:
     return function
 
 
-def fused(formula: Callable[..., Any], prepare: Prepare = None) -> Callable[..., Any]:
+def jit_formula(formula: Callable[..., Tree], prepare: Prepare = None) -> Callable[..., Tree]:
     """Makes `formula(ops, *trees)` a function of the trees that costs one dispatch."""
 
-    def run(*trees: Any) -> Any:
+    def run(*trees: Tree) -> Tree:
         with np.errstate(all="ignore"):  # NaN and inf are results here, as they are in the other frameworks.
             return formula(arrays.ops_for(trees), *trees)
 
     return arrays.jit(run, prepare=prepare)
 
 
-def check_key(key: Any) -> None:
+def check_key(key: object) -> None:
     if not isinstance(key, str):
         raise TypeError(
             f"Expected the name of a state entry, such as 'grads', not a {type(key).__name__}. "
@@ -38,12 +39,12 @@ def check_key(key: Any) -> None:
         )
 
 
-def check_choice(choice: Any, known: Collection[str], what: str) -> None:
+def check_choice(choice: object, known: Collection[str], what: str) -> None:
     if not isinstance(choice, str) or choice not in known:
         raise ValueError(f"`{what}` must be one of {list(known)}, not {choice!r}.")
 
 
-def check_count(count: Any, what: str, least: int = 1) -> None:
+def check_count(count: object, what: str, least: int = 1) -> None:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"`{what}` must be an integer, not {count!r}.")
     if int(count) < least:

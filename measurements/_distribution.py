@@ -1,45 +1,44 @@
 """How the entries of a tree are distributed."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 import oscilloscope as osc
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, as_type, entries, largest, size, unit_for
+from measurements._formulas import cast_count, largest, real_values, safe_scale, size, sum_of
 from measurements._layers import Paths, reduction
-from oscilloscope.arrays import Ops
+from oscilloscope.arrays import Array, Ops
 
 
-def _moments(ops: Ops, values: list[Any], masks: list[Any] | None, zeros: Any, count: Any) -> dict[str, Any]:
-    """Statistics of `count` numbers: the entries of `values` that `masks` keep, and `zeros` that are not stored."""
+def _moments(ops: Ops, values: list[Array], masks: list[Array] | None, zeros: Array, count: Array) -> dict[str, Array]:
+    """Summarises `count` numbers: the entries of `values` that `masks` keep, and `zeros` that are not stored."""
 
-    def kept(xs: list[Any], otherwise: float) -> list[Any]:
+    def kept(xs: list[Array], otherwise: float) -> list[Array]:
         return xs if masks is None else [ops.where(mask, x, otherwise) for mask, x in zip(masks, xs, strict=True)]
 
-    def top(xs: list[Any]) -> Any:
+    def top(xs: list[Array]) -> Array:
         stored = largest(ops, kept(xs, -math.inf))
         return ops.where(zeros > 0, ops.maximum(stored, 0.0), stored)
 
     low, high = 0.0 - top([-x for x in values]), top(values)
-    # NumPy 1 has widened these scalars, and the unit must suit the arrays.
-    unit = unit_for(ops, ops.asarray(ops.maximum(ops.abs(low), ops.abs(high)), values[0].dtype))
-    scaled = [x / unit for x in values]
-    mean = added(map(ops.sum, kept(scaled, 0.0))) / count
+    # NumPy 1 has widened these scalars, and the scale must suit the arrays.
+    scale = safe_scale(ops, ops.asarray(ops.maximum(ops.abs(low), ops.abs(high)), values[0].dtype))
+    scaled = [x / scale for x in values]
+    mean = sum_of(map(ops.sum, kept(scaled, 0.0))) / count
     # Two passes: the mean square less the squared mean would lose every digit of a small spread about a large mean.
-    squares = added(ops.sum(x * x) for x in kept([x - mean for x in scaled], 0.0)) + zeros * mean * mean
-    return {"mean": mean * unit, "std": ops.sqrt(squares / count) * unit, "min": low, "max": high}
+    squares = sum_of(ops.sum(x * x) for x in kept([x - mean for x in scaled], 0.0)) + zeros * mean * mean
+    return {"mean": mean * scale, "std": ops.sqrt(squares / count) * scale, "min": low, "max": high}
 
 
-def _summary(ops: Ops, xs: list[Any]) -> dict[str, Any]:
-    values = entries(ops, xs)
-    zeros, count = (as_type(ops, n, values[0]) for n in (size(ops, xs) - size(ops, values), size(ops, xs)))
+def _summary(ops: Ops, xs: list[Array]) -> dict[str, Array]:
+    values = real_values(ops, xs)
+    zeros, count = (cast_count(ops, n, values[0]) for n in (size(ops, xs) - size(ops, values), size(ops, xs)))
     return _moments(ops, values, None, zeros, count)
 
 
 def summary(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measurement:
-    """The "mean", "std", "min" and "max" of a tree's n entries. The arguments are those of `norm`.
+    """Measures the "mean", "std", "min" and "max" of a tree's n entries. The arguments are those of `norm`.
 
     Formula: μ = Σx/n and σ = √(Σ(x − μ)²/n). One NaN among the entries makes all four NaN.
     Reads: `key`.
@@ -48,13 +47,13 @@ def summary(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measur
     return reduction(key, per_layer, paths, _summary, relative=True)
 
 
-def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:
-    values = entries(ops, xs)
+def _histogram(ops: Ops, xs: list[Array], bins: int) -> osc.Histogram:
+    values = real_values(ops, xs)
     dtype = values[0].dtype
     masks = [ops.isfinite(x) for x in values]
     unstored = size(ops, xs) - size(ops, values)
     finite = ops.count(masks) + unstored
-    found = _moments(ops, values, masks, as_type(ops, unstored, values[0]), ops.asarray(finite, dtype))
+    found = _moments(ops, values, masks, cast_count(ops, unstored, values[0]), ops.asarray(finite, dtype))
     low, high = (ops.where(finite > 0, found[end], 0.0) for end in ("min", "max"))
 
     # Working in halves keeps a range as wide as the float type from overflowing. The floor on the width keeps the
@@ -65,10 +64,10 @@ def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:
     )
     half_width = ops.maximum((high / 2 - low / 2) / bins, floor)
 
-    def edge(index: Any) -> Any:
+    def edge(index: Array) -> Array:
         return 2 * (low / 2 + index * half_width)
 
-    def bin_of(x: Any) -> Any:
+    def bin_of(x: Array) -> Array:
         guess = ops.asarray(ops.asarray((x / 2 - low / 2) / half_width, "int32"), dtype)
         # The division may round across an edge, and it is the edges that are recorded.
         index = ops.where(x < edge(guess), guess - 1, ops.where(x >= edge(guess + 1), guess + 1, guess))
@@ -85,7 +84,7 @@ def _histogram(ops: Ops, xs: list[Any], bins: int) -> osc.Histogram:
 
 
 def histogram(key: str, per_layer: bool = False, *, bins: int = 64, paths: Paths = None) -> Measurement:
-    """An `osc.Histogram` of a tree's entries, binned on the device. `per_layer` and `paths` are as in `norm`.
+    """Bins a tree's entries on the device, as an `osc.Histogram`. `per_layer` and `paths` are as in `norm`.
 
     Formula: `bins` equal bins from the least finite entry to the greatest, closed on the left as NumPy's are.
         Entries that are not finite are counted apart.

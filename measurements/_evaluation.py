@@ -3,28 +3,32 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import oscilloscope as osc
 from measurements._batches import example_count
-from measurements._define import Measurement, check_count, check_key, fused
-from measurements._formulas import as_type, average_in, unit_for
+from measurements._define import Measurement, check_count, check_key, jit_formula
+from measurements._formulas import cast_count, safe_scale, update_mean
 from measurements._layers import as_numbers, is_masked
 from oscilloscope import arrays
-from oscilloscope.arrays import Ops
+from oscilloscope.arrays import Array, Ops, Tree
 
+# An iterable of batches, a function that returns one, or the name of a state entry.
+Dataset: TypeAlias = Any
+_Evaluator = Callable[[Tree, Tree], Tree]
+_Keys = tuple[Hashable, ...]
 _INFINITE = -1  # tf.data's cardinality for a data set that repeats for ever.
 
 
-def rows(batch: Any) -> int:
+def rows(batch: Tree) -> int:
     return int(example_count(batch, "Tell `evaluate` how to count its examples with `size=`."))
 
 
-def batches_of(dataset: Any, params: Any, limit: int | None = None) -> Iterator[Any]:
-    """The batches of a data set, in a form that the framework of `params` accepts."""
+def batches_of(dataset: Dataset, params: Tree, limit: int | None = None) -> Iterator[Tree]:
+    """Returns the batches of a data set, in a form that the framework of `params` accepts."""
     if callable(dataset) and not isinstance(dataset, Iterable):
         dataset = dataset()
     is_one_batch = isinstance(dataset, tuple) and dataset and all(map(arrays.is_array, dataset))
@@ -38,17 +42,17 @@ def batches_of(dataset: Any, params: Any, limit: int | None = None) -> Iterator[
     return itertools.islice(dataset, limit)
 
 
-class _Batch(NamedTuple):
+class _BatchValue(NamedTuple):
     """One value of one batch, and its share of all that was seen so far."""
 
-    values: Any
-    share: Any
+    values: Array
+    share: Array
 
 
-def _weighed(result: Any, totals: dict[Any, float], weigh: Callable[[Any], float], keys: tuple[Any, ...] = ()) -> Any:
-    """The result with a `_Batch` for each value. Masks may give each key its own weights, which add up in `totals`."""
+def _with_shares(result: Tree, totals: dict[_Keys, float], weigh: Callable[[Array], float], keys: _Keys = ()) -> Tree:
+    """Makes each value a `_BatchValue`. Masks may give each key its own weights, which add up in `totals`."""
     if isinstance(result, Mapping):
-        return {key: _weighed(child, totals, weigh, (*keys, key)) for key, child in result.items()}
+        return {key: _with_shares(child, totals, weigh, (*keys, key)) for key, child in result.items()}
     values = None if isinstance(result, list | tuple) else as_numbers(result)
     if values is None:
         raise TypeError(
@@ -56,10 +60,10 @@ def _weighed(result: Any, totals: dict[Any, float], weigh: Callable[[Any], float
         )
     weight = weigh(values)
     total = totals[keys] = totals.get(keys, 0.0) + weight
-    return _Batch(values.compressed() if is_masked(values) else values, np.float64(weight and weight / total))
+    return _BatchValue(values.compressed() if is_masked(values) else values, np.float64(weight and weight / total))
 
 
-def _add_batch(ops: Ops, running: Any, result: Any) -> Any:
+def _add_batch(ops: Ops, running: Tree, result: Tree) -> Tree:
     if isinstance(result, dict):
         if running is not None and running.keys() != result.keys():
             raise ValueError(
@@ -67,24 +71,24 @@ def _add_batch(ops: Ops, running: Any, result: Any) -> Any:
             )
         return {key: _add_batch(ops, running and running[key], x) for key, x in result.items()}
     [x] = ops.floats([result.values])
-    unit = ops.asarray(unit_for(ops, ops.max(ops.abs(x))), x.dtype)
-    x = ops.sum(x / unit) / as_type(ops, ops.size(x), x) * unit
+    scale = ops.asarray(safe_scale(ops, ops.max(ops.abs(x))), x.dtype)
+    x = ops.sum(x / scale) / cast_count(ops, ops.size(x), x) * scale
     if running is None:
         return x, ops.zeros_like(x)
-    mean, lost, x = ops.floats([*running, x])
+    mean, compensation, x = ops.floats([*running, x])
     # A batch that is all masked has a mean of NaN and no weight.
     x, mean = ops.where(result.share == 0, mean, x), ops.where(result.share == 1, x, mean)
-    return average_in(ops, mean, lost, x, ops.asarray(result.share, x.dtype))
+    return update_mean(ops, mean, compensation, x, ops.asarray(result.share, x.dtype))
 
 
-_accumulate = fused(_add_batch)
+_accumulate = jit_formula(_add_batch)
 
 
-def _means(running: Any) -> Any:
+def _means(running: Tree) -> Tree:
     return {key: _means(x) for key, x in running.items()} if isinstance(running, dict) else running[0]
 
 
-def _weight(batch: Any, count: float, counts_rows: bool, values: Any) -> float:
+def _weight(batch: Tree, count: float, counts_rows: bool, values: Array) -> float:
     if is_masked(values) and (values.ndim or not values.count()):
         return float(values.count()) if counts_rows or not values.count() else count
     if counts_rows and any(is_masked(x) and x.count() < x.size for x in arrays.leaves(batch).values()):
@@ -95,12 +99,10 @@ def _weight(batch: Any, count: float, counts_rows: bool, values: Any) -> float:
     return count
 
 
-def average(
-    function: Callable[[Any, Any], Any], params: Any, batches: Iterable[Any], size: Callable[[Any], Any]
-) -> Any:
-    """The mean of `function(params, batch)`, weighted by `size(batch)`. It is accumulated on the device."""
+def average(function: _Evaluator, params: Tree, batches: Iterable[Tree], size: Callable[[Tree], Array]) -> Tree:
+    """Returns the mean of `function(params, batch)`, weighted by `size(batch)`. It is accumulated on the device."""
     running = None
-    totals: dict[Any, float] = {}
+    totals: dict[_Keys, float] = {}
     for batch in batches:
         with arrays.transfers_allowed():
             count = arrays.to_numpy(size(batch))
@@ -109,7 +111,7 @@ def average(
         if count.item():
             weigh = functools.partial(_weight, batch, float(count.item()), size is rows)
             with arrays.transfers_allowed():  # The data set is often on the host.
-                running = _accumulate(running, _weighed(function(params, batch), totals, weigh))
+                running = _accumulate(running, _with_shares(function(params, batch), totals, weigh))
     if running is None:
         raise ValueError(
             "The data set gave no examples. An iterator or generator is used up after one pass: give a list, a "
@@ -119,15 +121,15 @@ def average(
 
 
 def evaluate(
-    function: str | Callable[[Any, Any], Any],
-    dataset: Any,
+    function: str | _Evaluator,
+    dataset: Dataset,
     *,
     params: str = "params",
-    size: Callable[[Any], Any] = rows,
+    size: Callable[[Tree], Array] = rows,
     max_batches: int | None = None,
     jit: bool = False,
 ) -> Measurement:
-    """A function of `(params, batch)` averaged over a data set, weighted by example.
+    """Averages a function of `(params, batch)` over a data set, weighted by example.
 
     Formula: Σ nᵦ·f(params, batch b) / Σ nᵦ, where batch b has nᵦ examples.
     Reads: "params"; and `function` and `dataset`, if they are names of state entries.
@@ -150,13 +152,13 @@ def evaluate(
     if max_batches is not None:
         check_count(max_batches, "max_batches")
 
-    def call(chosen: Callable[[Any, Any], Any], weights: Any, batch: Any) -> Any:
+    def call(chosen: _Evaluator, weights: Tree, batch: Tree) -> Tree:
         return chosen(weights, batch)
 
     run = arrays.jit(call) if jit else call
 
     # Not marked as compiled, since tracing it would bake the data set into the program.
-    def measure(state: osc.State) -> Any:
+    def measure(state: osc.State) -> Tree:
         chosen, data = (state[x] if isinstance(x, str) else x for x in (function, dataset))
         weights = state[params]
         return average(lambda *args: run(chosen, *args), weights, batches_of(data, weights, max_batches), size)

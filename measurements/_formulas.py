@@ -3,45 +3,44 @@
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from oscilloscope.arrays import Ops
+from oscilloscope.arrays import Array, Ops
 
 
-def added(terms: Iterable[Any]) -> Any:
-    """Like `sum`, without the extra operation that adds the first term to zero."""
+def sum_of(terms: Iterable[Array]) -> Array:
+    """Adds the terms, without the extra operation by which `sum` adds the first to zero."""
     return functools.reduce(operator.add, terms)
 
 
-def entries(ops: Ops, xs: list[Any]) -> list[Any]:
-    """Real arrays of one float type, which may lack a sparse tensor's zeros. Complex numbers give their magnitudes."""
+def real_values(ops: Ops, xs: list[Array]) -> list[Array]:
+    """Returns the entries in one float type, perhaps without a sparse tensor's zeros. Complex ones give magnitudes."""
     stored = [ops.stored(x)[0] for x in xs]
     return ops.floats([ops.abs(x) if ops.is_complex(x) else x for x in stored])
 
 
-def size(ops: Ops, xs: list[Any]) -> Any:
-    """The number of entries, zeros of sparse tensors included."""
-    return added(ops.size(x) for x in xs)
+def size(ops: Ops, xs: list[Array]) -> Array:
+    """Returns the number of entries, zeros of sparse tensors included."""
+    return sum_of(ops.size(x) for x in xs)
 
 
-def as_type(ops: Ops, count: Any, like: Any) -> Any:
-    """A count in the type of `like`. It goes by way of a float if it is too large for JAX's integers."""
+def cast_count(ops: Ops, count: Array, like: Array) -> Array:
+    """Returns a count in the type of `like`. It goes by way of a float if it is too large for JAX's integers."""
     return ops.asarray(float(count) if isinstance(count, int) else count, like.dtype)
 
 
-def largest(ops: Ops, xs: Iterable[Any]) -> Any:
+def largest(ops: Ops, xs: Iterable[Array]) -> Array:
     return functools.reduce(ops.maximum, map(ops.max, xs))
 
 
-def dot(ops: Ops, xs: list[Any], ys: list[Any]) -> Any:
-    """The inner product of dense real arrays of one type."""
-    return added(ops.each(lambda x, y: ops.sum(x * y), xs, ys))
+def dot(ops: Ops, xs: list[Array], ys: list[Array]) -> Array:
+    """Returns the inner product of dense real arrays of one type."""
+    return sum_of(ops.each(lambda x, y: ops.sum(x * y), xs, ys))
 
 
-def unit_for(ops: Ops, magnitude: Any) -> Any:
-    """A power of two to divide numbers of this magnitude by, so that their squares neither overflow nor vanish.
+def safe_scale(ops: Ops, magnitude: Array) -> Array:
+    """Returns a power of two to divide numbers of this magnitude by, so that their squares neither overflow nor vanish.
 
     It is 1 for ordinary magnitudes. Dividing by a power of two is exact, so it changes no digit of a result.
     """
@@ -51,24 +50,24 @@ def unit_for(ops: Ops, magnitude: Any) -> Any:
     return ops.where(is_large, large, ops.where(is_small, small, one))
 
 
-def length_and_unit(ops: Ops, xs: list[Any]) -> tuple[Any, Any]:
-    """The L2 norm as two factors, which are finite whenever the entries are. An ordinary norm takes one pass."""
-    values = entries(ops, xs)
+def norm_and_scale(ops: Ops, xs: list[Array]) -> tuple[Array, Array]:
+    """Returns the L2 norm as two factors, which are finite if the entries are. An ordinary norm takes one pass."""
+    values = real_values(ops, xs)
     length = ops.sqrt(dot(ops, values, values))
-    unit = unit_for(ops, length)
+    scale = safe_scale(ops, length)
 
-    def rescaled() -> Any:
-        return ops.sqrt(added(ops.sum(x * x) for x in (value / unit for value in values)))
+    def rescaled() -> Array:
+        return ops.sqrt(sum_of(ops.sum(x * x) for x in (value / scale for value in values)))
 
-    return ops.cond(unit == 1, lambda: length, rescaled), unit
-
-
-def l2(ops: Ops, xs: list[Any]) -> Any:
-    length, unit = length_and_unit(ops, xs)
-    return length * unit
+    return ops.cond(scale == 1, lambda: length, rescaled), scale
 
 
-def check_shapes(xs: list[Any], ys: list[Any], other: str) -> None:
+def l2(ops: Ops, xs: list[Array]) -> Array:
+    length, scale = norm_and_scale(ops, xs)
+    return length * scale
+
+
+def check_shapes(xs: list[Array], ys: list[Array], other: str) -> None:
     """Refuses dense arrays of different shapes, which broadcasting would turn into a wrong number."""
     for x, y in zip(xs, ys, strict=True):
         if hasattr(x, "indices") or hasattr(y, "indices"):
@@ -78,14 +77,14 @@ def check_shapes(xs: list[Any], ys: list[Any], other: str) -> None:
             raise ValueError(f"An array has shape {ours}, but its counterpart in {other} has shape {theirs}.")
 
 
-def average_in(ops: Ops, mean: Any, lost: Any, x: Any, weight: Any) -> tuple[Any, Any]:
+def update_mean(ops: Ops, mean: Array, compensation: Array, x: Array, weight: Array) -> tuple[Array, Array]:
     """Moves a running mean towards `x` by `weight`.
 
-    `lost` carries what rounding has dropped, as in Kahan's sum. A long mean would otherwise drift in float32.
+    `compensation` carries what rounding has dropped, as in Kahan's sum. A long mean would otherwise drift in float32.
     """
     gap = x - mean  # It may overflow, though both are finite.
     move = ops.where(ops.isfinite(gap), gap * weight, x * weight - mean * weight)
     # Once the mean is infinite, moving it would turn it into NaN.
-    term = ops.where(ops.isfinite(mean), move + lost, x)
+    term = ops.where(ops.isfinite(mean), move + compensation, x)
     after = mean + term
     return after, ops.where(ops.isfinite(after), term - (after - mean), 0.0)

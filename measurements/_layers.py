@@ -4,19 +4,19 @@ import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 import oscilloscope as osc
 from measurements._copies import CopyCheck
-from measurements._define import Measurement, Prepare, check_key, compiled, fused
+from measurements._define import Measurement, Prepare, check_key, compiled, jit_formula
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
 Paths = str | Sequence[str] | re.Pattern[str] | Callable[[str], bool] | None
 
 
-def _predicate(paths: Paths) -> Callable[[str], Any]:
+def _predicate(paths: Paths) -> Callable[[str], object]:
     if isinstance(paths, re.Pattern):
         return paths.search
     if callable(paths):
@@ -27,14 +27,14 @@ def _predicate(paths: Paths) -> Callable[[str], Any]:
     return functools.cache(lambda path: any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns))
 
 
-def shown(paths: Iterable[str]) -> str:
-    """The first few paths, for a message."""
+def abbreviated(paths: Iterable[str]) -> str:
+    """Returns the first few paths, for a message."""
     paths = list(paths)
     return f"{paths[:12]}" + (f" and {len(paths) - 12} more" if len(paths) > 12 else "")
 
 
-def numeric_leaves(tree: Any) -> dict[str, Any]:
-    """The arrays of numbers in a tree, by path."""
+def numeric_leaves(tree: Tree) -> dict[str, Array]:
+    """Returns the arrays of numbers in a tree, by path."""
     found = arrays.leaves(tree, strict=True)
     samples = {x.dtype: x for x in found.values()}.values()
     if all(arrays.is_numeric(x) and not _is_wide_integer(x) for x in samples):
@@ -42,17 +42,17 @@ def numeric_leaves(tree: Any) -> dict[str, Any]:
     return {path: _safe_from_wrapping(x) for path, x in found.items() if arrays.is_numeric(x)}
 
 
-def _is_wide_integer(x: Any) -> bool:
+def _is_wide_integer(x: Array) -> bool:
     return isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize == 8
 
 
-def _safe_from_wrapping(x: Any) -> Any:
-    """Beside JAX arrays, NumPy's integers are cut to 32 bits, so large ones go as floats."""
+def _safe_from_wrapping(x: Array) -> Array:
+    """Turns large integers into floats, since beside JAX arrays NumPy's are cut to 32 bits."""
     return x.astype(float) if _is_wide_integer(x) and np.any((x >= 2**31) | (x < -(2**31))) else x
 
 
-def as_numbers(result: Any) -> Any:
-    """A number, a list of numbers or any library's array as one array of numbers; else None."""
+def as_numbers(result: Tree) -> Array:
+    """Returns a number, a list of numbers or any library's array as one array of numbers; else None."""
     if arrays.is_numeric(result):
         return result
     if isinstance(result, int | float):
@@ -67,17 +67,19 @@ def as_numbers(result: Any) -> Any:
     return numeric_leaves(result).get("")
 
 
-def is_masked(x: Any) -> bool:
-    """Whether `x` is a NumPy masked array, even one with no entry masked."""
+def is_masked(x: Array) -> bool:
+    """Returns whether `x` is a NumPy masked array, even one with no entry masked."""
     return isinstance(x, np.ndarray) and hasattr(x, "mask")
 
 
-def counterparts(paths: Iterable[str], found: Mapping[str, Any], ours: str, theirs: str) -> dict[str, Any]:
-    """The arrays of another tree at the same paths."""
+def at_same_paths(paths: Iterable[str], found: Mapping[str, Array], ours: str, theirs: str) -> dict[str, Array]:
+    """Returns the arrays of another tree at the same paths."""
     try:
         return {path: found[path] for path in paths}
     except KeyError as error:
-        raise ValueError(f"There is an array at {error} in {ours}, but {theirs} has only {shown(found)}.") from None
+        raise ValueError(
+            f"There is an array at {error} in {ours}, but {theirs} has only {abbreviated(found)}."
+        ) from None
 
 
 class Layers:
@@ -94,8 +96,8 @@ class Layers:
         self._accepts = None if paths is None else _predicate(paths)
         self.refuse_copies = CopyCheck(needed=not relative)
 
-    def select(self, tree: Any, key: str) -> dict[str, Any]:
-        """The chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
+    def select(self, tree: Tree, key: str) -> dict[str, Array]:
+        """Returns the chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
         found = numeric_leaves(tree)
         if not found:
             raise ValueError(
@@ -107,16 +109,16 @@ class Layers:
             return found
         if chosen := {path: x for path, x in found.items() if self._accepts(path)}:
             return chosen
-        raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {shown(found)}.")
+        raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {abbreviated(found)}.")
 
-    def without_masked(self, found: dict[str, Any]) -> dict[str, Any]:
+    def without_masked(self, found: dict[str, Array]) -> dict[str, Array]:
         """Leaves out the masked entries. If none would be left for a value, they stay, and so count as NaN."""
         left = {path: x.compressed() for path, x in found.items() if is_masked(x)}
         if self.per_layer or (len(left) == len(found) and not any(x.size for x in left.values())):
             left = {path: x for path, x in left.items() if x.size}
         return found | left if left else found
 
-    def apply(self, formula: Callable[..., Any], found: Mapping[str, Any], *others: Mapping[str, Any]) -> Any:
+    def apply(self, formula: Callable[..., Tree], found: Mapping[str, Array], *others: Mapping[str, Array]) -> Tree:
         """Calls `formula` with a list of arrays from each mapping: once for all paths, or once for each."""
         trees = (found, *others)
         if self.per_layer and list(found) != [""]:
@@ -126,28 +128,28 @@ class Layers:
         # Sorted, so that sums round alike whether or not JAX has reordered a dict.
         return formula(*([tree[path] for path in sorted(found)] for tree in trees))
 
-    def fuse(self, formula: Callable[..., Any], prepare: Prepare = None) -> Callable[..., Any]:
-        """`apply` as one dispatch, for a `formula(ops, *lists)`."""
-        return fused(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees), prepare)
+    def jit(self, formula: Callable[..., Tree], prepare: Prepare = None) -> Callable[..., Tree]:
+        """Compiles `apply` into one dispatch, for a `formula(ops, *lists)`."""
+        return jit_formula(lambda ops, *trees: self.apply(functools.partial(formula, ops), *trees), prepare)
 
 
 def reduction(
-    key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Any]], Any], relative: bool = False
+    key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Array]], Tree], relative: bool = False
 ) -> Measurement:
-    """The measurement that applies `formula` to the arrays of one state entry."""
+    """Returns the measurement that applies `formula` to the arrays of one state entry."""
     check_key(key)
     layers = Layers(per_layer, paths, relative)
 
-    def select(tree: Any) -> dict[str, Any]:
+    def select(tree: Tree) -> dict[str, Array]:
         return layers.without_masked(layers.select(tree, key))
 
     if callable(paths):  # It may change its answers, as when layers thaw, so it is not compiled.
-        of_chosen = layers.fuse(formula)
+        of_chosen = layers.jit(formula)
         return compiled(lambda state: of_chosen(select(state[key])))
-    reduce = layers.fuse(formula, select)
+    reduce = layers.jit(formula, select)
 
     @compiled
-    def measure(state: osc.State) -> Any:
+    def measure(state: osc.State) -> Tree:
         layers.refuse_copies(state[key], key)  # A `select` that is compiled does not see the devices.
         return reduce(state[key])
 

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import oscilloscope as osc
 from measurements._define import Measurement, check_key
 from measurements._layers import Layers
 from oscilloscope import arrays
+from oscilloscope.arrays import Tree
+
+# The CPU seconds used so far, and the clock's reading.
+_Times = tuple[float, float]
 
 
 def process_memory() -> Measurement:
-    """The memory that this process holds, in bytes.
+    """Measures the memory that this process holds, in bytes.
 
     Formula: its resident set size, by psutil.
     Reads: nothing.
@@ -34,14 +37,14 @@ class _ProcessCpu(osc.Stateful):
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
         return False
 
-    def sample(self, state: osc.State) -> tuple[float, float]:
+    def sample(self, state: osc.State) -> _Times:
         used = self._process().cpu_times()
         return used.user + used.system, self._clock()
 
-    def update(self, memory: Any, step: int, sample: Any) -> Any:
+    def update(self, memory: tuple[_Times, _Times] | None, step: int, sample: _Times) -> tuple[_Times, _Times]:
         return sample if memory is None else memory[0], sample
 
-    def read(self, memory: Any) -> tuple[Any, Any]:
+    def read(self, memory: tuple[_Times, _Times]) -> tuple[float | None, tuple[_Times, _Times]]:
         (used_before, start), (used, now) = memory
         if now <= start:
             return None, memory
@@ -49,7 +52,7 @@ class _ProcessCpu(osc.Stateful):
 
 
 def process_cpu(*, clock: Callable[[], float] = time.perf_counter) -> osc.Stateful:
-    """This process's use of the CPU since the last report, in percent of one core.
+    """Measures this process's use of the CPU since the last report, in percent of one core.
 
     Formula: 100 × (user + system seconds, by psutil) / elapsed seconds. The first step only starts the clock.
     Reads: nothing.
@@ -59,7 +62,7 @@ def process_cpu(*, clock: Callable[[], float] = time.perf_counter) -> osc.Statef
 
 
 def device_memory(key: str = "params") -> Measurement:
-    """The memory of the accelerators that hold a tree: `{device: {"in_use": bytes, "peak": bytes}}`.
+    """Measures the memory of the accelerators that hold a tree: `{device: {"in_use": bytes, "peak": bytes}}`.
 
     Formula: what the device's allocator reports. A device that reports nothing, as a CPU does, records nothing.
     Reads: `key`, only to see which devices it is on.
@@ -68,7 +71,7 @@ def device_memory(key: str = "params") -> Measurement:
     check_key(key)
     layers = Layers(False, None, relative=True)
 
-    def measure(state: osc.State) -> Any:
+    def measure(state: osc.State) -> Tree:
         found = list(layers.select(state[key], key).values())
         return arrays.ops_for(found).device_memory(found)
 
@@ -76,7 +79,7 @@ def device_memory(key: str = "params") -> Measurement:
 
 
 def overhead() -> Measurement:
-    """What watching costs: `{measurement name: seconds}`.
+    """Measures what watching costs: `{measurement name: seconds}`.
 
     Formula: the time that each measurement has so far taken on the training thread. Work that it left to the device,
         or that an adapter compiled into the step, is not in it.

@@ -5,25 +5,25 @@ gᵢ is the gradient of `loss_fun` on a batch that holds example i alone.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from measurements._batches import example_count
 from measurements._define import Measurement, check_count
-from measurements._formulas import added, as_type, dot, largest, unit_for
+from measurements._formulas import cast_count, dot, largest, safe_scale, sum_of
 from measurements._layers import Layers, Paths
-from measurements._objective import Objective, of_objective
+from measurements._objective import Objective, from_objective
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
 
-class _Scatter:
-    """Sums over the examples' gradients, of which at most `chunk_size` exist at a time.
+class _ExampleGradients:
+    """Computes sums over the examples' gradients, of which at most `chunk_size` exist at a time.
 
     Attributes:
         count: B, as a float.
-        mean: g. Like every gradient here it is divided by a unit near its size, which cancels in each statistic and
-            keeps the squares in range. With `by_entry`, each entry has its own unit.
+        mean: g. Like every gradient here it is divided by a scale near its size, which cancels in each statistic and
+            keeps the squares in range. With `by_entry`, each entry has its own scale.
     """
 
     def __init__(self, objective: Objective, layers: Layers, chunk_size: int, by_entry: bool) -> None:
@@ -33,70 +33,70 @@ class _Scatter:
         found = arrays.leaves(objective.batch, strict=True)
         self._size = example_count(found, "Per-example gradients need one row for each example.")
         self._chunk = max(1, min(chunk_size, self._size)) if isinstance(self._size, int) else chunk_size
-        self.count = as_type(ops, self._size, objective.zero[0])
+        self.count = cast_count(ops, self._size, objective.zero[0])
         # A pass of its own: subtracting g from sums of squares afterwards would lose a small scatter to rounding.
         mean = [total / self.count for total in self._total(lambda gradient: gradient, objective.zero)]
         sizes = [ops.abs(x) if by_entry else ops.max(ops.abs(x)) for x in mean]
         if not by_entry and not layers.per_layer:
             sizes = [largest(ops, sizes)] * len(sizes)
-        self._units = [unit_for(ops, size) for size in sizes]
-        self.mean = [x / unit for x, unit in zip(mean, self._units, strict=True)]
+        self._scales = [safe_scale(ops, size) for size in sizes]
+        self.mean = [x / scale for x, scale in zip(mean, self._scales, strict=True)]
 
-    def _total(self, term: Callable[[list[Any]], list[Any]], zero: list[Any]) -> list[Any]:
+    def _total(self, term: Callable[[list[Array]], list[Array]], zero: list[Array]) -> list[Array]:
         ops, batch = self.ops, self.objective.batch
         size, known = ops.asarray(self._size, "int32"), self._size if isinstance(self._size, int) else None
 
-        def has_rows(x: Any) -> bool:
+        def has_rows(x: Array) -> bool:
             """Random keys are split among the examples only if there is one for each."""
             return bool(arrays.example_arrays(x)) and x.shape[0] in (None, known)
 
-        def of_example(row: Any) -> list[Any]:
+        def of_example(row: Array) -> list[Array]:
             is_real = row < size  # The last chunk is filled up with repeats of row 0, which do not count.
             rows = ops.where(is_real, row, 0)[None]
             example = arrays.map_arrays(lambda x: ops.take(x, rows) if has_rows(x) else x, batch)
             return [ops.where(is_real, x, 0.0) for x in term(self.objective.gradient(example))]
 
-        def add_chunk(index: Any, totals: list[Any]) -> list[Any]:
+        def add_chunk(index: Array, totals: list[Array]) -> list[Array]:
             terms = ops.vmap(of_example, index * self._chunk + ops.asarray(np.arange(self._chunk), "int32"))
             return [total + ops.sum(x, 0) for total, x in zip(totals, terms, strict=True)]
 
-        totals: list[Any] = ops.loop((self._size + self._chunk - 1) // self._chunk, add_chunk, zero)
+        totals: list[Array] = ops.loop((self._size + self._chunk - 1) // self._chunk, add_chunk, zero)
         return totals
 
-    def _deviation(self, gradient: list[Any]) -> list[Any]:
-        return [x / unit - mean for x, unit, mean in zip(gradient, self._units, self.mean, strict=True)]
+    def _deviation(self, gradient: list[Array]) -> list[Array]:
+        return [x / scale - mean for x, scale, mean in zip(gradient, self._scales, self.mean, strict=True)]
 
-    def variances(self) -> list[Any]:
-        """Σᵢ(gᵢ − g)² / (B − 1), entry by entry."""
+    def variances(self) -> list[Array]:
+        """Returns Σᵢ(gᵢ − g)² / (B − 1), entry by entry."""
         totals = self._total(lambda gradient: [x * x for x in self._deviation(gradient)], self.objective.zero)
         return [total / (self.count - 1) for total in totals]
 
-    def test(self, part: Callable[[list[Any], list[Any]], list[Any]]) -> Any:
-        """√(Σᵢ‖part(gᵢ − g, g)‖² / (B(B − 1))) / ‖g‖."""
+    def relative_error(self, part: Callable[[list[Array], list[Array]], list[Array]]) -> Tree:
+        """Returns √(Σᵢ‖part(gᵢ − g, g)‖² / (B(B − 1))) / ‖g‖."""
         ops, report = self.ops, self.objective.report
 
-        def squared(deviation: list[Any], mean: list[Any]) -> Any:
+        def squared(deviation: list[Array], mean: list[Array]) -> Array:
             kept = part(deviation, mean)
             return dot(ops, kept, kept) / dot(ops, mean, mean)
 
-        def term(gradient: list[Any]) -> list[Any]:
+        def term(gradient: list[Array]) -> list[Array]:
             return list(arrays.leaves(report(self.layers, squared, self._deviation(gradient), self.mean)).values())
 
         blocks = len(self.mean) if self.layers.per_layer else 1
         totals = self._total(term, [ops.zeros_like(self.count)] * blocks)
         results = [ops.sqrt(total / self.count / (self.count - 1)) for total in totals]
-        return report(self.layers, added, results) if self.layers.per_layer else results[0]
+        return report(self.layers, sum_of, results) if self.layers.per_layer else results[0]
 
-    def along(self, deviation: list[Any], mean: list[Any]) -> list[Any]:
+    def along(self, deviation: list[Array], mean: list[Array]) -> list[Array]:
         share = dot(self.ops, deviation, mean) / dot(self.ops, mean, mean)
         return [share * x for x in mean]
 
-    def across(self, deviation: list[Any], mean: list[Any]) -> list[Any]:
+    def across(self, deviation: list[Array], mean: list[Array]) -> list[Array]:
         return [x - y for x, y in zip(deviation, self.along(deviation, mean), strict=True)]
 
 
 def _measurement(
-    formula: Callable[[_Scatter], Any],
+    formula: Callable[[_ExampleGradients], Tree],
     chunk_size: int,
     per_layer: bool,
     paths: Paths,
@@ -105,15 +105,15 @@ def _measurement(
 ) -> Measurement:
     check_count(chunk_size, "chunk_size")
     layers = Layers(per_layer, paths)
-    return of_objective(
-        lambda objective: formula(_Scatter(objective, layers, int(chunk_size), by_entry)), layers, batch
+    return from_objective(
+        lambda objective: formula(_ExampleGradients(objective, layers, int(chunk_size), by_entry)), layers, batch
     )
 
 
 def norm_test(
     *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
 ) -> Measurement:
-    """The standard error of the batch gradient, relative to its length (Byrd et al., 2012).
+    """Measures the standard error of the batch gradient, relative to its length (Byrd et al., 2012).
 
     Formula: √(Σᵢ‖gᵢ − g‖² / (B(B − 1))) / ‖g‖, for the gradients gᵢ of B examples and their mean g.
     Reads: "loss_fun", "params" and "batch".
@@ -125,75 +125,75 @@ def norm_test(
         paths: As in `norm`. The other parameters are held fixed.
         batch: The state entry to use as the batch. A batch of one example gives NaN.
     """
-    return _measurement(lambda s: s.test(lambda deviation, _: deviation), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: g.relative_error(lambda deviation, _: deviation), chunk_size, per_layer, paths, batch)
 
 
 def inner_product_test(
     *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
 ) -> Measurement:
-    """The part of `norm_test` that lies along the gradient (Bollapragada et al., 2018). It takes the same arguments.
+    """Measures the part of `norm_test` along the gradient (Bollapragada et al., 2018), with the same arguments.
 
     Formula: √(Σᵢ(gᵢ·g / ‖g‖² − 1)² / (B(B − 1))).
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`.
     """
-    return _measurement(lambda s: s.test(s.along), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: g.relative_error(g.along), chunk_size, per_layer, paths, batch)
 
 
 def orthogonality_test(
     *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
 ) -> Measurement:
-    """The part of `norm_test` that lies across the gradient (Bollapragada et al., 2018). It takes the same arguments.
+    """Measures the part of `norm_test` across the gradient (Bollapragada et al., 2018), with the same arguments.
 
     Formula: √(Σᵢ‖gᵢ − (gᵢ·g / ‖g‖²) g‖² / (B(B − 1))) / ‖g‖.
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`.
     """
-    return _measurement(lambda s: s.test(s.across), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: g.relative_error(g.across), chunk_size, per_layer, paths, batch)
 
 
-def _noise_scale(scatter: _Scatter, debias: bool) -> Any:
-    ops = scatter.ops
+def _noise_scale(gradients: _ExampleGradients, debias: bool) -> Tree:
+    ops = gradients.ops
 
-    def ratio(mean: list[Any], variances: list[Any]) -> Any:
-        noise, signal = added(map(ops.sum, variances)), dot(ops, mean, mean)
+    def ratio(mean: list[Array], variances: list[Array]) -> Array:
+        noise, signal = sum_of(map(ops.sum, variances)), dot(ops, mean, mean)
         if debias:
-            signal = signal - noise / scatter.count
+            signal = signal - noise / gradients.count
         return ops.where(signal < 0, math.inf, noise / signal)
 
-    return scatter.objective.report(scatter.layers, ratio, scatter.mean, scatter.variances())
+    return gradients.objective.report(gradients.layers, ratio, gradients.mean, gradients.variances())
 
 
 def gradient_noise_scale(
     *, debias: bool = True, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
 ) -> Measurement:
-    """The batch size at which the gradient's noise equals its signal (McCandlish et al., 2018).
+    """Measures the batch size at which the gradient's noise equals its signal (McCandlish et al., 2018).
 
     Formula: S / (‖g‖² − S/B), where S = Σᵢ‖gᵢ − g‖² / (B − 1). It is inf where the batch is too small to show any
         signal. Without `debias` it is S / ‖g‖², which stays finite but understates scales near B and above.
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`, whose other arguments it takes.
     """
-    return _measurement(lambda s: _noise_scale(s, debias), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: _noise_scale(g, debias), chunk_size, per_layer, paths, batch)
 
 
-def _snr(scatter: _Scatter) -> Any:
-    ops = scatter.ops
+def _snr(gradients: _ExampleGradients) -> Tree:
+    ops = gradients.ops
 
-    def mean_ratio(mean: list[Any], variances: list[Any]) -> Any:
+    def mean_ratio(mean: list[Array], variances: list[Array]) -> Array:
         pairs = list(zip(mean, variances, strict=True))
         # A spread this small is rounding, as where weight decay alone acts. A NaN is kept, so that it shows.
         varies = [~(variance <= 1e-10 * x * x) for x, variance in pairs]
-        total = added(ops.sum(ops.where(on, x * x / v, 0.0)) for on, (x, v) in zip(varies, pairs, strict=True))
+        total = sum_of(ops.sum(ops.where(on, x * x / v, 0.0)) for on, (x, v) in zip(varies, pairs, strict=True))
         return total / ops.asarray(ops.count(varies), total.dtype)
 
-    return scatter.objective.report(scatter.layers, mean_ratio, scatter.mean, scatter.variances())
+    return gradients.objective.report(gradients.layers, mean_ratio, gradients.mean, gradients.variances())
 
 
 def gradient_snr(
     *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
 ) -> Measurement:
-    """The gradient's signal-to-noise ratio (Liu et al., 2020), averaged over the parameters.
+    """Measures the gradient's signal-to-noise ratio (Liu et al., 2020), averaged over the parameters.
 
     Formula: the mean over entries j of gⱼ² / sⱼ², where sⱼ² = Σᵢ(gᵢⱼ − gⱼ)² / (B − 1). Entries on which all examples
         agree, such as unused rows of an embedding, are left out.

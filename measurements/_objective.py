@@ -3,7 +3,6 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,17 @@ import oscilloscope as osc
 from measurements._define import Measurement, check_key, compiled
 from measurements._layers import Layers
 from oscilloscope import arrays
-from oscilloscope.arrays import Ops
+from oscilloscope.arrays import Array, Ops, Tree
+
+_Loss = Callable[[Tree, Tree], Array]
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Array) -> bool:
     return "float" in x.dtype.name
 
 
-def _scramble(ops: Ops, x: Any) -> Any:
-    """The finalizer of MurmurHash3, which is a bijection of uint32."""
+def _hash(ops: Ops, x: Array) -> Array:
+    """Applies the finalizer of MurmurHash3, which is a bijection of uint32."""
     x = (x ^ ops.shift_right(x, 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ ops.shift_right(x, 13)) * np.uint32(0xC2B2AE35)
     return x ^ ops.shift_right(x, 16)
@@ -34,7 +35,9 @@ class Objective:
         zero: The zero vector.
     """
 
-    def __init__(self, ops: Ops, loss_fun: Any, params: Any, batch: Any, paths: tuple[str, ...], step: Any) -> None:
+    def __init__(
+        self, ops: Ops, loss_fun: _Loss, params: Tree, batch: Tree, paths: tuple[str, ...], step: Array
+    ) -> None:
         self.ops = ops
         self.batch = batch
         self.paths = paths
@@ -45,46 +48,46 @@ class Objective:
         self.point = [ops.differentiable(found[path]) for path in paths]
         self.zero = ops.floats([ops.zeros_like(x) for x in self.point])
 
-    def _loss(self, batch: Any, point: list[Any]) -> Any:
+    def _loss(self, batch: Tree, point: list[Array]) -> Array:
         loss = self._loss_fun(arrays.with_leaves(self._params, dict(zip(self.paths, point, strict=True))), batch)
         if not arrays.is_array(loss) or loss.shape != ():
             what = f"an array of shape {loss.shape}" if arrays.is_array(loss) else f"a {type(loss).__name__}"
             raise TypeError(f"loss_fun must return one scalar, the mean over the batch, but it returned {what}.")
         return loss
 
-    def gradient(self, batch: Any) -> list[Any]:
+    def gradient(self, batch: Tree) -> list[Array]:
         return self.ops.floats(self.ops.grad(functools.partial(self._loss, batch), self.point))
 
-    def hessian_times(self, vector: list[Any]) -> list[Any]:
+    def hvp(self, vector: list[Array]) -> list[Array]:
         vector = [self.ops.asarray(v, x.dtype) for v, x in zip(vector, self.point, strict=True)]
         return self.ops.floats(self.ops.hvp(functools.partial(self._loss, self.batch), self.point, vector))
 
-    def noise(self, seed: int, draw: Any) -> list[Any]:
-        """A vector of numbers uniform on (−1, 1).
+    def random_vector(self, seed: int, draw: Array) -> list[Array]:
+        """Returns a vector of numbers uniform on (−1, 1).
 
         It is a hash of the seed, the step, the draw and each entry's path and position. So it is the same in every
         framework, and no generator of the user's is touched.
         """
         ops = self.ops
-        key = _scramble(ops, _scramble(ops, self._step + np.uint32(0x9E3779B9)) + ops.asarray(draw, "uint32"))
+        key = _hash(ops, _hash(ops, self._step + np.uint32(0x9E3779B9)) + ops.asarray(draw, "uint32"))
         vector = []
         for path, zero in zip(self.paths, self.zero, strict=True):
-            salt = _scramble(ops, key ^ np.uint32(zlib.crc32(f"{seed}:{path}".encode())))
-            bits = _scramble(ops, _scramble(ops, ops.positions(zero)) + salt)
+            salt = _hash(ops, key ^ np.uint32(zlib.crc32(f"{seed}:{path}".encode())))
+            bits = _hash(ops, _hash(ops, ops.positions(zero)) + salt)
             # Adding zero gives the vector the parameters' sharding.
             vector.append(zero + (ops.asarray(ops.shift_right(bits, 9), zero.dtype) + 0.5) * 2.0**-22 - 1.0)
         return vector
 
-    def report(self, layers: Layers, formula: Callable[..., Any], *vectors: list[Any]) -> Any:
+    def report(self, layers: Layers, formula: Callable[..., Tree], *vectors: list[Array]) -> Tree:
         """Applies `formula` to whole lists that run along `paths`, or to each layer's part of them."""
         return layers.apply(formula, *(dict(zip(self.paths, vector, strict=True)) for vector in vectors))
 
 
-def of_objective(formula: Callable[[Objective], Any], layers: Layers, batch: str) -> Measurement:
-    """The measurement that applies `formula` to the state's "loss_fun", "params" and batch, compiled once."""
+def from_objective(formula: Callable[[Objective], Tree], layers: Layers, batch: str) -> Measurement:
+    """Returns the measurement that applies `formula` to the state's "loss_fun", "params" and batch, compiled once."""
     check_key(batch)
 
-    def run(loss_fun: Any, params: Any, data: Any, paths: tuple[str, ...], step: Any) -> Any:
+    def run(loss_fun: _Loss, params: Tree, data: Tree, paths: tuple[str, ...], step: Array) -> Tree:
         ops = arrays.ops_for(params, data)
         with np.errstate(all="ignore"):
             return formula(Objective(ops, loss_fun, params, data, paths, step))
@@ -92,7 +95,7 @@ def of_objective(formula: Callable[[Objective], Any], layers: Layers, batch: str
     once = arrays.jit(run)
 
     @compiled
-    def measure(state: osc.State) -> Any:
+    def measure(state: osc.State) -> Tree:
         params, step = state["params"], state["step"]
         found = layers.select(params, "params")
         if any("complex" in x.dtype.name for x in found.values()):

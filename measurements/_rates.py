@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import oscilloscope as osc
 from measurements._batches import example_count
-from measurements._define import check_count, fused
+from measurements._define import check_count, jit_formula
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
 
 class _Rate(Future[float | None]):
@@ -20,11 +21,11 @@ class _Rate(Future[float | None]):
         return math.nan if rate is None else rate
 
 
-_summed = fused(lambda ops, x: ops.sum(ops.stored(x)[0]))
+_summed = jit_formula(lambda ops, x: ops.sum(ops.stored(x)[0]))
 
 
-def _marker(state: osc.State) -> Any:
-    """A scalar that exists only once the device has run this step."""
+def _step_output(state: osc.State) -> Array:
+    """Returns a scalar that exists only once the device has run this step."""
     for key in ("loss", "params", "opt_state", "grads"):
         try:
             entry = state.get(key)
@@ -37,7 +38,7 @@ def _marker(state: osc.State) -> Any:
 
 class _Sample(NamedTuple):
     step: int
-    marker: Any
+    output: Array
     compile_seconds: float
 
 
@@ -46,7 +47,7 @@ class _Memory(NamedTuple):
     latest: _Sample | None = None
     start_step: int = 0
     start_time: Future[float] | None = None
-    examples: Any = 0
+    examples: Array = 0
 
 
 class _Throughput(osc.Stateful):
@@ -64,28 +65,28 @@ class _Throughput(osc.Stateful):
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
         return self._per_step is None
 
-    def sample(self, state: osc.State) -> Any:
+    def sample(self, state: osc.State) -> Tree:
         if self._per_step is not None:
-            return _marker(state), None
-        return _marker(state), example_count(state["batch"], "Give examples_per_second the `batch_size`.")
+            return _step_output(state), None
+        return _step_output(state), example_count(state["batch"], "Give examples_per_second the `batch_size`.")
 
-    def update(self, memory: _Memory, step: int, sample: Any) -> _Memory:
-        marker, count = sample
-        latest = _Sample(step, marker, arrays.compile_seconds())
+    def update(self, memory: _Memory, step: int, sample: Tree) -> _Memory:
+        output, count = sample
+        latest = _Sample(step, output, arrays.compile_seconds())
         if memory.latest is None:
             return _Memory(memory.waiter, latest, step, self._finish_time(memory.waiter, latest))
         # Steps that the loop did not show are taken to be like this one.
         examples = (self._per_step or count) * (step - memory.latest.step)
         return memory._replace(latest=latest, examples=memory.examples + examples)
 
-    def read(self, memory: _Memory) -> tuple[Any, _Memory]:
+    def read(self, memory: _Memory) -> tuple[Tree, _Memory]:
         latest, start = memory.latest, memory.start_time
         if latest is None or start is None or latest.step == memory.start_step:
             return None, memory
         end, rate = self._finish_time(memory.waiter, latest), _Rate()
         rate.set_running_or_notify_cancel()  # So that `flush` waits for it however slow the device is.
 
-        def settle(_: Any) -> None:
+        def settle(_: object) -> None:
             try:
                 seconds = end.result() - start.result()
                 rate.set_result(float(arrays.to_numpy(memory.examples)) / seconds if seconds > 0 else None)
@@ -96,13 +97,13 @@ class _Throughput(osc.Stateful):
         return rate, _Memory(memory.waiter, latest, latest.step, end)
 
     def _finish_time(self, waiter: ThreadPoolExecutor, sample: _Sample) -> Future[float]:
-        """When the device finished the step, on a clock that stands still during compilation."""
+        """Returns when the device finished the step, on a clock that stands still during compilation."""
 
         def stamp() -> float:
-            arrays.wait(sample.marker)
+            arrays.wait(sample.output)
             return self._clock() - sample.compile_seconds
 
-        if not arrays.is_ready(sample.marker):
+        if not arrays.is_ready(sample.output):
             return waiter.submit(stamp)
         done: Future[float] = Future()
         done.set_result(stamp())
@@ -110,7 +111,7 @@ class _Throughput(osc.Stateful):
 
 
 def steps_per_second(*, clock: Callable[[], float] = time.perf_counter) -> osc.Stateful:
-    """Steps per second since the last report. The first step, which compiles, only starts the clock.
+    """Measures steps per second since the last report. The first step, which compiles, only starts the clock.
 
     Formula: steps / (the time between the device finishing the two steps − the time spent compiling).
     Reads: the first of "loss", "params", "opt_state" and "grads" that holds an array, on due steps only.
@@ -122,7 +123,7 @@ def steps_per_second(*, clock: Callable[[], float] = time.perf_counter) -> osc.S
 def examples_per_second(
     batch_size: int | None = None, *, clock: Callable[[], float] = time.perf_counter
 ) -> osc.Stateful:
-    """Examples per second since the last report, timed as `steps_per_second` is.
+    """Measures examples per second since the last report, timed as `steps_per_second` is.
 
     Formula: examples / (the time between the device finishing the two steps − the time spent compiling).
     Reads: what `steps_per_second` reads; and, without `batch_size`, the length of "batch" on every step.

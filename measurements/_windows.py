@@ -1,21 +1,22 @@
 """Summaries of a measurement over many steps, accumulated on the device."""
 
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 import oscilloscope as osc
-from measurements._define import Measurement, check_choice, fused
-from measurements._formulas import average_in, check_shapes
+from measurements._define import Measurement, check_choice, jit_formula
+from measurements._formulas import check_shapes, update_mean
 from measurements._health import value
 from measurements._layers import as_numbers
 from oscilloscope import arrays
-from oscilloscope.arrays import Ops
+from oscilloscope.arrays import Array, Ops, Tree
 
 Source = str | Measurement | osc.Stateful
-_Flat = dict[tuple[Any, ...], Any]
+_Keys = tuple[Hashable, ...]
+_Flat = dict[_Keys, Array]
 
 
 class _Names(NamedTuple):
@@ -24,7 +25,7 @@ class _Names(NamedTuple):
     names: tuple[str, ...]
 
 
-def _flatten(result: Any, keys: tuple[Any, ...] = ()) -> _Flat:
+def _flatten(result: Tree, keys: _Keys = ()) -> _Flat:
     if isinstance(result, arrays.Scalars):
         return {(*keys, _Names(result.names)): result.vector}
     if isinstance(result, Mapping):
@@ -37,8 +38,8 @@ def _flatten(result: Any, keys: tuple[Any, ...] = ()) -> _Flat:
     )
 
 
-def _nest(keys: list[tuple[Any, ...]], values: list[Any]) -> Any:
-    root: dict[Any, Any] = {}
+def _nest(keys: list[_Keys], values: list[Array]) -> Tree:
+    root: dict[Hashable, Tree] = {}
     for path, x in zip(keys, values, strict=True):
         level = root
         *parents, last = ("", *path)
@@ -50,31 +51,33 @@ def _nest(keys: list[tuple[Any, ...]], values: list[Any]) -> Any:
     return root.get("", {})
 
 
-# A fold takes a running result, what rounding has dropped from it, the new sample and that sample's weight.
-_Fold = Callable[[Ops, Any, Any, Any, Any], tuple[Any, Any]]
+# A running result, and what rounding has dropped from it.
+_Running = tuple[Array, Array]
+# A fold takes those two, the new sample and that sample's weight.
+_Fold = Callable[[Ops, Array, Array, Array, Array], _Running]
 _FOLDS: dict[str, _Fold] = {
-    "mean": average_in,
-    "min": lambda ops, least, lost, x, _: (0.0 - ops.maximum(-least, -x), lost),
-    "max": lambda ops, most, lost, x, _: (ops.maximum(most, x), lost),
+    "mean": update_mean,
+    "min": lambda ops, least, compensation, x, _: (0.0 - ops.maximum(-least, -x), compensation),
+    "max": lambda ops, most, compensation, x, _: (ops.maximum(most, x), compensation),
 }
 
 
-@fused
-def _start(ops: Ops, xs: list[Any]) -> list[tuple[Any, Any]]:
+@jit_formula
+def _start(ops: Ops, xs: list[Array]) -> list[_Running]:
     return [(x, ops.zeros_like(x)) for sample in xs for x in ops.floats([sample])]
 
 
-@fused
-def _advance(ops: Ops, fold: _Fold, running: list[tuple[Any, Any]], xs: list[Any], weight: Any) -> list[Any]:
+@jit_formula
+def _advance(ops: Ops, fold: _Fold, running: list[_Running], xs: list[Array], weight: Array) -> list[_Running]:
     check_shapes(xs, [result for result, _ in running], "the window's earlier steps")
     groups = [ops.floats([*pair, x]) for pair, x in zip(running, xs, strict=True)]
-    return [fold(ops, result, lost, x, ops.asarray(weight, x.dtype)) for result, lost, x in groups]
+    return [fold(ops, result, compensation, x, ops.asarray(weight, x.dtype)) for result, compensation, x in groups]
 
 
 class _Memory(NamedTuple):
-    inner: Any
-    keys: list[tuple[Any, ...]]
-    running: list[tuple[Any, Any]]
+    inner: Tree
+    keys: list[_Keys]
+    running: list[_Running]
     total_weight: float
 
 
@@ -94,10 +97,10 @@ class _Window(osc.Stateful):
     def initial(self) -> _Memory:
         return _Memory(None if self._inner is None else self._inner.initial(), [], [], 0.0)
 
-    def sample(self, state: osc.State) -> Any:
+    def sample(self, state: osc.State) -> Tree:
         return self._sample(state)
 
-    def update(self, memory: _Memory, step: int, sample: Any) -> _Memory:
+    def update(self, memory: _Memory, step: int, sample: Tree) -> _Memory:
         inner = memory.inner
         if self._inner is not None:
             sample, inner = self._inner.read(self._inner.update(inner, step, sample))
@@ -113,7 +116,7 @@ class _Window(osc.Stateful):
         running = _advance(self._fold, memory.running, [flat[keys] for keys in memory.keys], np.float64(1 / total))
         return _Memory(inner, memory.keys, running, total)
 
-    def read(self, memory: _Memory) -> tuple[Any, _Memory]:
+    def read(self, memory: _Memory) -> tuple[Tree, _Memory]:
         if not memory.total_weight:
             return None, memory
         result = _nest(memory.keys, [result for result, _ in memory.running])
@@ -121,7 +124,7 @@ class _Window(osc.Stateful):
 
 
 def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
-    """The "mean", "min" or "max" of a measurement over the steps since its last report.
+    """Measures the "mean", "min" or "max" of a measurement over the steps since its last report.
 
     Formula: `reduce` over those steps, for each key and each entry of the value. A NaN on any of them gives NaN.
     Reads: what `measurement` reads, on every step. A string stands for that state entry.
@@ -132,7 +135,7 @@ def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
 
 
 def moving_average(measurement: Source, decay: float = 0.99, *, restart: bool = False) -> osc.Stateful:
-    """The exponential moving average of a measurement. With `restart`, it begins afresh after each report.
+    """Measures the exponential moving average of a measurement. With `restart`, it begins afresh after each report.
 
     Formula: Σ decayᵏ·xₜ₋ₖ / Σ decayᵏ, so early values are not biased towards zero.
     Reads: what `measurement` reads, on every step. A string stands for that state entry.
@@ -140,4 +143,4 @@ def moving_average(measurement: Source, decay: float = 0.99, *, restart: bool = 
     """
     if not isinstance(decay, numbers.Real) or not 0 < float(decay) < 1:
         raise ValueError(f"`decay` must be a number above 0 and below 1, not {decay!r}.")
-    return _Window(measurement, average_in, float(decay), restart)
+    return _Window(measurement, update_mean, float(decay), restart)

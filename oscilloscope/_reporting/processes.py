@@ -30,7 +30,7 @@ _ALONE = Process(0, 1)
 
 
 def current_process() -> Process:
-    """This process's place in its job.
+    """Returns this process's place in its job.
 
     It is what OSCILLOSCOPE_RANK and OSCILLOSCOPE_WORLD_SIZE state, else what JAX says once it has started, else what
     TF_CONFIG says. A launcher's RANK or SLURM_PROCID is not read, since it may number the trials of a sweep.

@@ -1,27 +1,27 @@
 """State that a TensorFlow `ClusterCoordinator` is still computing."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._scope.state import Entries
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.worker import Worker
+from oscilloscope.arrays._types import Tree
 from oscilloscope.arrays.backends._objects import is_remote_type
 
 _MAX_STEPS = 10_000
 
 
-def is_remote(x: Any) -> bool:
+def is_remote(x: Tree) -> bool:
     return is_remote_type(x.__class__)
 
 
-def holds_remote(state: Any) -> bool:
+def holds_remote(state: Tree) -> bool:
     return is_remote(state) or (type(state) is dict and any(map(is_remote_type, map(type, state.values()))))
 
 
-def fetched(state: Any) -> Entries:
-    """The state once the workers have computed it."""
+def fetched(state: Tree) -> Entries:
+    """Returns the state once the workers have computed it."""
     if is_remote(state):
         state = state.get()
     if not isinstance(state, Mapping):

@@ -4,26 +4,27 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from oscilloscope._util.classes import is_a
+from oscilloscope.arrays.backends._objects import FRAMEWORKS_WITH_FLAGS
 
+# Whatever a user has put in a config, which is read by what it offers.
+Setting: TypeAlias = Any
 # Each key, with a function that reads its value: one field that cannot be read must not cost the others.
-Fields = list[tuple[Any, Callable[[], Any]]]
-
-_LIBRARY_FLAGS = ("absl", "chex", "jax", "tensorflow")
+Fields = list[tuple[Setting, Callable[[], Setting]]]
 
 
-def _attributes(item: Any, names: Iterable[str]) -> Fields:
+def _attributes(item: object, names: Iterable[str]) -> Fields:
     return [(name, functools.partial(getattr, item, name)) for name in names]
 
 
-def _items(mapping: Any, keys: Iterable[Any]) -> Fields:
+def _items(mapping: Setting, keys: Iterable[object]) -> Fields:
     return [(key, functools.partial(read_item, mapping, key)) for key in keys]
 
 
-def read_item(container: Any, key: Any) -> Any:
-    """`container[key]`. OmegaConf's missing values, and interpolations that do not resolve, stay as written."""
+def read_item(container: Setting, key: Setting) -> Setting:
+    """Returns `container[key]`. OmegaConf's missing values and unresolved interpolations stay as written."""
     try:
         return container[key]
     except Exception:
@@ -31,23 +32,23 @@ def read_item(container: Any, key: Any) -> Any:
             raise
         from omegaconf import OmegaConf
 
-        written: Any = OmegaConf.to_container(container, resolve=False, enum_to_str=False)
+        written: Setting = OmegaConf.to_container(container, resolve=False, enum_to_str=False)
         return written[key]
 
 
-def _own_flags(flags: Any) -> list[str]:
-    """The program's flags by their long names. Those that libraries define depend on what has been imported."""
+def _own_flags(flags: Setting) -> list[str]:
+    """Returns the long names of the program's flags. Those of libraries depend on what has been imported."""
     theirs = {
         flag.name
         for module, defined in flags.flags_by_module_dict().items()
-        if module.partition(".")[0] in _LIBRARY_FLAGS
+        if module.partition(".")[0] in ("absl", *FRAMEWORKS_WITH_FLAGS)
         for flag in defined
     }
     return sorted({flags[name].name for name in flags} - theirs)
 
 
-def declared_fields(item: Any) -> Fields | None:
-    """The fields of a mapping, or of an instance of a class that is made to hold settings. None for all else."""
+def declared_fields(item: Setting) -> Fields | None:
+    """Returns the fields of a mapping or of an object that is made to hold settings, and None for all else."""
     if is_a(item, "absl.flags", "FlagValues"):
         return [(name, functools.partial(getattr, item[name], "value")) for name in _own_flags(item)]
     if isinstance(item, types.SimpleNamespace) or is_a(item, "argparse", "Namespace"):
@@ -66,8 +67,8 @@ def declared_fields(item: Any) -> Fields | None:
     return _items(item, item) if isinstance(item, Mapping) else None
 
 
-def public_attributes(item: Any) -> Fields:
-    """The data that any object, class or module holds under public names, its class's included."""
+def public_attributes(item: Setting) -> Fields:
+    """Returns the data that any object, class or module holds under public names, its class's included."""
     owners = reversed(item.__mro__) if isinstance(item, type) else (*reversed(type(item).__mro__), item)
     found = {name: x for owner in owners for name, x in getattr(owner, "__dict__", {}).items()}
     names = [

@@ -9,27 +9,31 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Set, ValuesView
+from collections.abc import Collection, Iterable, Mapping, Set, ValuesView
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from oscilloscope._util.checks import MAX_NAME_LENGTH
 from oscilloscope._util.classes import is_a
 from oscilloscope._util.logging import logging
-from oscilloscope._values.config_fields import Fields, declared_fields, public_attributes, read_item
+from oscilloscope._values.config_fields import Fields, Setting, declared_fields, public_attributes, read_item
 from oscilloscope._values.kinds.contract import MAX_DEPTH, MAX_SIZE
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._transfer import to_numpy
+from oscilloscope.arrays._types import Array
 from oscilloscope.arrays.backends._objects import is_framework_dtype
 from oscilloscope.arrays.backends._registry import backend_of, is_array
 from oscilloscope.arrays.backends._wrappers import unwrap
 
+# Dicts, lists, strings, numbers, booleans and None.
+Json: TypeAlias = Any
+
 # An arbitrary object may lead to all of the program's memory, so its attributes are followed only this far.
 _MAX_OBJECT_DEPTH = 3
 _MAX_DESCRIPTION = 1000
-_MAX_SAID = 5
+_MAX_NOTES_SHOWN = 5
 _UNREADABLE = "<unreadable: "
 # Whoever puts a client in a config does not mean to publish the credentials inside it.
 _SECRET = re.compile(
@@ -38,22 +42,22 @@ _SECRET = re.compile(
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+|,? ?\b0x[0-9a-fA-F]{9,16}(?=>)")
 
 
-class Plain(dict[str, Any]):
+class Plain(dict[str, Json]):
     """Converted params or details, which remember the stores they have reached."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Mapping[str, Json]) -> None:
         super().__init__(*args)
         self._receivers: list[int] = []
 
     def claim(self, receiver: object) -> bool:
-        """False if this has reached `receiver` already, by another route."""
+        """Returns False if this has reached `receiver` already, by another route."""
         first = id(receiver) not in self._receivers
         self._receivers.append(id(receiver))
         return first
 
 
-def plain_data(config: Any) -> dict[str, Any]:
-    """A deep copy of a config as dicts, lists, strings, numbers, booleans and None.
+def plain_data(config: Setting) -> dict[str, Json]:
+    """Returns a deep copy of a config as dicts, lists, strings, numbers, booleans and None.
 
     It takes mappings, dataclasses, namespaces, absl's `FLAGS`, the configs of OmegaConf, ml_collections, pydantic and
     attrs, objects with `to_dict()`, and any other object that has attributes. Nothing inside is refused: tuples, sets
@@ -67,12 +71,12 @@ def plain_data(config: Any) -> dict[str, Any]:
     if not isinstance(converted, dict):
         raise TypeError(f"Expected a mapping or an object with settings, not a {type(config).__name__}.")
     if notes := converter.notes:
-        more = f"; and {len(notes) - _MAX_SAID:,} more" if len(notes) > _MAX_SAID else ""
-        logging.warning("Some settings are not stored as they are: %s%s.", "; ".join(notes[:_MAX_SAID]), more)
+        more = f"; and {len(notes) - _MAX_NOTES_SHOWN:,} more" if len(notes) > _MAX_NOTES_SHOWN else ""
+        logging.warning("Some settings are not stored as they are: %s%s.", "; ".join(notes[:_MAX_NOTES_SHOWN]), more)
     return converted
 
 
-def as_plain(config: Any) -> Plain:
+def as_plain(config: Setting) -> Plain:
     return config if type(config) is Plain else Plain(plain_data({} if config is None else config))
 
 
@@ -81,8 +85,8 @@ class _Record:
         self.fields = fields
 
 
-def _as_record(config: Any) -> Any:
-    """A whole config is read by its attributes even where, as one setting, it would be a list or a name."""
+def _as_record(config: Setting) -> Setting:
+    """Marks a whole config to be read by its attributes even where, as one setting, it would be a list or a name."""
     if isinstance(config, tuple) and hasattr(config, "_asdict"):
         return config._asdict()
     if not isinstance(config, type) and (declared_fields(config) is not None or hasattr(config, "to_dict")):
@@ -93,8 +97,8 @@ def _as_record(config: Any) -> Any:
     return _Record(fields) if fields and not isinstance(config, int | float) else config
 
 
-def _name_of(item: Any) -> str:
-    """The name under which a function or a class is imported."""
+def _name_of(item: Setting) -> str:
+    """Returns the name under which a function or a class is imported."""
     module, name = getattr(item, "__module__", None), getattr(item, "__qualname__", None) or item.__name__
     return name if module in (None, "builtins", "__main__", "__mp_main__") else f"{module}.{name}"
 
@@ -108,8 +112,8 @@ class _Converter:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self._open: set[int] = set()
-        self._room = 2 * MAX_SIZE
+        self._ancestors: set[int] = set()
+        self._budget = 2 * MAX_SIZE
         self._object_depth = 0
 
     def _note(self, path: tuple[str, ...], what: str) -> None:
@@ -119,25 +123,25 @@ class _Converter:
         self._note(path, f"is left out ({why})")
         return f"<{why}>"
 
-    def convert(self, item: Any, path: tuple[str, ...]) -> Any:
-        self._room -= 1
+    def convert(self, item: Setting, path: tuple[str, ...]) -> Json:
+        self._budget -= 1
         if item is None or type(item) in (bool, float):
             return item
-        if id(item) in self._open:
+        if id(item) in self._ancestors:
             return self._left_out(path, "contains itself")
-        self._open.add(id(item))
+        self._ancestors.add(id(item))
         try:
             return self._converted(item, path)
         except Exception as error:
             return self._unreadable(path, error)
         finally:
-            self._open.remove(id(item))
+            self._ancestors.remove(id(item))
 
     def _unreadable(self, path: tuple[str, ...], error: Exception) -> str:
         self._note(path, f"could not be read ({error!r:.200})")
         return f"{_UNREADABLE}{type(error).__name__}>"
 
-    def _converted(self, item: Any, path: tuple[str, ...]) -> Any:
+    def _converted(self, item: Setting, path: tuple[str, ...]) -> Json:
         if isinstance(item, enum.Enum | np.dtype) or is_framework_dtype(item):
             return item.name
         if isinstance(item, str):
@@ -167,7 +171,7 @@ class _Converter:
             return members
         return self._other(item, path)
 
-    def _other(self, item: Any, path: tuple[str, ...]) -> Any:
+    def _other(self, item: Setting, path: tuple[str, ...]) -> Json:
         if isinstance(item, os.PathLike):
             return self.convert(os.fsdecode(item), path)
         if isinstance(item, datetime.date | datetime.time):
@@ -185,8 +189,8 @@ class _Converter:
             return self._text(_name_of(item), path, _MAX_DESCRIPTION)
         return self._object(item, path)
 
-    def _object(self, item: Any, path: tuple[str, ...]) -> Any:
-        """An object of no known kind: by the config that Keras gives it, by its own text, or by its attributes."""
+    def _object(self, item: Setting, path: tuple[str, ...]) -> Json:
+        """Converts an object of no known type: by its `get_config()`, else by its own text, else by its attributes."""
         cls = type(item)
         fields = None
         if callable(getattr(cls, "get_config", None)):
@@ -224,12 +228,12 @@ class _Converter:
             text = f"{text[: limit - 12]}... {hashlib.sha256(text.encode()).hexdigest()[:8]}"
         return text
 
-    def _array(self, array: Any, path: tuple[str, ...]) -> Any:
+    def _array(self, array: Array, path: tuple[str, ...]) -> Json:
         if is_traced(array):
             return self._left_out(path, "traced")
         shape = tuple(array.shape)
         size = math.prod(max(1, length) for length in shape)
-        if shape and (size > min(self._room, MAX_SIZE) or len(path) + len(shape) > MAX_DEPTH):
+        if shape and (size > min(self._budget, MAX_SIZE) or len(path) + len(shape) > MAX_DEPTH):
             return self._left_out(path, f"{array.dtype.name} array of shape {shape}")
         if backend := backend_of(array):
             array = backend.decode(array)
@@ -239,23 +243,23 @@ class _Converter:
         elif array.dtype.kind in "fc" and array.dtype.char in "gG":  # Python has no number as long.
             array = array.astype(float if array.dtype.kind == "f" else complex)
         if array.dtype.kind in "biuf":
-            self._room -= array.size
+            self._budget -= array.size
             return array.tolist()
         return self.convert(array.tolist(), path)
 
-    def _no_room(self, path: tuple[str, ...], size: int) -> str | None:
-        """What stands for a container that is past the limits."""
+    def _over_limit(self, path: tuple[str, ...], size: int) -> str | None:
+        """Returns the text that stands for a container that is past the limits, or None."""
         if size and len(path) >= MAX_DEPTH:
             return self._left_out(path, f"nested more than {MAX_DEPTH} deep")
-        if path and size > max(0, min(self._room, MAX_SIZE)):
+        if path and size > max(0, min(self._budget, MAX_SIZE)):
             return self._left_out(path, f"{size:,} entries, too many")
         return None
 
-    def _list(self, items: Collection[Any], path: tuple[str, ...]) -> Any:
-        return self._no_room(path, len(items)) or [self.convert(x, (*path, str(i))) for i, x in enumerate(items)]
+    def _list(self, items: Collection[Setting], path: tuple[str, ...]) -> Json:
+        return self._over_limit(path, len(items)) or [self.convert(x, (*path, str(i))) for i, x in enumerate(items)]
 
-    def _mapping(self, fields: Fields, path: tuple[str, ...]) -> Any:
-        if (instead := self._no_room(path, len(fields))) is not None:
+    def _mapping(self, fields: Fields, path: tuple[str, ...]) -> Json:
+        if (instead := self._over_limit(path, len(fields))) is not None:
             return instead
         converted = {}
         for name, (_, read) in zip(self._names([key for key, _ in fields], path), fields, strict=True):
@@ -268,8 +272,8 @@ class _Converter:
             converted.pop("shared_object_id", None)
         return converted
 
-    def _names(self, keys: list[Any], path: tuple[str, ...]) -> Iterable[str]:
-        """A distinct name for each key."""
+    def _names(self, keys: list[object], path: tuple[str, ...]) -> Iterable[str]:
+        """Yields a distinct name for each key."""
         names = [self._name(key, path) for key in keys]
         given, taken = set(names), set()
         numbers = itertools.count(2)
@@ -282,7 +286,7 @@ class _Converter:
             taken.add(name)
             yield name
 
-    def _name(self, key: Any, path: tuple[str, ...]) -> str:
+    def _name(self, key: object, path: tuple[str, ...]) -> str:
         if not isinstance(key, str):
             small = isinstance(key, int) and key.bit_length() <= 64
             key = str(key if small else self.convert(key, path[: MAX_DEPTH - 1]))

@@ -1,17 +1,17 @@
 """Turns an integer of any framework into a step or a count."""
 
 import numbers
-from typing import Any
 
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._transfer import to_numpy
+from oscilloscope.arrays._types import Array
 from oscilloscope.arrays.backends._registry import is_array
 
 MAX_STEP = 2**63 - 1
 
 
-def as_step(step: Any, what: str = "step") -> int:
-    """A step as a Python int, from an integer of Python, NumPy, JAX, TensorFlow or Keras."""
+def as_step(step: int | Array, what: str = "step") -> int:
+    """Returns a step as a Python int, from an integer of Python, NumPy, JAX, TensorFlow or Keras."""
     if type(step) is not int:
         if is_traced(step):
             raise TypeError(
@@ -27,8 +27,8 @@ def as_step(step: Any, what: str = "step") -> int:
     return int(step)
 
 
-def as_count(count: Any, what: str) -> int:
-    """An integer of 1 or more."""
+def as_count(count: int | Array, what: str) -> int:
+    """Returns a count as a Python int, which must be 1 or more."""
     if isinstance(count, numbers.Integral) and int(count) < 1:
         raise ValueError(f"The {what} must be 1 or more, not {count}.")
     return as_step(count, what)

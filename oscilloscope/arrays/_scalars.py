@@ -1,15 +1,15 @@
 """Many named JAX scalars in one array."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._inspect import is_traced
+from oscilloscope.arrays._types import Array
 
 
-class Scalars(Mapping[str, Any]):
+class Scalars(Mapping[str, Array]):
     """A read-only mapping from `names` to the entries of one `vector`, as per-layer measurements give in JAX.
 
     Making, copying and fetching a JAX array costs some microseconds whatever its size, which for a value per layer
@@ -19,12 +19,12 @@ class Scalars(Mapping[str, Any]):
 
     __slots__ = ("_entries", "names", "vector")
 
-    def __init__(self, names: tuple[str, ...], vector: Any) -> None:
+    def __init__(self, names: tuple[str, ...], vector: Array) -> None:
         self.names = names
         self.vector = vector
-        self._entries: dict[str, Any] | None = None
+        self._entries: dict[str, Array] | None = None
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Array:
         if self._entries is None:
             if is_traced(self.vector):
                 return self.vector[{known: index for index, known in enumerate(self.names)}[name]]

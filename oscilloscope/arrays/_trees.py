@@ -1,14 +1,14 @@
 """Walks trees of arrays, giving a leaf the same path in every framework."""
 
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
 from oscilloscope.arrays._containers import open_container, open_wrapper
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._skeleton import Node, Skeleton, Static
+from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._foreign import converted, hides_arrays, is_array_like, is_foreign
 from oscilloscope.arrays.backends._numpy import NUMPY
 from oscilloscope.arrays.backends._objects import is_sparse_matrix
@@ -23,11 +23,11 @@ from oscilloscope.arrays.backends._wrappers import (
 )
 
 
-def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: bool = False) -> None:
-    """`in_module` says that Python numbers are settings here, as they are in a module of Equinox."""
+def _walk(node: Tree, path: str, found: dict[str, Array], strict: bool, in_module: bool = False) -> None:
+    """Adds a tree's arrays to `found`. With `in_module`, Python numbers are settings, as in an Equinox module."""
     # This runs for every leaf of every measurement, so the usual cases come first.
     if type(node) is dict:
-        pairs: Any = node.items()
+        pairs: Iterable[tuple[Hashable, Tree]] = node.items()
     elif (backend := backend_of(node)) and (backend is not NUMPY or node.dtype != object):
         if strict and backend is NUMPY and node.dtype.names:
             raise _unmeasurable(node, path)
@@ -54,20 +54,20 @@ def _walk(node: Any, path: str, found: dict[str, Any], strict: bool, in_module: 
         _walk(child, f"{path}/{key}" if path else str(key), found, strict, in_module)
 
 
-def _add(found: dict[str, Any], path: str, array: Any) -> None:
+def _add(found: dict[str, Array], path: str, array: Array) -> None:
     if path in found:
         raise ValueError(f"Two leaves of the tree have the path {path!r}. Rename one of them.")
     found[path] = array
 
 
-def _from_integer(x: Any) -> Any:
+def _from_integer(x: Tree) -> Tree:
     if not isinstance(x, int):
         return x
     return np.int64(x) if abs(x) < 2**31 else np.float64(x)  # JAX would wrap a larger one round.
 
 
-def _as_array(leaf: Any, path: str, strict: bool, in_module: bool) -> Any:
-    """The array for a leaf that is no framework's, or None if it is to be left out."""
+def _as_array(leaf: Tree, path: str, strict: bool, in_module: bool) -> Array:
+    """Returns the array for a leaf that is no framework's, or None if it is to be left out."""
     if is_foreign(leaf):
         array = converted(leaf, path)
         if strict and array.dtype == object:
@@ -81,15 +81,15 @@ def _as_array(leaf: Any, path: str, strict: bool, in_module: bool) -> Any:
     return None
 
 
-def _unmeasurable(leaf: Any, path: str) -> TypeError:
+def _unmeasurable(leaf: object, path: str) -> TypeError:
     return TypeError(
         f"The {type(leaf).__name__} at {path!r} is not supported here. Give its numbers as dense arrays, in dicts, "
         "lists or dataclasses (for a model, its variables; for a value on each replica, their reduction)."
     )
 
 
-def leaves(tree: Any, *, strict: bool = False) -> dict[str, Any]:
-    """The arrays of a tree by "/"-joined path. None and other leaves are left out; a lone array has path "".
+def leaves(tree: Tree, *, strict: bool = False) -> dict[str, Array]:
+    """Returns the arrays of a tree by "/"-joined path. None and other leaves are left out; a lone array has path "".
 
     An array of another library, such as a PyTorch tensor, is converted.
 
@@ -97,12 +97,12 @@ def leaves(tree: Any, *, strict: bool = False) -> dict[str, Any]:
     except in a module. An NNX module gives only its `Param` variables, and random state never counts. A leaf that
     looks like an array or holds some, and cannot be read as one, is an error.
     """
-    found: dict[str, Any] = {}
+    found: dict[str, Array] = {}
     _walk(tree, "", found, strict)
     return found
 
 
-def _replace(node: Any, path: str, new: Mapping[str, Any], used: set[str]) -> Any:
+def _replace(node: Tree, path: str, new: Mapping[str, Array], used: set[str]) -> Tree:
     opened = None if path in new and is_foreign(node) else open_container(node)
     if opened is not None:
         keys, children, (build, argument) = opened
@@ -117,8 +117,8 @@ def _replace(node: Any, path: str, new: Mapping[str, Any], used: set[str]) -> An
     return unwrap(node)
 
 
-def with_leaves(tree: Any, new: Mapping[str, Any]) -> Any:
-    """A copy of a tree with other arrays at some of the paths that `leaves` gives."""
+def with_leaves(tree: Tree, new: Mapping[str, Array]) -> Tree:
+    """Returns a copy of a tree with other arrays at some of the paths that `leaves` gives."""
     used: set[str] = set()
     copy = _replace(tree, "", new, used)
     if unknown := new.keys() - used:
@@ -126,11 +126,11 @@ def with_leaves(tree: Any, new: Mapping[str, Any]) -> Any:
     return copy
 
 
-def _scalars(names: Any, children: list[Any]) -> Any:
+def _scalars(names: tuple[str, ...], children: list[Tree]) -> Tree:
     return Scalars(names, *children)
 
 
-def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bool) -> Node:
+def _strip(node: Tree, take: Callable[[Tree], bool], taken: list[Array], compact: bool) -> Node:
     if (backend := backend_of(node)) and backend is not NUMPY and take(node):
         taken.append(node)
         return None
@@ -147,23 +147,23 @@ def _strip(node: Any, take: Callable[[Any], bool], taken: list[Any], compact: bo
     return Static(node)
 
 
-def split(tree: Any, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
+def split(tree: Tree, take: Callable[[Tree], bool] = is_array) -> tuple[list[Array], Skeleton]:
     """Separates a tree into its arrays (or the leaves that `take` accepts) and the rest."""
-    taken: list[Any] = []
+    taken: list[Array] = []
     return taken, Skeleton(_strip(tree, take, taken, compact=True))
 
 
-def _in_order_of(tree: Any, other: Any) -> list[Any]:
-    """The arrays of `other`, matched by path: JAX sorts the keys of a dict, and others do not."""
+def _in_order_of(tree: Tree, other: Tree) -> list[Array]:
+    """Returns the arrays of `other`, matched by path: JAX sorts the keys of a dict, and others do not."""
     ours, theirs = leaves(tree), leaves(other)
     if unmatched := ours.keys() ^ theirs.keys():
         raise ValueError(f"The trees have different paths: only one has arrays at {sorted(unmatched)}.")
     return [theirs[path] for path in ours]
 
 
-def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def map_arrays(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` to each array of `tree` and its counterparts in `others`; other leaves stay."""
-    first: list[Any] = []
+    first: list[Array] = []
     skeleton = Skeleton(_strip(tree, is_array_like, first, compact=False))
     rest = [_in_order_of(tree, other) for other in others]
     return skeleton.fill([function(*group) for group in zip(map(converted, first), *rest, strict=True)])

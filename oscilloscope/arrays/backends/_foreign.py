@@ -6,12 +6,12 @@ import copy
 import functools
 import numbers
 import types
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from typing import Any
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 
 import numpy as np
 
 from oscilloscope._util.classes import is_a
+from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._objects import is_per_replica, is_ragged
 from oscilloscope.arrays.backends._registry import is_array
 
@@ -21,22 +21,22 @@ _MAX_DEPTH = 6
 
 
 @functools.lru_cache(1024)
-def _converts(cls: Any) -> bool:
+def _converts(cls: type) -> bool:
     return issubclass(cls, array.array | memoryview) or any(hasattr(cls, name) for name in _PROTOCOLS)
 
 
-def is_foreign(x: Any) -> bool:
-    """Whether `x` is another library's array, which offers to be converted."""
+def is_foreign(x: Array) -> bool:
+    """Returns whether `x` is another library's array, which offers to be converted."""
     return not is_array(x) and _converts(x.__class__) and not is_ragged(x)
 
 
-def is_array_like(x: Any) -> bool:
-    """Whether `x` is a framework's array or a foreign one."""
+def is_array_like(x: object) -> bool:
+    """Returns whether `x` is a framework's array or a foreign one."""
     return is_array(x) or is_foreign(x)
 
 
-def converted(x: Any, path: str = "") -> Any:
-    """A foreign array as one of NumPy or JAX, which may share its memory. Anything else comes back as it is."""
+def converted(x: Array, path: str = "") -> Array:
+    """Returns a foreign array as one of NumPy or JAX, which may share its memory. Anything else comes back as it is."""
     if not is_foreign(x):
         return x
     try:
@@ -46,7 +46,7 @@ def converted(x: Any, path: str = "") -> Any:
         raise TypeError(f"The {type(x).__name__}{at} cannot be read ({error}). Convert it to a NumPy array.") from error
 
 
-def _convert(x: Any) -> Any:
+def _convert(x: Array) -> Array:
     if hasattr(x, "__jax_array__"):
         return x.__jax_array__()
     if is_a(x, "torch", "Tensor"):
@@ -60,23 +60,23 @@ def _convert(x: Any) -> Any:
     return found
 
 
-def copy_foreign(x: Any) -> Any:
+def copy_foreign(x: Array) -> Array:
     """Returns a copy of a foreign array, and anything else as it is."""
     if not is_foreign(x):
         return x
     return copy.deepcopy(x.detach() if hasattr(x, "detach") else x)  # PyTorch copies no tensor that is in a graph.
 
 
-def unmasked(x: Any) -> Any:
-    """A masked array as a plain one, with NaN for the masked entries. Anything else comes back as it is."""
+def unmasked(x: Array) -> Array:
+    """Returns a masked array as a plain one, with NaN for the masked entries. Anything else comes back as it is."""
     if type(x) is np.ndarray or not isinstance(x, np.ndarray) or not np.ma.isMaskedArray(x):
         return x
     data = np.asarray(x)
     return np.where(np.ma.getmaskarray(x), np.nan, data) if data.dtype.kind in "fiubc" and np.ma.is_masked(x) else data
 
 
-def hides_arrays(x: Any, seen: frozenset[int] = frozenset()) -> bool:
-    """Whether a leaf that cannot be read as an array looks like one, or holds some."""
+def hides_arrays(x: Tree, seen: frozenset[int] = frozenset()) -> bool:
+    """Returns whether a leaf that cannot be read as an array looks like one, or holds some."""
     if x is None or isinstance(x, str | bytes | numbers.Number | type | types.ModuleType) or id(x) in seen:
         return False
     if is_array_like(x) or is_per_replica(x):
@@ -89,7 +89,7 @@ def hides_arrays(x: Any, seen: frozenset[int] = frozenset()) -> bool:
     if callable(x) or len(seen) > _MAX_DEPTH:
         return False
     if isinstance(x, Mapping):
-        inside: Any = x.values()
+        inside: Iterable[object] = x.values()
     else:
         inside = x if isinstance(x, _COLLECTIONS) else [object.__getstate__(x)]
     return any(hides_arrays(child, seen | {id(x)}) for child in inside)

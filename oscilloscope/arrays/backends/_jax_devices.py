@@ -43,7 +43,7 @@ def copier(sharding: object = None) -> Callable[[list[Array]], list[Array]]:
     return jax.jit(snapshot, out_shardings=sharding)  # type: ignore[no-any-return]
 
 
-def replicated_on(mesh: object) -> object:
+def replicated_on(mesh: jax.sharding.Mesh) -> jax.sharding.NamedSharding:
     """Returns the sharding that puts a whole copy on each device of a mesh."""
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 

@@ -2,14 +2,14 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._jax_devices import replicated_on, transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import pack
 from oscilloscope.arrays.backends._ops import Arrays, Ops
@@ -19,15 +19,15 @@ _MAX_STACKED = 2**13
 _MIN_GROUP = 4
 
 
-def _replicated(x: Any) -> Any:
-    """The output sharding that indexing must be told when `x` is on a mesh with explicit axes, or else None."""
+def _replicated(x: Array) -> jax.sharding.NamedSharding | None:
+    """Returns the output sharding that indexing must be told when `x` is on a mesh with explicit axes, or else None."""
     mesh = jax.typeof(x).sharding.mesh
     explicit = jax.sharding.AxisType.Explicit in mesh.axis_types
     return replicated_on(mesh) if explicit else None
 
 
-def _bincount(x: Any, length: int) -> Any:
-    def count(x: Any, **options: Any) -> Any:
+def _bincount(x: Array, length: int) -> Array:
+    def count(x: Array, **options: object) -> Array:
         return jnp.zeros(length, "int32").at[x].add(1, **options)
 
     sharding = _replicated(x)
@@ -45,27 +45,27 @@ def _bincount(x: Any, length: int) -> Any:
 class JaxOps(Ops):
     _xp = jnp
 
-    def asarray(self, x: Any, dtype: Any = None) -> Any:
+    def asarray(self, x: Array, dtype: DType = None) -> Array:
         with transfers_allowed():
             return super().asarray(x, dtype)
 
-    def _counter(self, xs: Sequence[Any]) -> str:
+    def _counter(self, xs: Sequence[Array]) -> str:
         if jax.config.jax_enable_x64:
             return "int64"
         return "int32" if sum(x.size for x in xs) < 2**31 else "float32"  # Rounding is better than wrapping round.
 
-    def bincount(self, indices: Sequence[Any], length: int) -> Any:
+    def bincount(self, indices: Sequence[Array], length: int) -> Array:
         return sum(_bincount(x, length).astype(self._counter(indices)) for x in indices)
 
-    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
+    def each(self, function: Callable[..., Tree], *lists: Sequence[Array]) -> list[Tree]:
         rows = list(zip(*lists, strict=True))
-        groups: dict[Any, list[int]] = {}
+        groups: dict[Hashable, list[int]] = {}
         # With several devices, stacking could move arrays that are sharded.
         alone = jax.device_count() == 1
         for index, row in enumerate(rows):
             small = alone and all(is_traced(x) and x.size <= _MAX_STACKED for x in row)
             groups.setdefault(tuple((x.shape, x.dtype) for x in row) if small else index, []).append(index)
-        results: dict[int, Any] = {}
+        results: dict[int, Tree] = {}
         for group in groups.values():
             if len(group) < _MIN_GROUP:
                 results |= {index: function(*rows[index]) for index in group}
@@ -76,30 +76,30 @@ class JaxOps(Ops):
                 results[index] = stacked.skeleton.fill([x[place] for x in stacked.arrays])
         return [results[index] for index in range(len(rows))]
 
-    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
+    def by_name(self, values: dict[str, Array]) -> Mapping[str, Array]:
         types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}
         if len(values) < 2 or len(types) > 1 or (only := types.pop()) is None or only[0]:
             return values
         names = tuple(sorted(values))  # One order, whether or not the tree has been through jit, which sorts.
         return Scalars(names, jnp.stack([values[name] for name in names]))
 
-    def take(self, x: Any, rows: Any) -> Any:
+    def take(self, x: Array, rows: Array) -> Array:
         x = self.asarray(x)
         return x.at[rows].get(out_sharding=_replicated(x))
 
-    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
         return jax.lax.cond(condition, if_true, if_false)
 
-    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+    def loop(self, count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
         return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
 
-    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
+    def vmap(self, function: Callable[[Array], Arrays], xs: Array) -> Arrays:
         return list(jax.vmap(function)(xs))
 
-    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
+    def grad(self, function: Callable[[Arrays], Array], xs: Arrays) -> Arrays:
         return list(jax.grad(function)(xs))
 
-    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
+    def device_memory(self, xs: Sequence[Array]) -> dict[str, dict[str, int]]:
         devices = {device for x in xs if isinstance(x, jax.Array) for device in x.sharding.addressable_devices}
         stats = {f"{device.platform}_{device.id}": device.memory_stats() or {} for device in devices}
         names = {"in_use": "bytes_in_use", "peak": "peak_bytes_in_use"}

@@ -4,6 +4,9 @@ import functools
 
 from oscilloscope._util.classes import is_a
 
+# These define absl flags of their own when they are imported.
+FRAMEWORKS_WITH_FLAGS = ("chex", "jax", "tensorflow")
+
 
 def is_ragged(x: object) -> bool:
     return is_a(x, "tensorflow", "RaggedTensor")

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
+from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._foreign import converted, unmasked
 
-Arrays = list[Any]
+Arrays = list[Array]
 
 
-def float_type(dtypes: Sequence[np.dtype[Any]]) -> str:
-    """The name of the narrowest float type, float32 at least, that suits all of these."""
+def float_type(dtypes: Sequence[DType]) -> str:
+    """Returns the name of the narrowest float type, float32 at least, that suits all of these."""
     wide = any(dtype.itemsize >= (16 if dtype.kind == "c" else 8) for dtype in dtypes)
     if any(dtype.kind == "c" for dtype in dtypes):
         return "complex128" if wide else "complex64"
@@ -20,141 +21,141 @@ def float_type(dtypes: Sequence[np.dtype[Any]]) -> str:
 
 
 class Ops:
-    """What arithmetic and indexing do not already do alike in every framework. Get one from `ops_for`.
+    """The array operations that differ between frameworks, under one set of names. Get one from `ops_for`.
 
     Reductions cover the whole array unless an axis is given, and never flatten it, so a sharded array stays where it
     is. Only `asarray`, `floats`, `stored` and `size` take sparse tensors.
     """
 
-    _xp: Any = np
+    _xp: ModuleType = np
 
-    def asarray(self, x: Any, dtype: Any = None) -> Any:
-        """A dense array of this framework; `dtype` is a name, or the dtype of another array. Masked is NaN."""
+    def asarray(self, x: Array, dtype: DType = None) -> Array:
+        """Returns a dense array of this framework; `dtype` is a name, or the dtype of another array. Masked is NaN."""
         x = self._xp.asarray(unmasked(converted(x)))
         return x if dtype is None else x.astype(dtype)
 
-    def floats(self, xs: Sequence[Any]) -> Arrays:
-        """Dense arrays of one float type, which is float32 at least."""
+    def floats(self, xs: Sequence[Array]) -> Arrays:
+        """Returns dense arrays of one float type, which is float32 at least."""
         xs = [self.asarray(x) for x in xs]
         dtype = float_type([x.dtype for x in xs])
         return [x.astype(dtype, copy=False) for x in xs]
 
-    def stored(self, *xs: Any) -> Arrays:
-        """Like `floats` for arrays of one shape, but it may leave out entries that are zero in all of them.
+    def stored(self, *xs: Array) -> Arrays:
+        """Returns `floats` of arrays of one shape, perhaps without entries that are zero in all of them.
 
         Repeated indices of a sparse tensor are summed, and it is not made dense unless another of `xs` is.
         """
         return self.floats(xs)
 
-    def size(self, x: Any, axis: int | None = None) -> Any:
-        """The number of entries, or the length of one axis: an int, or a tensor if a graph does not know it yet."""
+    def size(self, x: Array, axis: int | None = None) -> Array:
+        """Returns the number of entries, or one axis's length: an int, or a tensor if a graph does not know it."""
         return math.prod(x.shape) if axis is None else x.shape[axis]
 
-    def sum(self, x: Any, axis: int | Sequence[int] | None = None) -> Any:
+    def sum(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         return self._xp.sum(x, axis=axis)
 
-    def max(self, x: Any) -> Any:
-        """The largest entry: NaN if any is, and −inf if there is none."""
+    def max(self, x: Array) -> Array:
+        """Returns the largest entry: NaN if any is, and −inf if there is none."""
         return self._xp.max(x, initial=-math.inf)
 
-    def count(self, masks: Sequence[Any]) -> Any:
-        """How many entries of these arrays are true."""
+    def count(self, masks: Sequence[Array]) -> Array:
+        """Returns how many entries of these arrays are true."""
         return sum(self._xp.sum(mask, dtype=self._counter(masks)) for mask in masks)
 
-    def bincount(self, indices: Sequence[Any], length: int) -> Any:
-        """How often each integer below `length` occurs in these arrays, which must hold no others."""
+    def bincount(self, indices: Sequence[Array], length: int) -> Array:
+        """Returns how often each integer below `length` occurs in these arrays, which must hold no others."""
         return sum(np.bincount(x.ravel(), minlength=length) for x in indices)
 
-    def _counter(self, xs: Sequence[Any]) -> str:
+    def _counter(self, xs: Sequence[Array]) -> str:
         return "int64"
 
-    def abs(self, x: Any) -> Any:
+    def abs(self, x: Array) -> Array:
         return self._xp.abs(x)
 
-    def real(self, x: Any) -> Any:
-        """The real part."""
+    def real(self, x: Array) -> Array:
+        """Returns the real part."""
         return self._xp.real(x)
 
-    def conj(self, x: Any) -> Any:
+    def conj(self, x: Array) -> Array:
         return self._xp.conj(x) if self.is_complex(x) else x
 
-    def is_complex(self, x: Any) -> bool:
+    def is_complex(self, x: Array) -> bool:
         return bool(x.dtype.kind == "c")
 
-    def sqrt(self, x: Any) -> Any:
+    def sqrt(self, x: Array) -> Array:
         return self._xp.sqrt(x)
 
-    def isfinite(self, x: Any) -> Any:
+    def isfinite(self, x: Array) -> Array:
         return self._xp.isfinite(x)
 
-    def maximum(self, x: Any, y: Any) -> Any:
+    def maximum(self, x: Array, y: Array) -> Array:
         return self._xp.maximum(x, y)
 
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
+    def where(self, condition: Array, x: Array, y: Array) -> Array:
         return self._xp.where(condition, x, y)
 
-    def stack(self, xs: Sequence[Any]) -> Any:
+    def stack(self, xs: Sequence[Array]) -> Array:
         return self._xp.stack(xs)
 
-    def each(self, function: Callable[..., Any], *lists: Sequence[Any]) -> list[Any]:
-        """`list(map(function, *lists))`, for pure array code. Small arrays of one shape may be done together."""
+    def each(self, function: Callable[..., Tree], *lists: Sequence[Array]) -> list[Tree]:
+        """Returns `list(map(function, *lists))`, for pure array code. Small arrays may be done together."""
         return [function(*row) for row in zip(*lists, strict=True)]
 
-    def by_name(self, values: dict[str, Any]) -> Mapping[str, Any]:
-        """The same mapping, in the form that is cheapest to return from compiled code and to record."""
+    def by_name(self, values: dict[str, Array]) -> Mapping[str, Array]:
+        """Returns the same mapping, in the form that is cheapest to return from compiled code and to record."""
         return values
 
-    def zeros_like(self, x: Any) -> Any:
+    def zeros_like(self, x: Array) -> Array:
         return self._xp.zeros_like(x)
 
-    def positions(self, x: Any) -> Any:
-        """An array shaped like `x` that numbers its entries in row-major order, as uint32."""
+    def positions(self, x: Array) -> Array:
+        """Returns an array shaped like `x` that numbers its entries in row-major order, as uint32."""
         return self._xp.arange(x.size, dtype="uint32").reshape(x.shape)
 
-    def shift_right(self, x: Any, bits: int) -> Any:
+    def shift_right(self, x: Array, bits: int) -> Array:
         return x >> bits
 
-    def take(self, x: Any, rows: Any) -> Any:
-        """`x[rows]`, for an array of integers."""
+    def take(self, x: Array, rows: Array) -> Array:
+        """Returns `x[rows]`, for an array of integers."""
         return self.asarray(x)[rows]
 
-    def eigvalsh(self, matrix: Any) -> Any:
-        """The eigenvalues of a finite symmetric matrix."""
+    def eigvalsh(self, matrix: Array) -> Array:
+        """Returns the eigenvalues of a finite symmetric matrix."""
         return self._xp.linalg.eigvalsh(matrix)
 
-    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
         """Calls one of two functions, whose results have the same shapes and types, as a boolean scalar decides."""
         return if_true() if condition else if_false()
 
-    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+    def loop(self, count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
         """Repeats `carry = body(index, carry)`, compiling the body once. The index is an int32."""
         for index in range(count):
             carry = body(np.int32(index), carry)
         return carry
 
-    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
+    def vmap(self, function: Callable[[Array], Arrays], xs: Array) -> Arrays:
         """Applies `function` to all rows of `xs` at once, and stacks each of its results."""
         return [self.stack(column) for column in zip(*map(function, xs), strict=True)]
 
-    def differentiable(self, x: Any) -> Any:
-        """`x` in a form that `grad` takes. A TensorFlow variable stays itself."""
+    def differentiable(self, x: Array) -> Array:
+        """Returns `x` in a form that `grad` takes. A TensorFlow variable stays itself."""
         return self.asarray(x)
 
-    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
-        """The dense gradient of a scalar function of a list of arrays."""
+    def grad(self, function: Callable[[Arrays], Array], xs: Arrays) -> Arrays:
+        """Returns the dense gradient of a scalar function of a list of arrays."""
         raise TypeError(
             "NumPy cannot differentiate, and the parameters and the batch hold only NumPy arrays. Give the parameters "
             "as JAX arrays or TensorFlow tensors, with a loss function written in that framework."
         )
 
-    def hvp(self, function: Callable[[Arrays], Any], xs: Arrays, vector: Arrays) -> Arrays:
-        """The product of the function's Hessian at `xs` with a vector that has the shapes and types of `xs`."""
+    def hvp(self, function: Callable[[Arrays], Array], xs: Arrays, vector: Arrays) -> Arrays:
+        """Returns the product of the function's Hessian at `xs` with a vector that has the shapes and types of `xs`."""
 
-        def slope(at: Arrays) -> Any:
+        def slope(at: Arrays) -> Array:
             return sum(self.sum(g * v) for g, v in zip(self.grad(function, at), vector, strict=True))
 
         return self.grad(slope, xs)
 
-    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
-        """The bytes "in_use" and their "peak", for each device that holds one of `xs` and keeps such figures."""
+    def device_memory(self, xs: Sequence[Array]) -> dict[str, dict[str, int]]:
+        """Returns the bytes "in_use" and their "peak" on each device that holds one of `xs` and reports them."""
         return {}

@@ -5,7 +5,6 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,20 +12,23 @@ import tensorflow as tf
 from oscilloscope.arrays._compile_clock import note_compilation
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._contract import MAX_PROGRAMS
 from oscilloscope.arrays.backends._wrappers import is_wrapper
 
+# The skeleton of the arguments, and the identity of each that is a variable.
+_Key = tuple[Skeleton, tuple[int | None, ...]]
 _MAX_SIGNATURES = 256
 _serial_numbers = itertools.count()
 
 
-def is_computed(x: Any) -> bool:
-    """Whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
+def is_computed(x: object) -> bool:
+    """Returns whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
     return bool(tf.is_tensor(x)) and not is_wrapper(x) and not isinstance(x, tf.Variable)
 
 
-def _signature(node: Any) -> Any:
-    """Equal for arguments that share a trace, or None unless they are dense arrays in plain containers."""
+def _signature(node: Tree) -> object:
+    """Returns a key that is equal for arguments that share a trace. Only dense arrays in plain containers have one."""
     cls = type(node)
     if cls is tuple or cls is list or cls is dict:
         parts = tuple(map(_signature, node.values() if cls is dict else node))
@@ -43,10 +45,12 @@ class GraphFunction:
     Given the function's `signature`, calls that only spell their arguments differently share a trace.
     """
 
-    def __init__(self, function: Callable[..., Any], signature: Any = None, **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Tree], signature: inspect.Signature | None = None, **options: object
+    ) -> None:
         skeletons: dict[str, Skeleton] = {}
 
-        def keyed(result: Any) -> dict[str, list[Any]]:
+        def keyed(result: Tree) -> dict[str, list[Array]]:
             tensors, skeleton = split(result, is_computed)
             # The key comes back with each result, and tells which trace made it.
             key = "eager" if tf.executing_eagerly() else str(len(skeletons))
@@ -55,7 +59,7 @@ class GraphFunction:
 
         unconverted = tf.autograph.experimental.do_not_convert(keyed)
 
-        def traced(*args: Any, **kwargs: Any) -> Any:
+        def traced(*args: Tree, **kwargs: Tree) -> Tree:
             return unconverted(function(*args, **kwargs))
 
         # TensorFlow counts traces by code object, and would warn of retracing once a few of these had each traced once.
@@ -64,12 +68,12 @@ class GraphFunction:
             traced.__signature__ = signature  # type: ignore[attr-defined]
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
-        self._traces: dict[Any, Any] = {}
+        self._traces: dict[object, Callable[..., Tree]] = {}
         parameters = () if signature is None else signature.parameters.values()
         # A trace that is called directly does not fill in defaults.
         self._has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
 
-    def call_flat(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Skeleton]:
+    def call_flat(self, *args: Tree, **kwargs: Tree) -> tuple[list[Array], Skeleton]:
         usual = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
         signature = _signature((args, kwargs)) if usual and not self._has_defaults else None
         # To find its trace, a tf.function takes a fifth of a small step's time, and more than all that we add.
@@ -83,13 +87,13 @@ class GraphFunction:
             self._traces[signature] = function.get_concrete_function(*args, **kwargs)
         return tensors, self._skeletons[key]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         tensors, skeleton = self.call_flat(*args, **kwargs)
         return skeleton.fill(tensors)
 
 
-def _local(x: Any) -> Any:
-    """What to hand a graph for `x`: one copy stands for a mirrored variable."""
+def _local(x: Array) -> Array:
+    """Returns what to hand a graph for `x`: one copy stands for a mirrored variable."""
     if isinstance(x, tf.Variable) and isinstance(x, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(x) if x.synchronization == tf.VariableSynchronization.ON_READ else x.values[0]
     return x
@@ -102,11 +106,11 @@ class Graphs:
     Capturing also makes a call cheaper. A graph is dropped with its variables, and so does not keep them alive.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Tree]) -> None:
         self._function = function
-        self._graphs: dict[Any, GraphFunction] = {}
+        self._graphs: dict[_Key, GraphFunction] = {}
 
-    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+    def __call__(self, skeleton: Skeleton, arrays: list[Array]) -> Tree:
         arrays = [_local(x) for x in arrays]
         identities = tuple([id(x) if isinstance(x, tf.Variable) else None for x in arrays])
         key = (skeleton, identities)
@@ -117,11 +121,11 @@ class Graphs:
             graph = self._graphs[key] = self._build(key, arrays)
         return graph(*[x for x, identity in zip(arrays, identities, strict=True) if identity is None])
 
-    def _build(self, key: Any, arrays: list[Any]) -> GraphFunction:
+    def _build(self, key: _Key, arrays: list[Array]) -> GraphFunction:
         function, graphs, skeleton = self._function, self._graphs, key[0]
         held = [weakref.ref(x, lambda _: graphs.pop(key, None)) if isinstance(x, tf.Variable) else None for x in arrays]
 
-        def traced(*tensors: Any) -> Any:
+        def traced(*tensors: Array) -> Tree:
             given = iter(tensors)
             return function(*skeleton.fill([next(given) if variable is None else variable() for variable in held]))
 

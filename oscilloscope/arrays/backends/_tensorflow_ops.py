@@ -2,26 +2,26 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._foreign import converted, unmasked
 from oscilloscope.arrays.backends._ops import Arrays, Ops, float_type
 
 SPARSE = (tf.IndexedSlices, tf.SparseTensor)
 
 
-def _as_slices(x: Any) -> Any:
-    """A sparse tensor as slices of its flattened self."""
+def _as_slices(x: Array) -> Array:
+    """Returns a sparse tensor as slices of its flattened self."""
     if isinstance(x, tf.IndexedSlices):
         return x
     strides = tf.math.cumprod(x.dense_shape, exclusive=True, reverse=True)
     return tf.IndexedSlices(x.values, tf.reduce_sum(x.indices * strides, 1), tf.reduce_prod(x.dense_shape)[None])
 
 
-def _merge_rows(slices: Sequence[Any], values: Arrays) -> Arrays:
+def _merge_rows(slices: Sequence[Array], values: Arrays) -> Arrays:
     """Sums repeated rows, giving an index the same row in every result. Spare rows are zero."""
     indices = tf.concat([tf.cast(x.indices, tf.int64) for x in slices], 0)
     # tf.unique would be shorter, but the shape of its result depends on the data, which XLA handles poorly.
@@ -36,7 +36,7 @@ def _merge_rows(slices: Sequence[Any], values: Arrays) -> Arrays:
     return [tf.math.unsorted_segment_sum(x, part, length) for x, part in zip(values, parts, strict=True)]
 
 
-def _check_gradients(xs: Arrays, gradients: Arrays, read: Sequence[Any]) -> None:
+def _check_gradients(xs: Arrays, gradients: Arrays, read: Sequence[Array]) -> None:
     """Refuses a function that reads variables where it was given copies of them, since its gradient would be wrong."""
     own = {id(x) for x in xs}
     # A variable that was an argument of a tf.function is a stand-in, with a symbolic handle.
@@ -52,24 +52,24 @@ def _check_gradients(xs: Arrays, gradients: Arrays, read: Sequence[Any]) -> None
 
 
 class TensorFlowOps(Ops):
-    def asarray(self, x: Any, dtype: Any = None) -> Any:
+    def asarray(self, x: Array, dtype: DType = None) -> Array:
         if isinstance(x, tf.SparseTensor):
             x = tf.scatter_nd(x.indices, x.values, x.dense_shape)
         x = tf.convert_to_tensor(x if tf.is_tensor(x) else np.asarray(unmasked(converted(x))))
         return x if dtype is None else tf.cast(x, dtype)
 
-    def floats(self, xs: Sequence[Any]) -> Arrays:
+    def floats(self, xs: Sequence[Array]) -> Arrays:
         xs = [self.asarray(x) for x in xs]
         dtype = float_type([np.dtype(x.dtype.as_numpy_dtype) for x in xs])
         return [tf.cast(x, dtype) for x in xs]
 
-    def stored(self, *xs: Any) -> Arrays:
+    def stored(self, *xs: Array) -> Arrays:
         if not any(all(isinstance(x, cls) for x in xs) for cls in SPARSE):
             return self.floats(xs)
         slices = [_as_slices(x) for x in xs]
         return _merge_rows(slices, self.floats([x.values for x in slices]))
 
-    def size(self, x: Any, axis: int | None = None) -> Any:
+    def size(self, x: Array, axis: int | None = None) -> Array:
         if isinstance(x, SPARSE):
             if x.dense_shape is None:
                 raise ValueError("This needs the size of an IndexedSlices that has no dense_shape. Give it one.")
@@ -80,66 +80,66 @@ class TensorFlowOps(Ops):
             return math.prod(known) if known.is_fully_defined() else tf.size(x, tf.int64)
         return tf.shape(x, tf.int64)[axis] if known.rank is None or known[axis] is None else known[axis]
 
-    def sum(self, x: Any, axis: int | Sequence[int] | None = None) -> Any:
+    def sum(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         return tf.reduce_sum(x, axis)
 
-    def max(self, x: Any) -> Any:
+    def max(self, x: Array) -> Array:
         # Whether reduce_max passes NaN on depends on the device and the compiler.
         return tf.where(tf.reduce_any(tf.math.is_nan(x)), tf.constant(math.nan, x.dtype), tf.reduce_max(x))
 
-    def count(self, masks: Sequence[Any]) -> Any:
+    def count(self, masks: Sequence[Array]) -> Array:
         return tf.add_n([tf.reduce_sum(tf.cast(mask, tf.int64)) for mask in masks])
 
-    def bincount(self, indices: Sequence[Any], length: int) -> Any:
+    def bincount(self, indices: Sequence[Array], length: int) -> Array:
         return tf.add_n([tf.math.unsorted_segment_sum(tf.ones_like(x, tf.int64), x, length) for x in indices])
 
-    def abs(self, x: Any) -> Any:
+    def abs(self, x: Array) -> Array:
         return tf.abs(x)
 
-    def real(self, x: Any) -> Any:
+    def real(self, x: Array) -> Array:
         return tf.math.real(x)
 
-    def conj(self, x: Any) -> Any:
+    def conj(self, x: Array) -> Array:
         return tf.math.conj(x)
 
-    def is_complex(self, x: Any) -> bool:
+    def is_complex(self, x: Array) -> bool:
         return bool(x.dtype.is_complex)
 
-    def sqrt(self, x: Any) -> Any:
+    def sqrt(self, x: Array) -> Array:
         return tf.sqrt(x)
 
-    def isfinite(self, x: Any) -> Any:
+    def isfinite(self, x: Array) -> Array:
         return tf.math.is_finite(x)
 
-    def maximum(self, x: Any, y: Any) -> Any:
+    def maximum(self, x: Array, y: Array) -> Array:
         return tf.where(tf.math.is_nan(x) | (x > y), x, y)
 
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
+    def where(self, condition: Array, x: Array, y: Array) -> Array:
         return tf.where(condition, x, y)
 
-    def stack(self, xs: Sequence[Any]) -> Any:
+    def stack(self, xs: Sequence[Array]) -> Array:
         return tf.stack(xs)
 
-    def zeros_like(self, x: Any) -> Any:
+    def zeros_like(self, x: Array) -> Array:
         return tf.zeros_like(x)
 
-    def positions(self, x: Any) -> Any:
+    def positions(self, x: Array) -> Array:
         return tf.cast(tf.reshape(tf.range(tf.size(x, tf.int64)), tf.shape(x)), tf.uint32)
 
-    def shift_right(self, x: Any, bits: int) -> Any:
+    def shift_right(self, x: Array, bits: int) -> Array:
         return tf.bitwise.right_shift(x, tf.constant(bits, x.dtype))
 
-    def take(self, x: Any, rows: Any) -> Any:
+    def take(self, x: Array, rows: Array) -> Array:
         return tf.gather(self.asarray(x), rows)
 
-    def eigvalsh(self, matrix: Any) -> Any:
+    def eigvalsh(self, matrix: Array) -> Array:
         return tf.linalg.eigvalsh(matrix)
 
-    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
         return tf.cond(condition, if_true, if_false)
 
-    def loop(self, count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
-        def advance(index: Any, before: Any) -> Any:
+    def loop(self, count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
+        def advance(index: Array, before: Tree) -> Tree:
             after = tf.nest.map_structure(lambda x, old: tf.ensure_shape(x, old.shape), body(index, before), before)
             return index + 1, after
 
@@ -147,13 +147,13 @@ class TensorFlowOps(Ops):
         start = (tf.constant(0), carry)
         return tf.while_loop(lambda index, _: index < count, advance, start, parallel_iterations=1)[1]
 
-    def vmap(self, function: Callable[[Any], Arrays], xs: Any) -> Arrays:
+    def vmap(self, function: Callable[[Array], Arrays], xs: Array) -> Arrays:
         return list(tf.vectorized_map(function, xs, warn=False))
 
-    def differentiable(self, x: Any) -> Any:
+    def differentiable(self, x: Array) -> Array:
         return x if isinstance(x, tf.Variable) else self.asarray(x)
 
-    def grad(self, function: Callable[[Arrays], Any], xs: Arrays) -> Arrays:
+    def grad(self, function: Callable[[Arrays], Array], xs: Arrays) -> Arrays:
         with tf.GradientTape() as tape:
             tape.watch(xs)
             result = function(xs)
@@ -162,7 +162,7 @@ class TensorFlowOps(Ops):
         _check_gradients(xs, gradients, read)
         return self._dense(gradients, xs)
 
-    def hvp(self, function: Callable[[Arrays], Any], xs: Arrays, vector: Arrays) -> Arrays:
+    def hvp(self, function: Callable[[Arrays], Array], xs: Arrays, vector: Arrays) -> Arrays:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(xs)
             gradients = self.grad(function, xs)
@@ -172,7 +172,7 @@ class TensorFlowOps(Ops):
         pairs = zip(gradients, xs, strict=True)
         return [tf.zeros_like(x) if g is None else tf.ensure_shape(self.asarray(g), x.shape) for g, x in pairs]
 
-    def device_memory(self, xs: Sequence[Any]) -> dict[str, dict[str, int]]:
+    def device_memory(self, xs: Sequence[Array]) -> dict[str, dict[str, int]]:
         copies = [copy for x in xs for copy in (x.values if isinstance(x, tf.distribute.DistributedValues) else [x])]
         specs = [tf.DeviceSpec.from_string(x.device) for x in copies if tf.is_tensor(x)]
         names = sorted({f"{s.device_type}:{s.device_index}" for s in specs if s.device_type in ("GPU", "TPU")})
