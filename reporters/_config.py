@@ -11,14 +11,18 @@ import orjson
 
 import oscilloscope as osc
 from oscilloscope import logging
-from reporters._common.files import inside, local_path
-from reporters._common.params import storable
+from oscilloscope.arrays import Tree
+from reporters._common.files import local_path, path_inside
+from reporters._common.params import storable_params
 from reporters._console.reporter import ConsoleReporter
 from reporters._log.format import LOG_NAME
 from reporters._log.reporter import JSONReporter, flush_logs
-from reporters._log.resume import LastStep, ResumeFrom, as_resume_from
+from reporters._log.resume import ResumeFrom, as_resume_from, resume_step_inside
 from reporters._memory import MemoryReporter
 from reporters._run import enclosing_run
+
+# A mapping, or an object with attributes, such as a dataclass or an ml_collections config.
+Config = Any
 
 _R = TypeVar("_R", bound=osc.Reporter)
 _active: contextvars.ContextVar[osc.Reporter | None] = contextvars.ContextVar("active_reporter", default=None)
@@ -37,23 +41,23 @@ def active_reporter(reporter: _R) -> Iterator[_R]:
         reporter.flush()
 
 
-def _ambient() -> list[osc.Reporter]:
+def _current_reporters() -> list[osc.Reporter]:
     return [reporter for reporter in (_active.get(), enclosing_run()) if reporter is not None]
 
 
-def report_params(params: Any) -> None:
+def report_params(params: Config) -> None:
     """Reports params to the active reporter and the enclosing run."""
-    if not (ambient := _ambient()):
+    if not (current := _current_reporters()):
         raise RuntimeError("report_params has nowhere to report. Call it inside start_run or active_reporter.")
-    osc.ForwardingReporter(*ambient).report_params(params)
+    osc.ForwardingReporter(*current).report_params(params)
 
 
-def _setting(config: Any, key: str) -> Any:
+def _setting(config: Config, key: str) -> Config:
     return config.get(key) if hasattr(config, "get") else getattr(config, key, None)
 
 
-def _job_folder(config: Any) -> Path | None:
-    """`save_location/job_name`, from a whole config or from its "save" section."""
+def _job_folder(config: Config) -> Path | None:
+    """Returns `save_location/job_name`, from a whole config or from its "save" section."""
     if isinstance(config, str | Path):
         raise TypeError(f"Expected a config with 'save_location' and 'job_name', not {config!r}.")
     section = _setting(config, "save") or config
@@ -62,47 +66,46 @@ def _job_folder(config: Any) -> Path | None:
         if location is not None:
             logging.log_first_n(logging.WARNING, "save_location is ignored, since job_name is not given.", 1)
         return None
-    return inside(local_path(location, "save_location"), str(job) if type(job) is int else job, "job_name")
+    return path_inside(local_path(location, "save_location"), str(job) if type(job) is int else job, "job_name")
 
 
-def _saved_file(config: Any, name: str, suffix: str) -> tuple[Path, bool]:
-    """Where a file goes, and whether this process is the one to write it."""
+def _saved_file(config: Config, name: str, suffix: str) -> tuple[Path, bool]:
+    """Returns where a file goes, and whether this process is the one to write it."""
     folder, writes = _job_folder(config), osc.current_process().is_chief
     if folder is None:
         if (run := enclosing_run()) is None:
             raise ValueError("There is no folder for saved files: give save_location and job_name, or use start_run.")
         folder, writes = run.directory, writes or run.per_worker
-    inside(folder, name, "name")
-    return inside(folder, name.removesuffix(suffix) + suffix, "name"), writes
+    path_inside(folder, name, "name")
+    return path_inside(folder, name.removesuffix(suffix) + suffix, "name"), writes
 
 
-class _Borrowed(osc.ForwardingReporter):
-    """Leaves the closing of its reporters to whoever opened them."""
+class _NonClosing(osc.ForwardingReporter):
+    """Forwards to reporters that it does not close, since someone else opened them."""
 
     def close(self) -> None:
         self.flush()
 
 
 def _job_log(folder: Path, resume_from: ResumeFrom) -> list[osc.Reporter]:
-    """The log in the job's folder, unless that is the enclosing run's own."""
+    """Opens the log in the job's folder, unless that is the enclosing run's own."""
     run = enclosing_run()
     if run is not None and run.directory.resolve() == folder.resolve():
         if isinstance(resume_from, int) and resume_from != run.last_step:
             run.rewind(resume_from)
         return []
-    if resume_from is None and run is not None and run._resumed:
-        step = run.last_step or 0
-        resume_from = LastStep(step) if run._resumed_from_last else step
+    if resume_from is None and run is not None and run._resumed_from is not None:
+        resume_from = resume_step_inside(run)
     log = JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from)
-    log._remedy = (
+    log._advice = (
         'This job has been run before. To keep both, give the config another "job_name". To supersede the steps '
         'after {step}, set "resume_from": {step} beside "job_name".'
     )
     return [log]
 
 
-def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | None = None) -> osc.Reporter:
-    """One reporter for stepped memory, the console, the active reporter, the enclosing run and a JSON log.
+def build_reporters(save_config: Config, store: MutableMapping[str, list[Any]] | None = None) -> osc.Reporter:
+    """Returns one reporter for stepped memory, the console, the active reporter, the enclosing run and a JSON log.
 
     Closing it leaves the active reporter and the run open.
 
@@ -112,15 +115,15 @@ def build_reporters(save_config: Any, store: MutableMapping[str, list[Any]] | No
             resumed, else from its own last step.
         store: Receives `{"step": step, "value": value}` entries by name.
     """
-    chosen: list[osc.Reporter] = [_Borrowed(*_ambient())]
+    chosen: list[osc.Reporter] = [_NonClosing(*_current_reporters())]
     if (folder := _job_folder(save_config)) is not None:
         resume_from = _setting(_setting(save_config, "save") or save_config, "resume_from")
         chosen += _job_log(folder, as_resume_from(resume_from))
     return MemoryReporter(store).stepped().plus(ConsoleReporter(), *chosen)
 
 
-def _keep_earlier(path: Path, text: bytes) -> None:
-    """The config of a job that is run again still describes the checkpoints and the log that are there."""
+def _back_up_config(path: Path, text: bytes) -> None:
+    """Copies a different config aside, since it still describes the checkpoints and the log that are there."""
     if path.is_file() and (earlier := path.read_bytes()) != text:
         copy = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".{n}.json")).exists())
         with osc.AtomicFile(copy) as file:
@@ -128,21 +131,23 @@ def _keep_earlier(path: Path, text: bytes) -> None:
         logging.warning("%s held a different config, which is kept as %s.", path, copy.name)
 
 
-def save_config(config: Any) -> Path:
+def save_config(config: Config) -> Path:
     """Writes the config as `config.json`, in `save_location/job_name` or else in the enclosing run's directory.
 
     A different one that is there already is kept as `config.1.json`, the next as `config.2.json`, and so on.
     """
     path, writes = _saved_file(config, "config", ".json")
-    text = orjson.dumps(osc.encode_value(storable(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    text = orjson.dumps(
+        osc.encode_value(storable_params(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+    )
     if writes:
-        _keep_earlier(path, text)
+        _back_up_config(path, text)
         with osc.AtomicFile(path) as file:
             file.write(text)
     return path
 
 
-def save_dict(config: Any, tree: Any, name: str) -> Path:
+def save_dict(config: Config, tree: Tree, name: str) -> Path:
     """Writes a tree of arrays as `<name>.npz` beside the config: whole or not at all, and without pickle.
 
     Every open log is flushed first, so that a checkpoint is not ahead of its log. If a log cannot be written, the
@@ -165,7 +170,7 @@ def save_dict(config: Any, tree: Any, name: str) -> Path:
     return path
 
 
-def load_dict(config: Any, name: str, *, like: Any = None) -> Any:
+def load_dict(config: Config, name: str, *, like: Tree = None) -> Tree:
     """Reads what `save_dict` wrote, with NumPy arrays in it.
 
     Dicts, lists, tuples and object arrays come back as they were. For other classes, such as an optimizer's state or

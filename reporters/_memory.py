@@ -1,4 +1,4 @@
-"""Values kept in a dict."""
+"""Keeps values in a dict."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -22,18 +22,18 @@ class MemoryReporter(osc.Reporter):
         self._stepped = False
 
     def stepped(self) -> "MemoryReporter":
-        """A reporter on the same store whose entries are `{"step": step, "value": value}`."""
+        """Returns a reporter on the same store whose entries are `{"step": step, "value": value}`."""
         other = MemoryReporter(self.store)
         other.params, other.events, other._stepped = self.params, self.events, True
         return other
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, object]) -> None:
         step = osc.as_step(step)
         for name, value in osc.Values.of(values).flat().items():
             self.store.setdefault(name, []).append({"step": step, "value": value} if self._stepped else value)
 
-    def report_params(self, params: Mapping[str, Any]) -> None:
+    def report_params(self, params: Mapping[str, object]) -> None:
         self.params.update(osc.plain_data(params))
 
-    def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
+    def report_event(self, step: int, name: str, details: Mapping[str, object] | None = None) -> None:
         self.events.append({"step": osc.as_step(step), "name": name, "details": osc.plain_data(details or {})})

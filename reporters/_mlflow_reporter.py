@@ -1,9 +1,8 @@
-"""Reporting to MLflow from outside a run of our own, and delivering a run afterwards."""
+"""Reports to MLflow from outside `start_run`, and delivers a run afterwards."""
 
 import re
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any
 
 import oscilloscope as osc
 from reporters._common.credentials import public_uri
@@ -11,7 +10,7 @@ from reporters._common.files import PathLike
 from reporters._log.format import LOG_NAME
 from reporters._log.reader import find_log
 from reporters._log.scan import Scan
-from reporters._log.writer import Silent
+from reporters._log.writer import NullWriter
 from reporters._mlflow.receipt import latest_receipt
 from reporters._mlflow.replica import Replica
 from reporters._mlflow.settings import (
@@ -22,10 +21,11 @@ from reporters._mlflow.settings import (
     store_for_sync,
     workspace_for,
 )
-from reporters._run import DEFAULT_TIMEOUT, Run, Target, enclosing_run, new_directory, open_run
+from reporters._run import DEFAULT_TIMEOUT, MLflowOptions, Run, enclosing_run, new_directory, open_run
 
 
-def _is_meant(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bool:
+def _is_same_run(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bool:
+    """Returns whether a reporter's arguments name `run`, or leave the choice open."""
     same_store = tracking_uri is None or public_uri(as_uri(tracking_uri)) == run.tracking_uri
     # An id that the user holds is one that the replica has learned, so there is nothing to wait for.
     return same_store and (run_id is None or (run._replica is not None and run._replica.run_id == run_id))
@@ -54,16 +54,16 @@ class MLflowReporter(osc.ForwardingReporter):
     ) -> None:
         if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w-]+", run_id)):
             raise ValueError("run_id must be the id of an MLflow run. A store is given as tracking_uri.")
-        target, run = Target(tracking_uri, mlflow_timeout), enclosing_run()
-        self._owns_run = run is None or not _is_meant(run, run_id, tracking_uri)
+        options, run = MLflowOptions(tracking_uri, mlflow_timeout), enclosing_run()
+        self._owns_run = run is None or not _is_same_run(run, run_id, tracking_uri)
         if run is None or self._owns_run:
             require_mlflow("MLflowReporter")
             directory = new_directory("mlflow")
             if osc.current_process().is_chief:
-                borrowed = run_id or active_run_id(tracking_uri) or assigned_run_id(tracking_uri)
-                run = open_run(directory, None, {"mlflow_run_id": borrowed}, target)
+                users_run = run_id or active_run_id(tracking_uri) or assigned_run_id(tracking_uri)
+                run = open_run(directory, None, {"mlflow_run_id": users_run}, options)
             else:
-                run = Run(directory / LOG_NAME, Silent(None))
+                run = Run(directory / LOG_NAME, NullWriter(None))
         self._run, self._ended = run, False
         super().__init__(run)
 
@@ -72,7 +72,7 @@ class MLflowReporter(osc.ForwardingReporter):
         """The run that it writes to, with its `directory` and `mlflow_run_id`."""
         return self._run
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, object]) -> None:
         if self._ended:
             raise osc.ReportRefused("Cannot report: the MLflowReporter is closed.")
         super().report_all(step, values)
@@ -106,11 +106,11 @@ def sync(directory: PathLike, tracking_uri: PathLike | None = None, *, mlflow_ti
     Raises:
         ConnectionError: Some of the run could not be delivered. The message says how much, and why.
     """
-    target, log = Target(tracking_uri, mlflow_timeout), find_log(directory)
-    about, receipt = Scan(log).advance().about, latest_receipt(log)
+    options, log = MLflowOptions(tracking_uri, mlflow_timeout), find_log(directory)
+    metadata, receipt = Scan(log).advance().metadata, latest_receipt(log)
     require_mlflow("sync")
-    uri = store_for_sync(tracking_uri, about.get("tracking_uri") or (receipt.store if receipt else None))
-    replica = Replica(log, uri, target.timeout, workspace_for(uri, about), catching_up=True)
+    uri = store_for_sync(tracking_uri, metadata.get("tracking_uri") or (receipt.store if receipt else None))
+    replica = Replica(log, uri, options.timeout, workspace_for(uri, metadata), sync=True)
     if left := replica.finish():
         raise ConnectionError(left)
     return str(replica.run_id)

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from reporters._common.files import PathLike
 from reporters._log.reader import LogReader
 from reporters._mlflow.receipt import latest_receipt
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class RunLog(LogReader):
@@ -26,7 +29,7 @@ class RunLog(LogReader):
     def tracking_uri(self) -> str | None:
         """The MLflow store most recently fed, or else the one that the run was meant for. It has no credentials."""
         receipt = latest_receipt(self.path)
-        return receipt.store if receipt else self._scan.about.get("tracking_uri")
+        return receipt.store if receipt else self._scan.metadata.get("tracking_uri")
 
     def plot(
         self,
@@ -36,8 +39,8 @@ class RunLog(LogReader):
         smoothing: float = 0.0,
         log_x: bool = False,
         log_y: bool = False,
-    ) -> Any:
-        """A matplotlib figure with a panel for each measurement, and its events marked. A notebook shows it.
+    ) -> "Figure":
+        """Returns a matplotlib figure with a panel for each measurement, and the events marked.
 
         Args:
             names: Names, prefixes or globs. What one glob matches shares a panel. By default, the first 24 panels.

@@ -10,18 +10,18 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 import oscilloscope as osc
 from reporters._common.credentials import public_uri
-from reporters._common.files import PathLike, inside, local_path
-from reporters._common.params import flatten, storable
+from reporters._common.files import PathLike, local_path, path_inside
+from reporters._common.params import flatten, storable_params
 from reporters._log import enclosing
-from reporters._log.format import ARTIFACTS, LOG_NAME
+from reporters._log.format import ARTIFACTS, LOG_NAME, Record
+from reporters._log.job import last_step_of_job, opening_lock, resume_step_of_chief
 from reporters._log.reporter import LogReporter, open_log
-from reporters._log.resume import ResumeFrom, as_resume_from, in_turn, last_step_of_job, step_of_bystander
+from reporters._log.resume import ResumeFrom, as_resume_from
 from reporters._log.scan import Scan
-from reporters._log.writer import Silent, Writer
+from reporters._log.writer import NullWriter, Writer
 from reporters._mlflow.replica import Replica, interrupt_all
 from reporters._mlflow.settings import (
     as_uri,
@@ -39,12 +39,12 @@ _RANK_TAG = "oscilloscope.rank"
 
 
 @dataclasses.dataclass
-class Target:
-    """Where a run's replica goes, how many seconds without progress `close` waits for it, and whether it is fed."""
+class MLflowOptions:
+    """The store of a run's replica, how long `close` waits for it without progress, and whether it is fed."""
 
     tracking_uri: PathLike | None
     timeout: float
-    fed: bool = True
+    enabled: bool = True
 
     def __post_init__(self) -> None:
         if self.tracking_uri is not None:
@@ -61,7 +61,7 @@ class Run(LogReporter):
     As a context manager it ends "finished", "failed" or "killed", as its block did.
     """
 
-    def __init__(self, log: Path, writer: Writer | Silent, replica: Replica | None = None) -> None:
+    def __init__(self, log: Path, writer: Writer | NullWriter, replica: Replica | None = None) -> None:
         self._replica = replica
         super().__init__(log, writer)
 
@@ -90,7 +90,7 @@ class Run(LogReporter):
         if self._ended:
             raise osc.ReportRefused("Cannot log an artifact: the run is closed.")
         source, folder = local_path(path, "artifact's path"), self.directory / ARTIFACTS
-        target = inside(folder, source.name if name is None else name, "artifact's name")
+        target = path_inside(folder, source.name if name is None else name, "artifact's name")
         if not isinstance(self._writer, Writer):
             return
         if source.is_dir() and folder.resolve().is_relative_to(source.resolve()):
@@ -99,22 +99,22 @@ class Run(LogReporter):
             copy = target / file.relative_to(source)
             with open(file, "rb") as original, osc.AtomicFile(copy) as new:
                 shutil.copyfileobj(original, new)
-            self._writer.note_artifact(copy.relative_to(folder).as_posix())
+            self._writer.add_artifact(copy.relative_to(folder).as_posix())
 
     def close(self) -> None:
         """Completes the log, then delivers the rest to MLflow for as long as that makes progress."""
-        with self._then_delivering():
+        with self._closing_replica():
             super().close()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._then_delivering():
+        with self._closing_replica():
             super().__exit__(kind, error, traceback)
 
     @contextlib.contextmanager
-    def _then_delivering(self) -> Iterator[None]:
-        """MLflow is waited for on the caller's thread, where Ctrl-C can end the wait."""
+    def _closing_replica(self) -> Iterator[None]:
+        """Waits for MLflow after the block, on the caller's thread, where Ctrl-C can end the wait."""
         try:
             yield
         except KeyboardInterrupt:
@@ -132,44 +132,45 @@ def enclosing_run() -> Run | None:
 
 
 def new_directory(name: str | None) -> Path:
+    """Returns a new path under `runs/`, named for the time and the run."""
     slug = re.sub(r"[^\w-]+", "-", name or "").strip("-")[:40]
     parts = [time.strftime("%Y%m%d-%H%M%S"), slug, os.urandom(3).hex()]
     return Path("runs", "-".join(filter(None, parts))).absolute()
 
 
-def open_run(directory: Path, resume_from: ResumeFrom, about: Mapping[str, Any], target: Target) -> Run:
-    """Opens the run that this process writes."""
+def open_run(directory: Path, resume_from: ResumeFrom, metadata: Record, options: MLflowOptions) -> Run:
+    """Opens a run for this process to write. `metadata` holds the fields for its start record that the user gave."""
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(f"The run directory {directory} is a file.")
-    log, uri, fields = directory / LOG_NAME, "", dict(about)
+    log, uri, fields = directory / LOG_NAME, "", dict(metadata)
 
-    def describe(before: Scan) -> dict[str, Any]:
+    def start_fields(before: Scan) -> Record:
         nonlocal uri
-        fields["name"] = about.get("name") or before.about.get("name") or directory.name
-        fields["tags"] = before.about.get("tags", {}) | about.get("tags", {})
-        if not fields.get("experiment") and not before.about.get("experiment"):
-            fields.update(chosen_experiment(target.tracking_uri))
-        if target.fed or target.tracking_uri is not None:
-            uri = store_for_run(target.tracking_uri, before.about.get("tracking_uri"))
-            fields.update(tracking_uri=public_uri(uri), workspace=workspace_for(uri, before.about))
-        if target.fed and before.started is None:
-            fields.update(_take_assigned_run(about, fields, target))
+        fields["name"] = metadata.get("name") or before.metadata.get("name") or directory.name
+        fields["tags"] = before.metadata.get("tags", {}) | metadata.get("tags", {})
+        if not fields.get("experiment") and not before.metadata.get("experiment"):
+            fields.update(chosen_experiment(options.tracking_uri))
+        if options.enabled or options.tracking_uri is not None:
+            uri = store_for_run(options.tracking_uri, before.metadata.get("tracking_uri"))
+            fields.update(tracking_uri=public_uri(uri), workspace=workspace_for(uri, before.metadata))
+        if options.enabled and before.started is None:
+            fields.update(_adopt_assigned_run(metadata, fields, options))
         return {key: value for key, value in fields.items() if value}
 
-    writer = open_log(log, resume_from, describe)
+    writer = open_log(log, resume_from, start_fields)
     try:
-        replica = Replica(log, uri, target.timeout, fields.get("workspace")) if target.fed else None
+        replica = Replica(log, uri, options.timeout, fields.get("workspace")) if options.enabled else None
     except BaseException:
-        writer.abandon()
+        writer.release()
         raise
     if replica is not None:
         writer.on_complete = replica.begin_finishing
     return Run(log, writer, replica)
 
 
-def _take_assigned_run(given: Mapping[str, Any], fields: Mapping[str, Any], target: Target) -> dict[str, Any]:
-    """As in MLflow, a process's first run is the one in MLFLOW_RUN_ID, unless the user has said where it belongs."""
-    assigned = assigned_run_id(target.tracking_uri)
+def _adopt_assigned_run(given: Record, fields: Record, options: MLflowOptions) -> Record:
+    """Returns the fields that make MLFLOW_RUN_ID a process's first run, as MLflow does, unless the user placed it."""
+    assigned = assigned_run_id(options.tracking_uri)
     if not assigned or any(given.get(key) for key in ("experiment", "mlflow_run_id", "parent_run_id", "parent_log")):
         return {}
     if _RANK_TAG in fields["tags"]:
@@ -189,7 +190,7 @@ def _as_label(text: str | None, what: str) -> str | None:
     return text
 
 
-def _parent_fields(parent: Any) -> dict[str, Any]:
+def _parent_fields(parent: object) -> Record:
     if isinstance(parent, Run):
         return {"parent_log": str(parent._path)}
     if parent is not None and not isinstance(parent, str):
@@ -202,8 +203,8 @@ def start_run(
     *,
     experiment_name: str | None = None,
     run_name: str | None = None,
-    params: Any = None,
-    tags: Mapping[str, Any] | None = None,
+    params: object = None,
+    tags: Mapping[str, object] | None = None,
     parent: Run | str | None = None,
     tracking_uri: PathLike | None = None,
     mlflow: bool = True,
@@ -226,33 +227,33 @@ def start_run(
         per_worker: Whether every process of a job keeps a run of its own, in `directory/worker-<rank>`.
         mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
     """
-    resume_from, target = as_resume_from(resume_from), Target(tracking_uri, mlflow_timeout, mlflow)
+    resume_from, options = as_resume_from(resume_from), MLflowOptions(tracking_uri, mlflow_timeout, mlflow)
     if directory is None and resume_from not in (None, 0):
         raise ValueError("resume_from needs the directory of the run to resume.")
-    about: dict[str, Any] = {
+    metadata: Record = {
         "name": _as_label(run_name, "run_name"),
         "experiment": _as_label(experiment_name, "experiment_name"),
-        "tags": {key: str(value) for key, value in flatten(storable({} if tags is None else tags)).items()},
+        "tags": {key: str(value) for key, value in flatten(storable_params({} if tags is None else tags)).items()},
         **_parent_fields(parent),
     }
-    settings = None if params is None else storable(params)
+    settings = None if params is None else storable_params(params)
     root = new_directory(run_name) if directory is None else local_path(directory, "run directory")
     if mlflow:
         require_mlflow("start_run, unless mlflow=False,")
     process = osc.current_process()
     if per_worker:
         worker = f"worker-{process.rank}"
-        about["name"] = f"{run_name or root.name}-{worker}"
-        about["tags"] |= {_RANK_TAG: str(process.rank), "oscilloscope.world_size": str(process.world_size)}
-        with in_turn(root):
+        metadata["name"] = f"{run_name or root.name}-{worker}"
+        metadata["tags"] |= {_RANK_TAG: str(process.rank), "oscilloscope.world_size": str(process.world_size)}
+        with opening_lock(root):
             last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
-            run = open_run(root / worker, resume_from if last is None else last, about, target)
+            run = open_run(root / worker, resume_from if last is None else last, metadata, options)
         run.per_worker = True
     elif process.is_chief:
-        with in_turn(root):
-            run = open_run(root, resume_from, about, target)
+        with opening_lock(root):
+            run = open_run(root, resume_from, metadata, options)
     else:
-        run = Run(root / LOG_NAME, Silent(step_of_bystander(root / LOG_NAME, resume_from)))
+        run = Run(root / LOG_NAME, NullWriter(resume_step_of_chief(root / LOG_NAME, resume_from)))
     if settings:
         run.report_params(settings)
     enclosing.add(run)

@@ -12,17 +12,17 @@ _GRACE_SECONDS = 5
 
 
 def abandon_job_if_fatal() -> None:
-    """Call before raising a measurement's error. It does nothing unless an exception then ends the process.
+    """Makes the exit prompt if an exception ends a process of a job. Call it before raising a measurement's error.
 
     At exit JAX waits for the other processes, which are waiting for this one in their next collective. Once it is
     really gone, the engine tells them.
     """
     if current_process().world_size > 1:
-        atexit.unregister(_leave)
-        atexit.register(_leave)
+        atexit.unregister(_exit_soon_if_failed)
+        atexit.register(_exit_soon_if_failed)
 
 
-def _leave() -> None:
+def _exit_soon_if_failed() -> None:
     if getattr(sys, "last_value", None) is not None:
         close_at_exit()
         sys.stdout.flush()

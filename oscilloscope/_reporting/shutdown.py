@@ -32,7 +32,7 @@ _bootstrap: FrameType | None = None
 
 
 def _newest_workers_first() -> list[_Queue]:
-    """A worker is newer than those it feeds."""
+    """Returns the work queues so that each comes before those that it feeds, which are older."""
     return [worker for ref in _workers.valuerefs()[::-1] if (worker := ref()) is not None]
 
 
@@ -66,7 +66,7 @@ def _hurry() -> None:
 
 
 def _terminate() -> None:
-    messenger.takes_all = True
+    messenger.defers_all = True
     _hurry()
     _close_all(KeyboardInterrupt("The process was terminated."))
 
@@ -81,7 +81,7 @@ def halt_if_terminating() -> None:
 
 
 def _fatal_error() -> BaseException | None:
-    """What is ending the process, if it is not ending well."""
+    """Returns the exception that is ending the process, if there is one."""
     if _bootstrap is not None:
         # Depending on Python's version, the exception is still on its way or has become an exit code.
         code = _bootstrap.f_locals.get("exitcode")
@@ -95,7 +95,7 @@ def close_at_exit() -> None:
 
 
 def _hook_multiprocessing() -> None:
-    """Its children may end without running exit hooks, and keep their exceptions to themselves."""
+    """Closes reporters in a child of `multiprocessing`, which may end without running exit hooks."""
     global _bootstrap
     multiprocessing = sys.modules.get("multiprocessing")
     if _bootstrap is None and multiprocessing is not None and multiprocessing.parent_process() is not None:
@@ -109,7 +109,7 @@ def _hook_multiprocessing() -> None:
 
 
 def register_worker(worker: _Queue) -> None:
-    """Has a work queue drained at exit."""
+    """Registers a work queue to be drained at exit."""
     _workers[id(worker)] = worker
     # Exit hooks run newest first, and this one needs the frameworks still alive.
     atexit.unregister(close_at_exit)
@@ -118,7 +118,7 @@ def register_worker(worker: _Queue) -> None:
 
 
 def register(reporter: AbstractContextManager[object]) -> None:
-    """Has a reporter closed at exit, and before a signal ends the process."""
+    """Registers a reporter to be closed at exit, and before a signal ends the process."""
     _reporters[id(reporter)] = reporter
     _signals.install()
 

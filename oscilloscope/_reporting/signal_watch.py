@@ -1,4 +1,4 @@
-"""Hears a signal while the main thread is in native code, where a handler written in Python cannot run.
+"""Notices a signal while the main thread is in native code, where a handler written in Python cannot run.
 
 A job that hangs in a collective must still end on SIGTERM. `faulthandler` has a native handler that writes to a file,
 and that file can wake a thread. Unlike `signal.set_wakeup_fd`, it is free for use beside asyncio, and it falls silent

@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import ctypes
+
     from oscilloscope._reporting.signal_watch import SignalWatch
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -19,8 +21,8 @@ _REPEAT_SECONDS = 1.0
 
 
 @functools.cache
-def _c_api() -> Any:
-    """Python's `signal` module neither sees a handler that native code has set, nor works off the main thread."""
+def _c_api() -> "ctypes.PyDLL":
+    """Loads CPython's own signal calls. `signal` neither sees native handlers nor works off the main thread."""
     import ctypes
 
     api = ctypes.PyDLL(None, handle=ctypes.pythonapi._handle) if os.name == "posix" else ctypes.pythonapi
@@ -30,13 +32,13 @@ def _c_api() -> Any:
 
 
 def _native_handler(number: int) -> int:
-    """The address of the handler that the system would call. The default action is 0."""
+    """Returns the address of the handler that the system would call. The default action is 0."""
     return int(_c_api().PyOS_getsig(number))
 
 
 @functools.cache
 def _pythons_native_handler() -> int | None:
-    """The address behind every handler that is written in Python, found by setting one on a signal that is free."""
+    """Returns the address behind every handler written in Python, found by setting one on a free signal."""
     for name in ("SIGURG", "SIGWINCH", "SIGCONT", "SIGBREAK"):
         if (number := getattr(signal, name, None)) is not None and not _native_handler(number):
             signal.signal(number, lambda *_: None)
@@ -47,9 +49,9 @@ def _pythons_native_handler() -> int | None:
 
 
 class _Handler:
-    """Stands in for `previous`, and equals it, for libraries that set a handler only where there is none."""
+    """Replaces `previous`, and compares equal to it, for libraries that set a handler only where there is none."""
 
-    def __init__(self, signals: "Signals", previous: Any) -> None:
+    def __init__(self, signals: "Signals", previous: "signal._HANDLER") -> None:
         self._signals = signals
         self.previous = previous
 
@@ -84,7 +86,7 @@ class Signals:
         self._watch_handler = -1
         # The thread that is ending the process comes first, with the time at which it began.
         self._terminating: list[tuple[int, float]] = []
-        self._masks: dict[int, set[Any]] = {}
+        self._masks: dict[int, set[int | signal.Signals]] = {}
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child)
 
@@ -139,7 +141,7 @@ class Signals:
             os._exit(128 + number)  # Every thread blocks the signal.
 
     def halt_if_terminating(self) -> None:
-        """Never returns if another thread is ending the process."""
+        """Blocks for ever if another thread is ending the process."""
         while self._terminating and self._terminating[0][0] != threading.get_ident():
             with contextlib.suppress(KeyboardInterrupt):
                 time.sleep(1)
@@ -155,7 +157,7 @@ class Signals:
             watch.stop()
 
     def _block(self) -> None:
-        """Python forgets a signal that reaches a child before it has started up, so `terminate` would not end it."""
+        """Blocks the signals across a fork, since Python forgets one that reaches a child before it has started up."""
         if numbers := [number for number, _ in self._handlers()]:
             self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

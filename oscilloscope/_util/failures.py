@@ -10,7 +10,7 @@ class Failures:
 
     def __init__(self) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
-        self._said: collections.Counter[str] = collections.Counter()
+        self._logged_counts: collections.Counter[str] = collections.Counter()
 
     def add(self, source: str, error: BaseException) -> None:
         if self._is_first(source):
@@ -22,18 +22,18 @@ class Failures:
             )
 
     def lost(self, source: str, message: str) -> None:
-        """Like `add`, for a failure that has no exception."""
+        """Counts a failure that has no exception, and logs `message` if it is the source's first."""
         if self._is_first(source):
             logging.warning("%s", message)
 
     def _is_first(self, source: str) -> bool:
         self.counts[source] += 1
-        self._said[source] = self._said[source] or 1
+        self._logged_counts[source] = self._logged_counts[source] or 1
         return self.counts[source] == 1
 
     def summarize(self) -> None:
         """Logs the counts that have grown since they were last logged."""
         for source, count in list(self.counts.items()):
-            if count > self._said[source]:
-                self._said[source] = count
+            if count > self._logged_counts[source]:
+                self._logged_counts[source] = count
                 logging.warning("%s failed %d times in all; what those calls held was dropped.", source, count)

@@ -15,37 +15,37 @@ from collections.abc import Callable
 from typing import Any
 
 THREAD_PREFIX = "oscilloscope-"
-_PATIENCE = 2.0
+_STUCK_SECONDS = 2.0
 
 
 class _Messenger:
     """Logs messages in order, on a thread that lasts only while there are some.
 
     Attributes:
-        takes_all: Whether the messages of every thread go through it, as they must in a signal handler.
+        defers_all: Whether the messages of every thread go through it, as they must in a signal handler.
     """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.takes_all = False
+        self.defers_all = False
         self._messages: collections.deque[Callable[[], object]] = collections.deque()
         self._running = threading.Lock()
-        self._progressed = 0.0
+        self._progress_at = 0.0
 
-    def add(self, log: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    def add(self, log: Callable[..., object], *args: object, **kwargs: object) -> None:
         self._messages.append(functools.partial(log, *args, **kwargs))
         self._start()
 
     def wait(self) -> None:
         """Returns once all messages are logged, or logging is stuck."""
-        while self._messages and time.monotonic() - self._progressed < _PATIENCE:
+        while self._messages and time.monotonic() - self._progress_at < _STUCK_SECONDS:
             time.sleep(0.001)
 
     def _start(self) -> None:
         if self._messages and self._running.acquire(blocking=False):
-            self._progressed = time.monotonic()
+            self._progress_at = time.monotonic()
             try:
                 threading.Thread(target=self._log_all, name=f"{THREAD_PREFIX}messages", daemon=True).start()
             except RuntimeError:  # Early releases of Python 3.12 start no thread during exit.
@@ -57,7 +57,7 @@ class _Messenger:
                 try:
                     self._messages[0]()
                 finally:
-                    self._progressed = time.monotonic()
+                    self._progress_at = time.monotonic()
                     self._messages.popleft()
         finally:
             self._running.release()
@@ -69,7 +69,7 @@ class _Logging:
         if name.startswith("_"):
             raise AttributeError(name)
         absl = importlib.import_module("absl.logging")
-        if messenger.takes_all or threading.current_thread().name.startswith(THREAD_PREFIX):
+        if messenger.defers_all or threading.current_thread().name.startswith(THREAD_PREFIX):
             if name == "exception":
                 return functools.partial(messenger.add, absl.error, exc_info=sys.exc_info())
             if name in ("warning", "error"):

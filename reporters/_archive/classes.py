@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,27 +11,22 @@ import numpy as np
 
 import oscilloscope as osc
 from oscilloscope import logging
+from oscilloscope.arrays import Tree
+from reporters._archive import frameworks
 
+_Key = Any  # An attribute's name, an index or a mapping's key.
 # A container's children by key, and a function that makes a copy of it with other children.
-_Opened = tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
+_Children = tuple[dict[_Key, Tree], Callable[[dict[_Key, Tree]], Tree]]
 
 
-def _comes_from(node: Any, *modules: str) -> bool:
-    return any(cls.__module__.startswith(modules) for cls in type(node).__mro__)
-
-
-def is_module(node: Any) -> bool:
-    return _comes_from(node, "flax.nnx", "equinox")
-
-
-def _with_attributes(node: Any, children: dict[str, Any]) -> Any:
+def _with_attributes(node: Tree, children: dict[str, Tree]) -> Tree:
     made = object.__new__(type(node))
     for name, child in (getattr(node, "__dict__", {}) | children).items():
         object.__setattr__(made, name, child)
     return made
 
 
-def _with_items(node: Any, children: dict[Any, Any]) -> Any:
+def _with_items(node: Tree, children: dict[_Key, Tree]) -> Tree:
     if not isinstance(node, dict):
         return type(node)(children)
     made = copy.copy(node)
@@ -40,8 +34,8 @@ def _with_items(node: Any, children: dict[Any, Any]) -> Any:
     return made
 
 
-def _open(node: Any) -> _Opened | None:
-    """Unlike `osc.arrays`, this also reaches the fields that a class keeps out of its pytree."""
+def _children(node: Tree) -> _Children | None:
+    """Opens a container, or returns None. Unlike `osc.arrays`, it also reaches fields that are not in the pytree."""
     if isinstance(node, np.ndarray) and node.dtype == object:
         return dict(enumerate(node.flat)), lambda new: list(new.values())
     if osc.arrays.is_array(node):
@@ -55,18 +49,15 @@ def _open(node: Any) -> _Opened | None:
     if dataclasses.is_dataclass(type(node)):
         names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
         return {name: getattr(node, name) for name in names}, lambda new: _with_attributes(node, new)
-    if _comes_from(node, "flax.nnx.pytreelib", "flax.nnx.object"):
-        own = {name: x for name, x in vars(node).items() if not str(name).startswith(("_pytree__", "_object__"))}
-        return own, lambda new: _with_attributes(node, new)
-    util = getattr(sys.modules.get("jax"), "tree_util", None)
-    if util is None or node is None or util.all_leaves([node]):
-        return None
-    pairs, treedef = util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return {util.keystr(key, simple=True): x for key, x in pairs}, lambda new: treedef.unflatten(new.values())
+    if (attributes := frameworks.module_attributes(node)) is not None:
+        return attributes, lambda new: _with_attributes(node, new)
+    if (registered := frameworks.pytree_children(node)) is not None:
+        return registered[0], lambda new: registered[1](new.values())
+    return None
 
 
-def _is_data(node: Any) -> bool:
-    """Whether this is numbers and strings in plain containers, which are saved and restored as one value."""
+def _is_data(node: Tree) -> bool:
+    """Returns whether this is numbers and strings in plain containers, which are saved and restored as one value."""
     if type(node) is dict:
         return all(type(key) in (str, int) and _is_data(child) for key, child in node.items())
     if type(node) in (list, tuple):
@@ -74,24 +65,24 @@ def _is_data(node: Any) -> bool:
     return node is None or type(node) in (str, int, float, bool)
 
 
-def _join(path: str, key: Any) -> str:
+def _join(path: str, key: _Key) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
 def _nodes(
-    node: Any, path: str, whole: Callable[[Any], bool], above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Every node with its path, without looking into those to be taken `whole`."""
+    node: Tree, path: str, whole: Callable[[Tree], bool], above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tree]]:
+    """Yields every node with its path, without looking into those to be taken `whole`."""
     if id(node) not in above:  # A module may refer back to its parent.
         yield path, node
-        if not whole(node) and (opened := _open(node)):
-            for key, child in opened[0].items():
+        if not whole(node) and (found := _children(node)):
+            for key, child in found[0].items():
                 yield from _nodes(child, _join(path, key), whole, (*above, id(node)))
 
 
-def _others(tree: Any) -> dict[str, Any]:
-    """The leaves by path that are neither arrays nor code, which is all that needs no saving."""
-    found = {path: x for path, x in _nodes(tree, "", _is_data) if _is_data(x) or _open(x) is None}
+def _settings(tree: Tree) -> dict[str, Tree]:
+    """Returns the leaves, by path, that are neither arrays nor code."""
+    found = {path: x for path, x in _nodes(tree, "", _is_data) if _is_data(x) or _children(x) is None}
     return {
         path: x
         for path, x in found.items()
@@ -99,47 +90,47 @@ def _others(tree: Any) -> dict[str, Any]:
     }
 
 
-def _as_data(leaf: Any) -> Any:
+def _as_data(leaf: Tree) -> Tree:
     if osc.arrays.is_array(leaf):  # A Flax variable around a Python number.
         return osc.arrays.to_numpy(leaf).tolist()
     return leaf.value if isinstance(leaf, enum.Enum) else str(leaf) if isinstance(leaf, PurePath) else leaf
 
 
-def settings_of(node: Any, name: str) -> dict[str, Any] | None:
-    """What a dataclass or a module holds beside its arrays, by path; None for an object that is no container."""
-    if _open(node) is None:
+def settings_of(node: Tree, name: str) -> dict[str, Tree] | None:
+    """Returns what a dataclass or a module holds beside its arrays, by path, or None if it is no container."""
+    if _children(node) is None:
         return None
     for path, leaf in _nodes(node, "", _is_data):
         # A history or a data loader is no reason to lose a checkpoint, and gets the warning below.
-        if _open(leaf) is None and not osc.arrays.is_array(leaf) and not isinstance(leaf, Iterator | Sequence):
+        if _children(leaf) is None and not osc.arrays.is_array(leaf) and not isinstance(leaf, Iterator | Sequence):
             osc.arrays.leaves({f"{name}/{path}": leaf}, strict=True)  # Refuses one whose arrays would be missed.
-    settings = {path: _as_data(leaf) for path, leaf in _others(node).items()}
+    settings = {path: _as_data(leaf) for path, leaf in _settings(node).items()}
     if unsaved := [path for path, value in settings.items() if not _is_data(value)]:
         logging.warning("%r is saved without %s, which would need pickle.", name, unsaved)
     return {path: value for path, value in settings.items() if path not in unsaved}
 
 
-def _with_settings(node: Any, path: str, new: Mapping[str, Any], done: dict[int, Any]) -> Any:
+def _with_settings(node: Tree, path: str, new: Mapping[str, Tree], done: dict[int, Tree]) -> Tree:
     if path in new:
         value = new[path]
         return type(node)(value) if isinstance(node, enum.Enum | PurePath) and value is not None else value
     if id(node) in done:  # A layer that is used twice stays one layer.
         return done[id(node)]
-    if (opened := _open(node)) is None:
+    if (found := _children(node)) is None:
         return node
-    if is_module(node):
+    if frameworks.is_module(node):
         done[id(node)] = node
-    children = {key: _with_settings(child, _join(path, key), new, done) for key, child in opened[0].items()}
-    made = node if all(children[key] is child for key, child in opened[0].items()) else opened[1](children)
+    children = {key: _with_settings(child, _join(path, key), new, done) for key, child in found[0].items()}
+    made = node if all(children[key] is child for key, child in found[0].items()) else found[1](children)
     if id(node) in done:
         done[id(node)] = made
     return made
 
 
 def _arrays_for(
-    like: Any, tree: Any, saved: Mapping[str, Any], others: Mapping[str, Any], file: Path
-) -> dict[str, Any]:
-    """The saved values that `with_leaves` is to put into `like`."""
+    like: Tree, tree: Tree, saved: Mapping[str, Tree], others: Mapping[str, Tree], file: Path
+) -> dict[str, Tree]:
+    """Returns the saved values that `with_leaves` is to put into `like`."""
     arrays, wanted = osc.arrays.leaves(tree), osc.arrays.leaves(like)
     # A counter is often a Python number before the first step, and an array after it.
     numbers = {path: _as_data(x) for path, x in others.items() if isinstance(_as_data(x), int | float)}
@@ -147,22 +138,21 @@ def _arrays_for(
     # Tied weights were once saved under each of their paths.
     held = {path: x for path, x in _nodes(like, "", _is_data) if osc.arrays.is_array(x)}
     tied = held.keys() - wanted.keys() - others.keys()
-    if odd := sorted((wanted.keys() - arrays.keys()) | (arrays.keys() - wanted.keys() - numbers.keys() - tied)):
-        raise ValueError(f"{file} and `like` have different leaves: only one of them has {odd[0]!r}.")
+    if unmatched := sorted((wanted.keys() - arrays.keys()) | (arrays.keys() - wanted.keys() - numbers.keys() - tied)):
+        raise ValueError(f"{file} and `like` have different leaves: only one of them has {unmatched[0]!r}.")
     arrays = {path: x for path, x in arrays.items() if path not in tied}
     for path, array in arrays.items():
         shape = tuple(wanted[path].shape) if path in wanted else ()
         if shape != array.shape:
             raise ValueError(f"{path!r} has shape {array.shape} in {file}, but {shape} in `like`.")
-        if type(held.get(path)).__name__ == "RngCount":  # Flax adds to it in place, which NumPy 1 refuses.
-            arrays[path] = sys.modules["jax"].numpy.asarray(array)
+        arrays[path] = frameworks.array_for(held.get(path), array)
     boxed = {path: saved[path] for path in numbers if osc.arrays.is_array(others[path]) and path in saved}
     return boxed | arrays
 
 
-def shaped_like(like: Any, tree: Any, file: Path) -> Any:
-    """`like`, with the arrays and other values that `tree` has at the same paths."""
-    saved, others = dict(_nodes(tree, "", lambda _: False)), _others(like)
+def restore_into(like: Tree, tree: Tree, file: Path) -> Tree:
+    """Returns `like` with the arrays and other values that `tree` has at the same paths."""
+    saved, others = dict(_nodes(tree, "", lambda _: False)), _settings(like)
     arrays = _arrays_for(like, tree, saved, others, file)
     settings = {path: saved[path] for path in others if path in saved and path not in arrays}
     if kept := [path for path, x in others.items() if path not in saved and x is not None]:

@@ -2,9 +2,10 @@
 
 import math
 import zipfile
-from typing import Any
 
 import numpy as np
+
+from oscilloscope.arrays import Array
 
 _ALWAYS_READ = 64 * 2**20
 _MAX_EXPANSION = 100
@@ -32,8 +33,8 @@ def check_sizes(archive: zipfile.ZipFile, file_size: int, layout: str) -> None:
         raise TooLarge(f"the description of its tree would expand beyond the limit of {limit:,} bytes")
 
 
-def read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    """NumPy would allocate whatever the header claims, before it reads any data."""
+def read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """Reads an array after checking its header, since NumPy would allocate whatever that claims."""
     npy = np.lib.format
     with archive.open(member) as stream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0

@@ -2,11 +2,9 @@
 
 import collections
 import functools
-import re
-import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,24 @@ import numpy as np
 import orjson
 
 import oscilloscope as osc
-from reporters._archive.classes import is_module, settings_of, shaped_like
+from oscilloscope.arrays import Array, Tree
+from reporters._archive import frameworks
+from reporters._archive.classes import restore_into, settings_of
 from reporters._archive.limits import TooLarge, check_sizes, read_array
 
 _VERSION = 1
 _LAYOUT = "layout"
 _MAX_DEPTH = 64
-_NARROW = re.compile(r"(bfloat|float|int|uint)\d{1,2}(_\w+)?")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, AttributeError, EOFError, LookupError, RuntimeError, TypeError, ValueError)
 
+# One node of a tree, as the archive describes it in JSON.
+_Layout = dict[str, Any]
 
-def _describe(node: Any, path: str, depth: int, arrays: dict[str, Any]) -> dict[str, Any]:
-    """The layout of a tree. Its arrays are added to `arrays`."""
 
-    def children(pairs: Any) -> list[Any]:
+def _describe(node: Tree, path: str, depth: int, arrays: dict[str, Array]) -> _Layout:
+    """Returns the layout of a tree, and adds its arrays to `arrays`."""
+
+    def children(pairs: Iterable[tuple[object, Tree]]) -> list[_Layout]:
         return [_describe(child, f"{path}/{key}", depth + 1, arrays) for key, child in pairs]
 
     if depth > _MAX_DEPTH:
@@ -54,17 +56,17 @@ def _describe(node: Any, path: str, depth: int, arrays: dict[str, Any]) -> dict[
         return _describe(by_path[""], path, depth, arrays)
     if (settings := settings_of(node, path)) is None:
         raise TypeError(f"{path!r} is a {type(node).__name__}, which cannot be saved without pickle.")
-    if is_module(node):  # Without `like`, a module loads as its arrays alone.
+    if frameworks.is_module(node):  # Without `like`, a module loads as its arrays alone.
         return _describe(by_path, path, depth, arrays) | {"settings": _describe(settings, path, depth, arrays)}
     return _describe(by_path | settings, path, depth, arrays)
 
 
-def _describe_array(x: Any, path: str, arrays: dict[str, Any]) -> dict[str, Any]:
+def _describe_array(x: Array, path: str, arrays: dict[str, Array]) -> _Layout:
     dtype = getattr(x, "dtype", "")
     name = str(getattr(dtype, "name", dtype))
     if name.startswith("key<"):
-        random = sys.modules["jax"].random
-        return _describe_array(random.key_data(x), path, arrays) | {"random": str(random.key_impl(x))}
+        data, generator = frameworks.unwrap_random_key(x)
+        return _describe_array(data, path, arrays) | {"random": generator}
     if np.ma.isMaskedArray(x):
         mask = _describe_array(np.ma.getmaskarray(x), path, arrays)
         return _describe_array(np.asarray(x), path, arrays) | {"mask": mask["key"]}
@@ -72,27 +74,25 @@ def _describe_array(x: Any, path: str, arrays: dict[str, Any]) -> dict[str, Any]
     if array.dtype == object:
         raise TypeError(f"{path!r} is not an array of numbers, and cannot be saved.")
     arrays[key] = array
-    narrow = name != array.dtype.name and _NARROW.fullmatch(name)
+    narrow = name != array.dtype.name and frameworks.NARROW_DTYPE.fullmatch(name)
     return {"type": "array", "key": key, "path": path, "narrow": name if narrow else None}
 
 
-def _build_array(layout: dict[str, Any], take: Callable[[str], Any]) -> Any:
+def _build_array(layout: _Layout, take: Callable[[str], Array]) -> Array:
     array = take(layout["key"])
     if narrow := layout["narrow"]:
-        if not _NARROW.fullmatch(narrow):
-            raise ValueError(f"{narrow[:40]!r} is no type of number.")
-        array = array.astype(getattr(osc.require("ml_dtypes", "jax", f"Loading {narrow} arrays"), narrow, narrow))
+        array = frameworks.narrowed(array, narrow)
     if "random" in layout:
-        return osc.require("jax", "jax", "Loading random keys").random.wrap_key_data(array, impl=layout["random"])
+        return frameworks.wrap_random_key(array, layout["random"])
     return np.ma.masked_array(array, take(layout["mask"])) if "mask" in layout else array
 
 
 @functools.lru_cache(256)
-def _fields(names: tuple[str, ...]) -> Any:
+def _fields(names: tuple[str, ...]) -> type:
     return collections.namedtuple("Fields", names, rename=True)
 
 
-def _build(layout: dict[str, Any], take: Callable[[str], Any], settings: bool, depth: int = 0) -> Any:
+def _build(layout: _Layout, take: Callable[[str], Array], settings: bool, depth: int = 0) -> Tree:
     if depth > _MAX_DEPTH:
         raise TooLarge(f"it is nested more than {_MAX_DEPTH} deep")
     children = [_build(child, take, settings, depth + 1) for child in layout.get("children", ())]
@@ -117,23 +117,23 @@ def _build(layout: dict[str, Any], take: Callable[[str], Any], settings: bool, d
     raise ValueError("The layout has a part of an unknown type.")
 
 
-def write_tree(path: Path, tree: Any) -> None:
-    arrays: dict[str, Any] = {}
+def write_tree(path: Path, tree: Tree) -> None:
+    arrays: dict[str, Array] = {}
     layout = orjson.dumps({"format": _VERSION, "tree": _describe(tree, path.stem, 0, arrays)})
     arrays[_LAYOUT] = np.frombuffer(layout, dtype=np.uint8)
     with osc.AtomicFile(path) as file:
         np.savez(file, **arrays)
 
 
-def read_tree(path: Path, like: Any = None) -> Any:
-    """The saved tree, in plain containers or else in the classes of `like`."""
+def read_tree(path: Path, like: Tree = None) -> Tree:
+    """Returns the saved tree, in plain containers or else in the classes of `like`."""
     try:
         with zipfile.ZipFile(path) as archive:
             check_sizes(archive, path.stat().st_size, _LAYOUT)
             # Each is handed out once, so that a small layout cannot ask for one array a million times.
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
-            def take(key: str) -> Any:
+            def take(key: str) -> Array:
                 return read_array(archive, members.pop(key))
 
             layout = orjson.loads(take(_LAYOUT).tobytes())
@@ -145,4 +145,4 @@ def read_tree(path: Path, like: Any = None) -> Any:
         raise ValueError(f"{path} is damaged, or was not written by save_dict.") from error
     if not is_known:
         raise ValueError(f"{path} is in format {layout['format']}, which needs a later oscilloscope-metrics.")
-    return tree if like is None else shaped_like(like, tree, path)
+    return tree if like is None else restore_into(like, tree, path)

@@ -6,7 +6,7 @@ from reporters._commands.output import add_json, as_json, param_text, print_tabl
 from reporters._commands.runs import add_names, add_runs, chosen_names, open_run
 from reporters._commands.summary import Summary, point_at, run_summary
 from reporters._common.params import flatten
-from reporters._common.text import brief
+from reporters._common.text import short_text
 from reporters._read import RunLog
 from reporters._views.panels import labels_of
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         *([key, *(param_text(own[key]) if key in own else "-" for own in params)] for key in differing),
         ["", *blank],
         ["FINAL VALUES", *blank],
-        *([name, *(brief(own[name]["value"]) if name in own else "-" for own in finals)] for name in names),
+        *([name, *(short_text(own[name]["value"]) if name in own else "-" for own in finals)] for name in names),
     ]
     print_table(rows)
 

@@ -12,7 +12,7 @@ import numpy as np
 import oscilloscope as osc
 from reporters._commands.output import as_json, output_file
 from reporters._commands.runs import add_names, add_runs, chosen_names, open_run
-from reporters._common.text import literal
+from reporters._common.text import escaped
 from reporters._log.reader import History
 from reporters._read import RunLog
 from reporters._views.panels import labels_of
@@ -92,16 +92,16 @@ def _table(logs: Sequence[RunLog], names: list[str], long: bool) -> tuple[list[s
 def _write_csv(file: IO[str], header: list[str], rows: Iterable[Row]) -> None:
     on_terminal = file.isatty()
 
-    def escaped(cell: Cell) -> Cell:
+    def safe(cell: Cell) -> Cell:
         if not isinstance(cell, str):
             return cell
         # A spreadsheet takes these for formulas, even in quotes.
         is_formula = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-        return "'" * is_formula + (literal(cell) if on_terminal else cell)
+        return "'" * is_formula + (escaped(cell) if on_terminal else cell)
 
     writer = csv.writer(file)
-    writer.writerow(map(escaped, header))
-    writer.writerows(map(escaped, row) for row in rows)
+    writer.writerow(map(safe, header))
+    writer.writerows(map(safe, row) for row in rows)
 
 
 def _write_parquet(file: IO[bytes], header: list[str], rows: Iterable[Row]) -> None:

@@ -7,7 +7,7 @@ from reporters._commands.output import add_json, as_json, print_table, step_text
 from reporters._commands.runs import DEFAULT_FOLDER, runs_under, shown_path
 from reporters._commands.summary import run_summary
 from reporters._common.files import local_path
-from reporters._common.text import literal
+from reporters._common.text import escaped
 from reporters._read import RunLog, read_run
 
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(as_json([run_summary(log) for log in logs], indent=2))
     elif not logs:
-        print(literal(f"There are no runs under {', '.join(folders)}."))
+        print(escaped(f"There are no runs under {', '.join(folders)}."))
     else:
         rows = [
             [shown_path(x.path), x.name, x.experiment or "-", x.status, step_text(x.last_step), time_text(x.updated)]

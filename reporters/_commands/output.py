@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 import oscilloscope as osc
 from reporters._common.files import local_path
-from reporters._common.text import literal, shortened
+from reporters._common.text import escaped, shortened
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def output_file(text: str, suffixes: Sequence[str]) -> Path:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Prints aligned columns, never wrapped, so that a row is one line for grep."""
-    cells = [[literal(cell) for cell in row] for row in rows]
+    cells = [[escaped(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(set_cell_size, row, widths)).rstrip())

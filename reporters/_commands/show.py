@@ -11,7 +11,7 @@ from reporters._commands.runs import RUN_HELP, add_names, chosen_names, open_run
 from reporters._commands.summary import Summary, best_direction, run_summary, series_summary
 from reporters._common.params import flatten
 from reporters._common.patterns import selects
-from reporters._common.text import brief, duration, event_line
+from reporters._common.text import duration, event_line, short_text
 from reporters._console.board import RECENT
 from reporters._console.reporter import ConsoleReporter
 from reporters._log.format import Record
@@ -68,7 +68,7 @@ def _is_wanted(name: str, arguments: argparse.Namespace) -> bool:
 
 def _print_values(values: dict[str, Summary]) -> None:
     def cell(point: Summary | None) -> str:
-        return "-" if point is None else brief(point["value"])
+        return "-" if point is None else short_text(point["value"])
 
     header = ["NAME", "LAST", "STEP", "BEST", "STEP", "MIN", "MAX"]
     numbers, others = [], []

@@ -3,7 +3,7 @@
 import argparse
 
 from reporters._commands.runs import add_runs, open_run, shown_path
-from reporters._common.text import literal
+from reporters._common.text import escaped
 from reporters._mlflow_reporter import sync
 from reporters._read import read_run
 from reporters._run import DEFAULT_TIMEOUT
@@ -31,6 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
             failures.append(f"{shown_path(path)}: {error}")
         else:
             store = read_run(path).tracking_uri
-            print(literal(f"{shown_path(path)} is MLflow run {run_id} at {store}"), flush=True)
+            print(escaped(f"{shown_path(path)} is MLflow run {run_id} at {store}"), flush=True)
     if failures:
         raise ConnectionError(" ".join(failures))

@@ -16,7 +16,7 @@ import orjson
 
 from reporters._commands.runs import open_run
 from reporters._common.credentials import public_uri, scrubbed
-from reporters._common.text import literal
+from reporters._common.text import escaped
 from reporters._mlflow.settings import require_mlflow, served_artifacts, sqlite_file, store_for_sync
 
 _HOST = "127.0.0.1"
@@ -45,14 +45,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.run} is not in MLflow yet. Deliver it with oscilloscope sync.")
     store = store_for_sync(arguments.tracking_uri, log.tracking_uri if log else None)
     if store.startswith(("http:", "https:", "databricks")):
-        print(literal(f"That store is a server, and has its own dashboard: {public_uri(store)}"))
+        print(escaped(f"That store is a server, and has its own dashboard: {public_uri(store)}"))
         return
     place = sqlite_file(store) or (Path(store) if os.path.isabs(store) else None)
     if place is not None and not place.exists():
         raise FileNotFoundError(f"There is no MLflow store at {place}. Name a run, or give --tracking-uri.")
     require_mlflow("The dashboard")
     port = _free_port(arguments.port)
-    print(literal(f"Starting MLflow's dashboard on {public_uri(store)} ..."), flush=True)
+    print(escaped(f"Starting MLflow's dashboard on {public_uri(store)} ..."), flush=True)
     with contextlib.suppress(KeyboardInterrupt), _stopped_by_signals():
         _serve(store, port, log.mlflow_run_id if log else None)
 

@@ -26,7 +26,7 @@ def _parts(uri: str) -> re.Match[str] | None:
 
 
 def public_uri(uri: str) -> str:
-    """The URI without user, password or query."""
+    """Returns the URI without user, password or query."""
     parts = _parts(uri)
     return uri if parts is None else (parts["scheme"] or "") + parts["place"].rstrip("/")
 
@@ -48,7 +48,7 @@ def _masked(match: re.Match[str]) -> str:
 
 
 def without_passwords(item: Any) -> Any:
-    """Plain data in which no URI has a password: a config often names its own tracking server."""
+    """Returns plain data with the password of every URI masked. A config often names its own tracking server."""
     if isinstance(item, dict):
         return {key: without_passwords(child) for key, child in item.items()}
     if isinstance(item, list):
@@ -59,7 +59,7 @@ def without_passwords(item: Any) -> Any:
 
 
 def scrubbed(message: str, uri: str) -> str:
-    """A message from MLflow or a driver, less whatever it repeats of the credentials in `uri`."""
+    """Returns a message from MLflow or a driver with whatever it repeats of the credentials in `uri` masked."""
     parts = _parts(uri)
     if parts is not None:
         user, query = parts["user"] or "", parts["query"][1:]

@@ -13,7 +13,7 @@ _MAX_NAME_BYTES = 200
 
 
 def local_path(path: PathLike, what: str) -> Path:
-    """An absolute path, so that a later change of directory moves nothing."""
+    """Checks a local path and makes it absolute, so that a later change of directory moves nothing."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The {what} must be a path, not a {type(path).__name__}.")
     text = os.fspath(path)
@@ -28,8 +28,8 @@ def local_path(path: PathLike, what: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def inside(directory: Path, name: str, what: str) -> Path:
-    """`directory/name`, for a name that may have folders in it but cannot lead outside."""
+def path_inside(directory: Path, name: str, what: str) -> Path:
+    """Returns `directory/name`, for a name that may have folders in it but must not lead outside."""
     if not isinstance(name, str):
         raise TypeError(f"The {what} must be a string, not {name!r}.")
     parts = re.split(r"[/\\]", name)

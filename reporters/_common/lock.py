@@ -13,7 +13,7 @@ from oscilloscope import logging
 if sys.platform == "win32":
     import msvcrt
 
-    def hold(descriptor: int, shared: bool = False) -> None:
+    def _try_lock(descriptor: int, shared: bool = False) -> None:
         position = os.lseek(descriptor, 0, os.SEEK_CUR)
         os.lseek(descriptor, 2**31 - 2, os.SEEK_SET)  # A locked byte cannot be read, so it is a distant one.
         try:
@@ -24,7 +24,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def hold(descriptor: int, shared: bool = False) -> None:
+    def _try_lock(descriptor: int, shared: bool = False) -> None:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
@@ -37,32 +37,28 @@ _LAUNCHERS = (
 )
 
 
-def take(descriptor: int, path: Path) -> None:
+def acquire(descriptor: int, path: Path) -> None:
     """Locks the open log until it is closed."""
     for _ in range(50):  # A reader's test holds it for an instant.
         try:
-            return hold(descriptor)
+            return _try_lock(descriptor)
         except _HELD:
             time.sleep(0.02)
         except OSError as error:
             logging.warning("%s cannot be locked (%s), so a second writer would not be noticed.", path, error)
             return None
-    raise BlockingIOError(f"Another process is writing to {path}. End it, or write somewhere else. {rank_advice()}")
-
-
-def rank_advice() -> str:
-    """For a second writer, which may be one of a job's processes that all take themselves for the chief."""
+    # The other writer may be a process of the same job, if each takes itself for the chief.
     rank, size = next(((f"${a}", f"${b}") for a, b in _LAUNCHERS if a in os.environ), ("<rank>", "<count>"))
-    return (
-        f"If these are processes of one job, start each with OSCILLOSCOPE_RANK={rank} and "
-        f"OSCILLOSCOPE_WORLD_SIZE={size}, and only the chief will write."
+    raise BlockingIOError(
+        f"Another process is writing to {path}. End it, or write somewhere else. If these are processes of one job, "
+        f"start each with OSCILLOSCOPE_RANK={rank} and OSCILLOSCOPE_WORLD_SIZE={size}, and only the chief will write."
     )
 
 
 def is_held(path: Path) -> bool:
     with open(path, "rb") as file:
         try:
-            hold(file.fileno(), shared=True)
+            _try_lock(file.fileno(), shared=True)
         except OSError as error:
             return isinstance(error, _HELD)
     return False

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,8 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 _ASCII_BLOCKS = "_.-=+*#"
 
 
-def literal(text: object) -> str:
-    """One line in which control characters are spelled out, so that a terminal obeys none of them."""
+def escaped(text: object) -> str:
+    """Returns one line in which control characters are spelled out, so that a terminal obeys none of them."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -22,8 +21,8 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def brief(value: Any, width: int = 40) -> str:
-    """A value in a few characters."""
+def short_text(value: object, width: int = 40) -> str:
+    """Formats a value in a few characters."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
@@ -35,20 +34,20 @@ def brief(value: Any, width: int = 40) -> str:
         return f"{summary['count']:,.0f} values{span}{broken}"
     if isinstance(value, np.ndarray):
         if value.ndim == 1 and value.size <= 4:
-            return f"[{', '.join(map(brief, value))}]"
+            return f"[{', '.join(map(short_text, value))}]"
         return f"array of {'x'.join(map(str, value.shape))}"
-    return shortened(literal(str(value)[: width + 1]), width)
+    return shortened(escaped(str(value)[: width + 1]), width)
 
 
-def _nested(item: Any) -> str:
+def _nested(item: object) -> str:
     if isinstance(item, Mapping):
         return "{" + ", ".join(f"{key}: {_nested(child)}" for key, child in item.items()) + "}"
-    return f"[{', '.join(map(_nested, item))}]" if isinstance(item, list) else brief(item, 200)
+    return f"[{', '.join(map(_nested, item))}]" if isinstance(item, list) else short_text(item, 200)
 
 
-def event_line(step: int, name: str, details: Mapping[str, Any] | None) -> str:
-    said = " ".join(f"{key}={_nested(item)}" for key, item in (details or {}).items() if item not in ([], {}))
-    return literal(f"step {step:,}: {name}  {shortened(said, 400)}".rstrip())
+def event_line(step: int, name: str, details: Mapping[str, object] | None) -> str:
+    fields = " ".join(f"{key}={_nested(item)}" for key, item in (details or {}).items() if item not in ([], {}))
+    return escaped(f"step {step:,}: {name}  {shortened(fields, 400)}".rstrip())
 
 
 def duration(seconds: float) -> str:
@@ -58,7 +57,7 @@ def duration(seconds: float) -> str:
 
 
 def sparkline(numbers: Sequence[float], ascii_only: bool = False) -> str:
-    """One character for each number, scaled between the least and the greatest. "!" is one that is not finite."""
+    """Returns a character for each number, scaled from the least to the greatest. "!" is one that is not finite."""
     blocks = _ASCII_BLOCKS if ascii_only else _BLOCKS
     halves = [x / 2 for x in numbers]  # The difference of two halves cannot overflow.
     finite = [x for x in halves if math.isfinite(x)]

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TextIO
+from typing import TextIO
 
 import oscilloscope as osc
 from reporters._common.patterns import as_patterns, selects
@@ -18,6 +18,8 @@ _EVENTS_PER_INTERVAL = 20
 
 
 class _Display(osc.Reporter):
+    """Draws the board now and then, and prints events, on the console's background thread."""
+
     def __init__(
         self, board: Board, patterns: list[str], file: TextIO | None, interval: float, clock: Callable[[], float]
     ) -> None:
@@ -45,58 +47,55 @@ class _Display(osc.Reporter):
             self._last[what] = now
         return due
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         stream = self._stream
         encoding = getattr(stream, "encoding", None) or "utf-8"
         line = line.encode(encoding, "backslashreplace").decode(encoding)
         if self._screen:
-            self._screen.say(stream, [line])
+            self._screen.print_lines(stream, [line])
         else:
             stream.write(line + "\n")
             stream.flush()
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, object]) -> None:
         if osc.current_process().is_chief:
             values = osc.Values.of(values)
             self._board.add(step, values.time, {name: x for name, x in values.flat().items() if self._is_shown(name)})
             self._changed = self._started = True
 
-    def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
+    def report_event(self, step: int, name: str, details: Mapping[str, object] | None = None) -> None:
         if osc.current_process().is_chief:
             if self._is_time_for("events", self._interval):
-                self._count_unsaid_events()
+                self._print_skipped_events()
             self._events += 1
             if self._events <= _EVENTS_PER_INTERVAL:
-                self._say(event_line(step, name, details))
+                self._print(event_line(step, name, details))
 
-    def _count_unsaid_events(self) -> None:
-        unsaid, self._events = self._events - _EVENTS_PER_INTERVAL, 0
-        if unsaid > 0:
-            self._say(f"and {unsaid:,} more events")
+    def _print_skipped_events(self) -> None:
+        skipped, self._events = self._events - _EVENTS_PER_INTERVAL, 0
+        if skipped > 0:
+            self._print(f"and {skipped:,} more events")
 
     def rewind(self, step: int) -> None:
         self._board.rewind(step)
         self._changed = self._started
 
-    def _console(self) -> Any:
-        """A new one each time, since the window may have been resized. It honours NO_COLOR."""
-        from rich.console import Console
-
-        return Console(file=self._stream, force_jupyter=False)
-
     def _update(self, last: bool = False) -> None:
         changed, self._changed = self._changed, False
         if self._screen is None:
             if changed:
-                self._say(self._board.line())
+                self._print(self._board.line())
         elif self._started:
-            console = self._console()
+            from rich.console import Console
+
+            # A new one each time, since the window may have been resized. It honours NO_COLOR.
+            console = Console(file=self._stream, force_jupyter=False)
             if changed:
                 self._panel = self._board.panel(console)
             if last:
-                self._screen.leave(self._stream, self, self._panel)
+                self._screen.remove_panel(self._stream, self, self._panel)
             else:
-                self._screen.show(self._stream, self, self._panel, console.height)
+                self._screen.draw_panel(self._stream, self, self._panel, console.height)
 
     def idle(self) -> None:
         period = _REDRAW_SECONDS if self._screen else self._interval
@@ -109,11 +108,11 @@ class _Display(osc.Reporter):
             self._update()
 
     def close(self) -> None:
-        self._count_unsaid_events()
+        self._print_skipped_events()
         self._update(last=True)
         self._closed = True
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
 

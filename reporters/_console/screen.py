@@ -17,8 +17,8 @@ _ERASE_BELOW = "\x1b[J"
 _screens: dict[int, "Screen"] = {}
 
 
-def terminal_of(stream: Any) -> int | None:
-    """The device behind a stream, if it is a terminal that can move its cursor."""
+def _terminal_of(stream: TextIO) -> int | None:
+    """Returns the device behind a stream, if it is a terminal that can move its cursor."""
     try:
         capable = stream.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
         return os.fstat(stream.fileno()).st_rdev if capable else None
@@ -27,13 +27,13 @@ def terminal_of(stream: Any) -> int | None:
 
 
 def screen_of(stream: TextIO) -> "Screen | None":
-    """The one screen that all reporters on this stream's terminal share."""
-    device = terminal_of(stream)
+    """Returns the one screen that all reporters on this stream's terminal share."""
+    device = _terminal_of(stream)
     return None if device is None else _screens.setdefault(device, Screen(device))
 
 
-class _Guarded:
-    """A stream that takes the panels away before it writes."""
+class _ErasingStream:
+    """Wraps a stream, and erases the panels before each write."""
 
     def __init__(self, stream: TextIO, screen: "Screen") -> None:
         self._stream, self._screen = stream, screen
@@ -48,7 +48,7 @@ class _Guarded:
         return getattr(vars(self).get("_stream"), name)
 
 
-def _replace_stream(old: Any, new: Any) -> None:
+def _replace_stream(old: object, new: object) -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is old:
             setattr(sys, name, new)
@@ -63,12 +63,12 @@ class Screen:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._panels: dict[object, list[str]] = {}
-        self._guards: list[_Guarded] = []
+        self._wrappers: list[_ErasingStream] = []
         self._drawn: list[str] = []
         self._mid_line = False
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         # Not for ever: a signal handler may be waiting for this thread, having interrupted the holder.
         held = self._lock.acquire(timeout=1)
         try:
@@ -80,54 +80,54 @@ class Screen:
     def write(self, stream: TextIO, text: str) -> int:
         if not text or os.getpid() != self._pid:
             return stream.write(text)
-        with self._turn():
+        with self._locked():
             if self._drawn:
                 self._drawn = []
                 stream.write(_ERASE_BELOW)
             self._mid_line = not text.endswith("\n")
             return stream.write(text)
 
-    def say(self, stream: TextIO, lines: list[str]) -> None:
+    def print_lines(self, stream: TextIO, lines: list[str]) -> None:
         """Prints lines that stay."""
-        with self._turn():
+        with self._locked():
             # The return goes back over the "^C" that a terminal echoes.
             start = "\n" if self._mid_line else "\r" if self._drawn else ""
-            self.write(_bare(stream), start + "".join(f"{line}\n" for line in lines))
+            self.write(_unwrapped(stream), start + "".join(f"{line}\n" for line in lines))
             stream.flush()
 
-    def show(self, stream: TextIO, owner: object, panel: list[str], height: int) -> None:
+    def draw_panel(self, stream: TextIO, owner: object, panel: list[str], height: int) -> None:
         """Draws an owner's panel among the others, unless a line, such as another progress bar, is unfinished."""
-        with self._turn():
+        with self._locked():
             if not self._panels:
                 for standard in dict.fromkeys((sys.stdout, sys.stderr)):
-                    if terminal_of(standard) == self._device:
-                        self._guards.append(_Guarded(standard, self))
-                        _replace_stream(standard, self._guards[-1])
+                    if _terminal_of(standard) == self._device:
+                        self._wrappers.append(_ErasingStream(standard, self))
+                        _replace_stream(standard, self._wrappers[-1])
             self._panels[owner] = panel
             lines = [line for shown in self._panels.values() for line in shown][-max(1, height - 2) :]
             if lines != self._drawn and not self._mid_line:
                 self._drawn = lines
-                for guard in self._guards:
-                    guard.flush()
+                for wrapper in self._wrappers:
+                    wrapper.flush()
                 # Each line is overwritten in place, since erasing first would flicker.
                 body = "".join(f"\n{line}\x1b[K" for line in lines)
-                _bare(stream).write(f"\x1b[K{body}{_ERASE_BELOW}\x1b[{len(lines)}A\r")
+                _unwrapped(stream).write(f"\x1b[K{body}{_ERASE_BELOW}\x1b[{len(lines)}A\r")
                 stream.flush()
 
-    def leave(self, stream: TextIO, owner: object, panel: list[str]) -> None:
-        """Prints an owner's last panel to stay, and gives the streams back if it was the only one."""
-        with self._turn():
+    def remove_panel(self, stream: TextIO, owner: object, panel: list[str]) -> None:
+        """Prints an owner's panel for good, and unwraps the streams if it was the last."""
+        with self._locked():
             self._panels.pop(owner, None)
             try:
-                self.say(stream, panel)
+                self.print_lines(stream, panel)
             finally:
-                while self._guards and not self._panels:
-                    guard = self._guards.pop()
-                    _replace_stream(guard, guard._stream)
+                while self._wrappers and not self._panels:
+                    wrapper = self._wrappers.pop()
+                    _replace_stream(wrapper, wrapper._stream)
 
 
-def _bare(stream: Any) -> Any:
-    return stream._stream if isinstance(stream, _Guarded) else stream
+def _unwrapped(stream: "TextIO | _ErasingStream") -> TextIO:
+    return stream._stream if isinstance(stream, _ErasingStream) else stream
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Appends lines to a locked file. It holds them while the disk is full, and follows a file that is replaced."""
+"""Appends lines to a locked file, buffers them while the disk is full, and follows a file that is replaced."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ from reporters._common.files import open_descriptor, sync_directory
 from reporters._log.format import line_of
 from reporters._log.recover import is_same_log, restore
 
-_WRITE_AT = 2**16
-_MAX_HELD = 16 * 2**20
-_LOOK_EVERY = 1.0
+_WRITE_AT_BYTES = 2**16
+_MAX_BUFFER_BYTES = 16 * 2**20
+_CHECK_SECONDS = 1.0
 
 _descriptors: set[int] = set()
 
@@ -23,7 +23,7 @@ def _open_locked(path: Path) -> int:
     descriptor = open_descriptor(path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
     _descriptors.add(descriptor)
     try:
-        lock.take(descriptor, path)
+        lock.acquire(descriptor, path)
     except BaseException:
         _close(descriptor)
         raise
@@ -37,13 +37,14 @@ def _close(descriptor: int) -> None:
 
 
 class Appender:
-    """One thread at a time may use it.
+    """A log file that is open for appending. One thread at a time may use it.
 
     Attributes:
         path: The file being written.
         dropped: How many records never reached the file.
+        is_behind: Whether lines are waiting because the file cannot be written.
         header: The lines to begin again with, if someone empties the file.
-        restores: Whether a file that someone has removed or replaced is put right.
+        restores: Whether a file that someone has removed or replaced is restored.
     """
 
     def __init__(self, path: Path) -> None:
@@ -51,18 +52,13 @@ class Appender:
         self.dropped = 0
         self.header = b""
         self.restores = True
-        self._noted = 0
-        self._held = bytearray()
-        self._failing = False
-        self._partial = 0  # How much of the first held line is in the file.
+        self._dropped_in_log = 0
+        self._buffer = bytearray()
+        self.is_behind = False
+        self._partial = 0  # How much of the first buffered line is in the file.
         self._size = 0
-        self._next_look = 0.0
+        self._next_check = 0.0
         self._descriptor = _open_locked(path)
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether lines are waiting because the file cannot be written."""
-        return self._failing
 
     def continue_at(self, offset: int) -> None:
         """Cuts off what a crash left after the last whole record."""
@@ -72,47 +68,47 @@ class Appender:
     def _continue_at_end(self) -> None:
         self._size, self._partial = os.fstat(self._descriptor).st_size, 0
         if not self._size:
-            self._held[:0] = self.header
+            self._buffer[:0] = self.header
             return
         os.lseek(self._descriptor, -1, os.SEEK_END)
         if os.read(self._descriptor, 1) != b"\n":
-            self._held[:0] = b"\n"
+            self._buffer[:0] = b"\n"
 
     def add(self, line: bytes, *, essential: bool = False) -> None:
-        """An essential line changes what others mean, and so is never dropped to save memory."""
-        if self._failing and not essential and len(self._held) + len(line) > _MAX_HELD:
+        """Buffers a line. An essential one changes what others mean, and so is never dropped to save memory."""
+        if self.is_behind and not essential and len(self._buffer) + len(line) > _MAX_BUFFER_BYTES:
             self.dropped += 1
             return
-        self._held += line
-        if len(self._held) >= _WRITE_AT and not self._failing:
+        self._buffer += line
+        if len(self._buffer) >= _WRITE_AT_BYTES and not self.is_behind:
             self.write()
 
     def write(self, *, must_exist: bool = False) -> None:
-        held = self._held
+        buffer = self._buffer
         try:
-            # On a network file system each look costs a request.
-            if self.restores and (held or must_exist or time.monotonic() > self._next_look):
-                self._next_look = time.monotonic() + _LOOK_EVERY
-                self._follow_file(must_exist or bool(held))
-            while held:
-                count = os.write(self._descriptor, held)
-                newline = held.rfind(b"\n", 0, count)
+            # On a network file system each check costs a request.
+            if self.restores and (buffer or must_exist or time.monotonic() > self._next_check):
+                self._next_check = time.monotonic() + _CHECK_SECONDS
+                self._follow_file(must_exist or bool(buffer))
+            while buffer:
+                count = os.write(self._descriptor, buffer)
+                newline = buffer.rfind(b"\n", 0, count)
                 self._partial = self._partial + count if newline < 0 else count - newline - 1
                 self._size += count
-                del held[:count]
+                del buffer[:count]
         except OSError as error:
             self._fail(error)
             return
-        if self._failing:
-            self._failing = False
+        if self.is_behind:
+            self.is_behind = False
             logging.warning("Writing to %s works again.", self.path)
-        if self.dropped > self._noted:
-            held += line_of("dropped", time.time(), count=self.dropped - self._noted)
-            self._noted = self.dropped
+        if self.dropped > self._dropped_in_log:
+            buffer += line_of("dropped", time.time(), count=self.dropped - self._dropped_in_log)
+            self._dropped_in_log = self.dropped
             self.write()
 
     def _follow_file(self, must_exist: bool) -> None:
-        """Goes on in the file that is at `path` now, if someone has removed, replaced or shortened ours.
+        """Switches to the file that is at `path` now, if someone has removed, replaced or shortened ours.
 
         An idle run's file is not put back, since a notebook's user may have removed it to start again.
         """
@@ -129,8 +125,8 @@ class Appender:
             logging.error("%s WAS CUT SHORT while in use. What was cut is gone; later records are kept.", self.path)
             self._continue_at_end()
 
-    def _reopen(self, fate: str) -> None:
-        """The old file can still be read through its descriptor, so what the new one lacks is copied from it."""
+    def _reopen(self, what_happened: str) -> None:
+        """Opens the path again, and copies what it lacks from the old file, which its descriptor can still read."""
         path = self.path
         if not is_same_log(self._descriptor, path):
             path = path.with_name(f"{path.stem}-{os.urandom(3).hex()}{path.suffix}")
@@ -140,7 +136,7 @@ class Appender:
         except BaseException:
             _close(descriptor)
             raise
-        logging.error("%s WAS %s while in use. %s, and the run goes on in %s.", self.path, fate, outcome, path)
+        logging.error("%s WAS %s while in use. %s, and the run goes on in %s.", self.path, what_happened, outcome, path)
         old, self._descriptor, self.path = self._descriptor, descriptor, path
         with contextlib.suppress(OSError):  # It may be stale, on a network file system.
             _close(old)
@@ -157,29 +153,29 @@ class Appender:
     def close(self) -> None:
         self.sync()
         self.dropped += sum(
-            line.startswith((b'{"kind":"values"', b'{"kind":"event"')) for line in self._held.split(b"\n")
+            line.startswith((b'{"kind":"values"', b'{"kind":"event"')) for line in self._buffer.split(b"\n")
         )
         if self._partial:
             self.dropped += 1
             with contextlib.suppress(OSError):  # Readers cope with a torn line; jq does not.
                 os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - self._partial)
-        if self.dropped or self._held:
+        if self.dropped or self._buffer:
             logging.error("%d records were dropped because %s could not be written.", self.dropped, self.path)
-        self._held.clear()
+        self._buffer.clear()
         self.release()
 
     def release(self) -> None:
         _close(self._descriptor)
 
     def _fail(self, error: OSError) -> None:
-        if not self._failing:
-            self._failing = True
+        if not self.is_behind:
+            self.is_behind = True
             logging.error(
                 "CANNOT WRITE %s: %s. Training goes on. Up to %d MiB of records wait in memory until there is room; "
                 "later ones are dropped and counted.",
                 self.path,
                 error.strerror or error,
-                _MAX_HELD >> 20,
+                _MAX_BUFFER_BYTES >> 20,
             )
 
 

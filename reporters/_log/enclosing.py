@@ -1,4 +1,4 @@
-"""The runs that are open, of which other reporters follow the one that encloses them."""
+"""Tracks the open runs, so that other reporters can find the one that encloses them."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def remove(run: LogReporter) -> None:
 
 
 def current() -> LogReporter | None:
-    """The newest open run that this thread started, or else the newest of the one thread that has any."""
+    """Returns the newest open run that this thread started, or else the newest of the one thread that has any."""
     entries = list(_started)
     own = [run for thread, run in entries if thread is threading.current_thread()]
     if not own and len({thread for thread, _ in entries}) == 1:

@@ -14,7 +14,7 @@ FIRST_BYTES = b'{"kind":"start"'
 
 Record = dict[str, Any]
 
-_FIELDS: dict[str, dict[str, Any]] = {
+_FIELDS: dict[str, dict[str, type]] = {
     "values": {"step": int, "values": dict},
     "start": {"format": int},
     "params": {"params": dict},
@@ -24,24 +24,17 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "dropped": {"count": int},
     "end": {"status": str},
 }
-_START_TEXTS: tuple[str, ...] = (
-    "id",
-    "name",
-    "experiment",
-    "experiment_id",
-    "tracking_uri",
-    "parent_run_id",
-    "parent_log",
-)
-_START_TEXTS += ("mlflow_run_id", "adopted_run_id", "adopted_in", "experiment_in", "workspace")
-_OPTIONAL_IN_START = {"step": int, "tags": dict} | dict.fromkeys(_START_TEXTS, str)
+_OPTIONAL_IN_START: dict[str, type] = {"id": str, "step": int, "name": str, "experiment": str, "tags": dict}
+# Where the run is filed in a tracking store. The log checks that these are text, and gives them no meaning.
+_OPTIONAL_IN_START |= dict.fromkeys(("tracking_uri", "workspace", "experiment_id", "experiment_in", "parent_log"), str)
+_OPTIONAL_IN_START |= dict.fromkeys(("parent_run_id", "mlflow_run_id", "adopted_run_id", "adopted_in"), str)
 
 
 class NewerFormat(ValueError):
     """The log was written by a later release."""
 
 
-def line_of(kind: str, time: float, **fields: Any) -> bytes:
+def line_of(kind: str, time: float, **fields: object) -> bytes:
     return orjson.dumps({"kind": kind, "time": time, **osc.encode_value(fields)}, option=orjson.OPT_APPEND_NEWLINE)
 
 
@@ -56,7 +49,7 @@ def values_line(step: int, time: float, flat: dict[str, Any]) -> bytes:
 
 
 def parse(line: bytes) -> Record | None:
-    """The record on a line, or None if the line is damaged."""
+    """Returns the record on a line, or None if the line is damaged."""
     try:
         record: Record = orjson.loads(line)
         if record.get("format", VERSION) > VERSION and "kind" in record:

@@ -1,4 +1,4 @@
-"""Splits a log into lines, without holding more of a damaged one than it takes to tell."""
+"""Splits a log into lines, and keeps little of a damaged one in memory."""
 
 import codecs
 import math
@@ -12,7 +12,7 @@ _PADDING = b"\0 \t\r\n"
 
 
 def read_lines(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator[tuple[int, bytes, bool]]:
-    """For each line: the offset of its end, its content without padding, and whether a newline ends it.
+    """Yields each line's end offset, its content without padding, and whether a newline ends it.
 
     Of a long line that cannot be a record, the content is only its beginning.
     """
@@ -30,6 +30,7 @@ def read_lines(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator[t
 
 
 def _read_long_line(file: BinaryIO, chunk: bytes) -> tuple[int, bytes, bool]:
+    """Reads on from a line's first chunk. Returns the line's size, its content, and whether a newline ends it."""
     parts: list[bytes] = []
     held = position = size = 0
     damaged = ended = whole = False

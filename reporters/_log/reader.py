@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 import oscilloscope as osc
 from reporters._common.files import PathLike, local_path
-from reporters._log.format import LOG_NAME
+from reporters._common.params import Params
+from reporters._log.format import LOG_NAME, Record
 from reporters._log.scan import Scan
 
-_Steps = np.ndarray[Any, np.dtype[np.int64]]
-_Array = np.ndarray[Any, Any]
+_Steps = NDArray[np.int64]
+_Array = NDArray[Any]
 
 
 class History(NamedTuple):
@@ -22,10 +24,10 @@ class History(NamedTuple):
 
     steps: _Steps
     values: _Array
-    times: np.ndarray[Any, np.dtype[np.float64]]
+    times: NDArray[np.float64]
 
 
-def _objects(values: Iterable[Any]) -> _Array:
+def _objects(values: Iterable[object]) -> _Array:
     return np.fromiter(values, dtype=object)
 
 
@@ -44,7 +46,7 @@ def _history(steps: "array.array[int]", values: list[Any], times: "array.array[f
 
 
 def find_log(path: PathLike) -> Path:
-    """The log of a run directory, or the log file itself."""
+    """Returns the log of a run directory, or the log file itself."""
     place = local_path(path, "run's path")
     log = place / LOG_NAME if place.is_dir() else place
     if not log.is_file():
@@ -70,15 +72,17 @@ class LogReader:
     @property
     def name(self) -> str:
         """The run's name, or else that of its directory or file."""
-        return self._scan.about.get("name") or (self.path.parent.name if self.path.name == LOG_NAME else self.path.stem)
+        return self._scan.metadata.get("name") or (
+            self.path.parent.name if self.path.name == LOG_NAME else self.path.stem
+        )
 
     @property
     def experiment(self) -> str | None:
-        return self._scan.about.get("experiment")
+        return self._scan.metadata.get("experiment")
 
     @property
     def tags(self) -> dict[str, str]:
-        return dict(self._scan.about.get("tags", {}))
+        return dict(self._scan.metadata.get("tags", {}))
 
     @property
     def status(self) -> str:
@@ -106,12 +110,12 @@ class LogReader:
         return list(self._scan.first_steps)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
         """The params as they were nested. Of one that changed, this is the later value."""
         return self._scan.params
 
     @property
-    def events(self) -> list[dict[str, Any]]:
+    def events(self) -> list[Record]:
         """The events, each a dict of "step", "name" and "details"."""
         return list(self._scan.events)
 
@@ -125,30 +129,30 @@ class LogReader:
         """How many records the writer noted that it had dropped while the disk was full."""
         return self._scan.dropped
 
-    def refresh(self) -> list[dict[str, Any]]:
-        """Takes in what a live run has appended since, and returns those records with their values decoded."""
+    def refresh(self) -> list[Record]:
+        """Reads what a live run has appended since, and returns those records with their values decoded."""
         if self._scan.is_stale():
             self._scan = Scan(self.path)
-        records: list[dict[str, Any]] = []
+        records: list[Record] = []
         self._status = self._scan.advance(records.append).status()
         return records
 
     def series(self, name: str) -> tuple[_Steps, _Array]:
-        """The steps of one name, ascending, and its values. Of two values at one step, the later stands.
+        """Returns the steps of one name, ascending, and its values. Of two values at one step, the later counts.
 
         Numbers, and arrays of one shape, come as one numeric array; anything else as an array of objects.
         """
         return self.histories([name])[name][:2]
 
     def histories(self, names: Iterable[str] | None = None) -> dict[str, History]:
-        """The steps, values and record times of these names, or of all, in one pass over the file."""
+        """Returns the steps, values and record times of these names, or of all, in one pass over the file."""
         chosen = self.names if names is None else [names] if isinstance(names, str) else list(names)
         for name in chosen:
             if name not in self._scan.first_steps:
                 raise KeyError(f"{self.path} has no values named {name!r}. {osc.did_you_mean(name, self.names)}")
         if self._scan.is_stale():
             self.refresh()
-        columns: dict[str, Any] = {name: (array.array("q"), [], array.array("d")) for name in chosen}
+        columns = {name: (array.array("q"), list[object](), array.array("d")) for name in chosen}
         for _, _, record in self._scan.records(wanted=orjson.dumps(chosen[0]) if len(chosen) == 1 else b""):
             for name, value in record.get("values", {}).items():
                 if column := columns.get(name):
@@ -158,7 +162,7 @@ class LogReader:
         return {name: _history(*columns.pop(name)) for name in list(columns)}
 
     def to_dataframe(self, names: Iterable[str] | None = None, *, long: bool = False) -> Any:
-        """A pandas frame indexed by step, with a column for each name and NaN where a name was not measured.
+        """Returns a pandas frame indexed by step, with a column for each name and NaN where it was not measured.
 
         With `long` it has one row for each point, and the columns "name", "step", "time" and "value".
         """

@@ -13,27 +13,27 @@ from reporters._log.lines import read_lines
 
 
 def _records(file: BinaryIO) -> Iterator[tuple[int, Record]]:
-    """Each whole record, with the offset of its end."""
+    """Yields each whole record, with the offset of its end."""
     for end, line, whole in read_lines(file, 0):
         if whole and (record := parse(line)) is not None:
             yield end, record
 
 
-def _identity(file: BinaryIO) -> object:
+def _log_id(file: BinaryIO) -> object:
     return next((record.get("id") for _, record in _records(file) if record["kind"] == "start"), None)
 
 
-def _stamp(record: Record) -> tuple[object, ...]:
-    """What tells a record from the others, even once an editor has changed its values."""
+def _record_key(record: Record) -> tuple[object, ...]:
+    """Returns what identifies a record, even once an editor has changed its values."""
     return record["kind"], record["time"], record.get("step")
 
 
 def is_same_log(old: int, path: Path) -> bool:
-    """Whether the run in the descriptor `old` may go on at `path`, which it may not if that is now another run's."""
+    """Returns whether the log in the descriptor `old` may continue at `path`: not if another run has taken it."""
     if not path.exists():
         return True
     with open(old, "rb", closefd=False) as ours, open(path, "rb") as theirs:
-        return not lock.is_held(path) and _identity(theirs) in (None, _identity(ours))
+        return not lock.is_held(path) and _log_id(theirs) in (None, _log_id(ours))
 
 
 def restore(old: int, new: int) -> bool:
@@ -42,9 +42,11 @@ def restore(old: int, new: int) -> bool:
     with open(old, "rb", closefd=False) as source, open(new, "r+b", closefd=False) as target:
         last, keep = None, 0
         for keep, record in _records(target):  # noqa: B007
-            last = _stamp(record)
+            last = _record_key(record)
         try:
-            start = max((end for end, record in _records(source) if _stamp(record) == last), default=0) if last else 0
+            start = (
+                max((end for end, record in _records(source) if _record_key(record) == last), default=0) if last else 0
+            )
             source.seek(start)
             if keep < size:
                 target.write(b"\n")

@@ -5,28 +5,27 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from oscilloscope import logging
 from reporters._common import lock
-from reporters._common.params import merged
+from reporters._common.params import Params, merged
 from reporters._log.format import FIRST_BYTES, NewerFormat, Record, parse
 from reporters._log.lines import read_lines
 
 _TAIL_BYTES = 128
 
 
-def lines(path: Path, start: int, stop: float = math.inf) -> Iterator[tuple[int, bytes, bool]]:
+def _lines(path: Path, start: int, stop: float = math.inf) -> Iterator[tuple[int, bytes, bool]]:
     with open(path, "rb") as file:
         yield from read_lines(file, start, stop)
 
 
 class Scan:
-    """What a log says as a whole, up to `offset`. `advance` takes in what has been appended since.
+    """A summary of a log up to `offset`. `advance` reads what has been appended since.
 
     Attributes:
-        offset: The end of the last line taken in. A torn last line lies beyond it.
-        about: The fields of the start records, later ones over earlier.
+        offset: The end of the last line read. A torn last line lies beyond it.
+        metadata: The fields of the start records, later ones over earlier.
         sessions: How many times the log was opened for writing.
         opened_at: The last step when it was last opened.
         end: The end record of the last session, if it has one.
@@ -39,7 +38,7 @@ class Scan:
     def __init__(self, path: Path, *, quiet: bool = False) -> None:
         self.path = path
         self.offset = 0
-        self.about: dict[str, Any] = {}
+        self.metadata: Record = {}
         self.sessions = 0
         self.opened_at: int | None = None
         self.end: Record | None = None
@@ -47,9 +46,9 @@ class Scan:
         self.updated: float | None = None
         self.last_step: int | None = None
         self.first_steps: dict[str, int] = {}
-        self.params: dict[str, Any] = {}
+        self.params: Params = {}
         self.params_version = 0
-        self.events: list[dict[str, Any]] = []
+        self.events: list[Record] = []
         self.rewinds: list[tuple[int, int, float]] = []
         self.artifacts: dict[str, float] = {}
         self.dropped = 0
@@ -59,18 +58,18 @@ class Scan:
         self._tail = b""
         self._quiet = quiet
 
-    def advance(self, each: Callable[[Record], object] | None = None) -> "Scan":
+    def advance(self, on_record: Callable[[Record], object] | None = None) -> "Scan":
         known, start = len(self.damaged), self.offset
         self.torn = False
-        for end, line, whole in lines(self.path, self.offset):
+        for end, line, whole in _lines(self.path, self.offset):
             try:
                 record = parse(line) if line else None
             except NewerFormat as error:
                 raise ValueError(f"{self.path} {error}.") from None
             if record is not None:
-                self._take(record, end)
-                if each is not None:
-                    each(record)
+                self._apply(record, end)
+                if on_record is not None:
+                    on_record(record)
             elif not whole:
                 self._check_tail(line)
                 break
@@ -88,7 +87,7 @@ class Scan:
         return self
 
     def is_stale(self) -> bool:
-        """Whether the file has been edited so that `offset` is no longer where the next line starts."""
+        """Returns whether the file has been edited so that `offset` is no longer where the next line starts."""
         return self._read_tail() != self._tail
 
     def _read_tail(self) -> bytes:
@@ -96,21 +95,21 @@ class Scan:
             return file.read(self.offset - file.seek(max(0, self.offset - _TAIL_BYTES)))
 
     def status(self) -> str:
-        """How the last session ended, as of the last `advance`."""
+        """Returns how the last session ended, as of the last `advance`."""
         if self.end is None and not lock.is_held(self.path):
             # The writer may have closed since, and then its end record is there.
-            closed = any(b'"end"' in line for _, line, whole in lines(self.path, self.offset) if whole)
+            closed = any(b'"end"' in line for _, line, whole in _lines(self.path, self.offset) if whole)
             return "running" if closed else "crashed"
         return "running" if self.end is None else str(self.end["status"])
 
     def records(self, start: int = 0, wanted: bytes = b"") -> Iterator[tuple[int, bytes, Record]]:
-        """The values and events that are not superseded, each with its end offset and its line.
+        """Yields the values and events that are not superseded, each with its end offset and its line.
 
         Lines that cannot hold the text `wanted` are passed over unparsed.
         """
         ends = [end for end, _, _ in self.rewinds]
         ceilings = [*itertools.accumulate((step for _, step, _ in self.rewinds[::-1]), min, initial=2**63)][::-1]
-        for end, line, _ in lines(self.path, start, self.offset):
+        for end, line, _ in _lines(self.path, start, self.offset):
             record = parse(line) if wanted in line or b"\\" in line else None
             if (
                 record
@@ -120,21 +119,21 @@ class Scan:
                 yield end, line, record
 
     def end_of(self, is_wanted: Callable[[bytes], bool]) -> int:
-        """The end offset of the first line that is wanted, or 0 if there is none."""
-        return next((end for end, line, _ in lines(self.path, 0, self.offset) if is_wanted(line)), 0)
+        """Returns the end offset of the first line that is wanted, or 0 if there is none."""
+        return next((end for end, line, _ in _lines(self.path, 0, self.offset) if is_wanted(line)), 0)
 
     def _not_a_log(self) -> ValueError:
         return ValueError(f"{self.path} is not an Oscilloscope log: it has no record in UTF-8 JSON Lines.")
 
     def _check_tail(self, line: bytes) -> None:
-        """A writer cuts off a torn last line, so nothing else may pass for one."""
+        """Raises unless an unfinished last line is one that a crash cut short, since a writer will remove it."""
         if b"\r{" in line:
             raise ValueError(f"The lines of {self.path} end in CR alone. Convert them to LF or CRLF.")
         if self.started is None and not FIRST_BYTES.startswith(line[: len(FIRST_BYTES)]):
             raise self._not_a_log()
         self.torn = bool(line)
 
-    def _take(self, record: Record, end: int) -> None:
+    def _apply(self, record: Record, end: int) -> None:
         kind = record["kind"]
         self.updated = record["time"]
         if self.started is None:
@@ -147,7 +146,7 @@ class Scan:
             if self.last_step is None or step > self.last_step:
                 self.last_step = step
         elif kind == "start":
-            self.about |= {key: value for key, value in record.items() if value is not None}
+            self.metadata |= {key: value for key, value in record.items() if value is not None}
             self.sessions += 1
             self.opened_at, self.end = record.get("step"), None
         elif kind == "params":

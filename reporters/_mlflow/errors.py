@@ -26,7 +26,7 @@ _DATABASE_REFUSAL = re.compile(
 
 
 class Refusal(Exception):
-    """Asking again cannot help."""
+    """The store will not accept this, however often it is asked."""
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -40,7 +40,7 @@ def _status(error: BaseException) -> object:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether waiting cannot help."""
+    """Returns whether the store has refused, so that waiting cannot help."""
     return (
         isinstance(error, Refusal | ImportError)
         or getattr(error, "error_code", None) in _REFUSAL_CODES
@@ -50,7 +50,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the store is away or busy. An error that is neither this nor a refusal, as a 500 is, may be either."""
+    """Returns whether the store is down or busy. Some errors, such as a 500, count as neither this nor a refusal."""
     return not is_refusal(error) and any(
         getattr(link, "error_code", None) in _OUTAGE_CODES
         or _status(link) in _OUTAGE_STATUSES

@@ -1,4 +1,4 @@
-"""The training process's handle on one process that feeds MLflow."""
+"""The training process's handle on one feeder."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from reporters._common.files import reserve_standard_streams
+from reporters._mlflow.messages import Job, Message, Order
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from reporters._mlflow.feeder import main; main()"
 _NICENESS = 10
@@ -19,8 +20,8 @@ _CREDENTIAL_VARIABLES = re.compile(
 _CREDENTIAL_FILES = ("~/.mlflow/credentials", "~/.databrickscfg", "~/.aws/credentials", "~/.pgpass")
 
 
-def _credentials() -> object:
-    """Changes when the credentials that MLflow and its artifact stores would find do."""
+def _credentials_state() -> object:
+    """Returns a value that changes when the credentials of MLflow or its artifact stores do."""
     found: dict[str, object] = {name: os.environ.get(name) for name in os.environ if _CREDENTIAL_VARIABLES.match(name)}
     for file in _CREDENTIAL_FILES:
         with contextlib.suppress(OSError):
@@ -29,12 +30,12 @@ def _credentials() -> object:
 
 
 class FeederProcess:
-    """Starts the process with the present environment. Orders and answers are JSON lines on its standard streams."""
+    """Starts a feeder with the present environment, and exchanges messages with it."""
 
-    def __init__(self, job: dict[str, Any], cwd: str, workspace: str | None) -> None:
+    def __init__(self, job: Job, cwd: str, workspace: str | None) -> None:
         import subprocess  # It would be half of this package's import time.
 
-        self._credentials = _credentials()
+        self._credentials_state = _credentials_state()
         environment = {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
         environment |= {"OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"}
         environment.pop("MLFLOW_WORKSPACE", None)
@@ -57,18 +58,18 @@ class FeederProcess:
         self.send(job)  # Through the pipe, since anyone can read a command line.
 
     def has_old_credentials(self) -> bool:
-        return _credentials() != self._credentials
+        return _credentials_state() != self._credentials_state
 
-    def send(self, order: dict[str, Any]) -> None:
-        """An order to a dead process is dropped."""
+    def send(self, order: Order) -> None:
+        """Sends an order, unless the process has ended."""
         assert self._process.stdin is not None
         # A program that has restored the default for SIGPIPE would die of writing to it.
         if self._process.poll() is None:
             with contextlib.suppress(OSError, ValueError):
                 self._process.stdin.write(orjson.dumps(order, option=orjson.OPT_APPEND_NEWLINE))
 
-    def messages(self) -> Iterator[dict[str, Any]]:
-        """Its answers, until it ends."""
+    def messages(self) -> Iterator[Message]:
+        """Yields its messages until it ends."""
         assert self._process.stdout is not None
         unread = b""
         while chunk := self._process.stdout.read(2**16):
@@ -76,8 +77,8 @@ class FeederProcess:
             # Any other line was printed while Python started.
             yield from (orjson.loads(line) for line in lines if line.startswith(b'{"'))
 
-    def hang_up(self) -> None:
-        """Leaves it to finish by itself."""
+    def detach(self) -> None:
+        """Closes its input, and so leaves it to finish by itself."""
         assert self._process.stdin is not None
         self._process.stdin.close()
 
@@ -89,7 +90,7 @@ class FeederProcess:
             return process.wait()
 
     def set_priority(self, *, low: bool) -> bool:
-        """False where that is not allowed: few users may give a process its priority back."""
+        """Sets its CPU priority. Returns False where that is not allowed: few users may raise one again."""
         try:
             ours = os.getpriority(os.PRIO_PROCESS, 0)
             if self._process.poll() is None:
@@ -99,7 +100,7 @@ class FeederProcess:
         return True
 
     def is_starved(self) -> bool:
-        """On a machine that others keep busy, a process of low priority would hold up `close` tenfold."""
+        """Returns whether it waits for a CPU. On a busy machine, low priority would slow `close` tenfold."""
         import psutil
 
         try:

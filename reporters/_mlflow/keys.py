@@ -1,4 +1,4 @@
-"""Gives every name a key that the MLflow store accepts, and keeps apart from all others."""
+"""Maps names to keys that an MLflow store accepts and keeps apart."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ _FORBIDDEN = re.compile(r"[^\w/.\- ]" if os.name == "nt" else r"[^\w/.\- :]")
 
 
 class StoreKind(Protocol):
-    """Finding these out may take requests, so they are asked only of keys for which they matter."""
+    """How a store treats keys. Finding out may take requests, so it is asked only when it matters."""
 
     def ignores_case(self) -> bool: ...
 
@@ -33,13 +33,13 @@ def _digest(name: str, salt: str) -> str:
 
 
 def _respelled(name: str, salt: str) -> str:
-    """Slashes stay, since the dashboard groups by them, and a digest keeps apart what now looks alike."""
+    """Returns an allowed key, made distinct by a digest. Slashes stay, since the dashboard groups by them."""
     parts = (re.sub(r"^\.+", "_", part) or "_" for part in _FORBIDDEN.sub("_", name).split("/"))
     return f"{'/'.join(parts)[: _MAX_LENGTH - 9]}-{_digest(name, salt)}"
 
 
 def _folded(key: str) -> str:
-    """Equal for keys that MySQL's usual collations take for one: they ignore case, accents and trailing spaces."""
+    """Returns a key as MySQL's usual collations compare it: without case, accents or trailing spaces."""
     letters = (char for char in unicodedata.normalize("NFKD", key) if not unicodedata.combining(char))
     return "".join(letters).casefold().rstrip(" ")
 
@@ -48,8 +48,8 @@ def _folders(key: str) -> list[str]:
     return [key[: slash.start()] for slash in re.finditer("/", key)]
 
 
-class Keys:
-    """One namespace of keys. A name that MLflow allows is its own key, unless an earlier one is in its way."""
+class KeyMapper:
+    """Maps the names of one namespace. An allowed name is its own key, unless it collides with an earlier one."""
 
     def __init__(self, store: StoreKind | None = None) -> None:
         self._store = store
@@ -58,8 +58,8 @@ class Keys:
         self._folded: set[str] = set()
         self._folders: set[str] = set()
 
-    def of(self, name: str, kind: str = "") -> str:
-        """`kind` tells apart two things of one name, such as a histogram's mean and a value called that."""
+    def key_for(self, name: str, kind: str = "") -> str:
+        """Returns a name's key. `kind` tells apart two things of one name, such as a value and a histogram's mean."""
         key = self._keys.get((name, kind))
         if key is None:
             key = self._as_file(name if _is_allowed(name) else _respelled(name, kind))
@@ -81,7 +81,7 @@ class Keys:
         )
 
     def _as_file(self, key: str) -> str:
-        """In a file store, "a/b" cannot lie beside "a", and so goes into a folder of another name."""
+        """Returns a key that a file store can hold: "a/b" cannot lie beside "a", and so moves to another folder."""
         blocked = next((folder for folder in _folders(key) if folder in self._taken), None)
         too_long = any(len(part.encode()) > _MAX_FILE_NAME_BYTES for part in key.split("/"))
         if self._store is None or not (blocked or too_long) or not self._store.uses_files():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 import oscilloscope as osc
 from reporters._log.format import Record
 from reporters._log.scan import Scan
-from reporters._mlflow.keys import Keys, StoreKind
+from reporters._mlflow.keys import KeyMapper, StoreKind
 
 # The key, the value, the time in milliseconds and the step: MLflow merges points that agree in all four.
 MetricPoint = tuple[str, float, int, int]
@@ -16,12 +16,12 @@ MetricPoint = tuple[str, float, int, int]
 BATCH = 1000
 
 
-def _mark(line: bytes) -> str:
+def _digest(line: bytes) -> str:
     return hashlib.blake2b(line, digest_size=12).hexdigest()
 
 
 def count_points(record: Record) -> int:
-    """How many points a record gives, at most."""
+    """Returns how many points a record gives, at most."""
     values = record["values"].values() if record["kind"] == "values" else [1.0] if record["kind"] == "event" else []
     return sum(1 if type(x) is float else len(osc.summarize_value(x)) for x in values)
 
@@ -44,20 +44,20 @@ class MetricPoints:
         only: Collection[str] | None = None,
     ) -> None:
         self._scan, self._warn, self._store, self._only = scan, warn, store, only
-        self._keys = Keys(store)
+        self._keys = KeyMapper(store)
         self._last: dict[str, tuple[int, str, int]] = {}
-        self._unfit: set[str] = set()
+        self._unsupported: set[str] = set()
         self._queue: collections.deque[tuple[MetricPoint, str | None]] = collections.deque()
-        self._delivered = 0 if mark is None else scan.end_of(lambda line: _mark(line) == mark)
+        self._delivered = 0 if mark is None else scan.end_of(lambda line: _digest(line) == mark)
         self.mark = mark if self._delivered else None
         self._offset = self._seen = self._waiting = self._counted = 0
 
-    def again(self, keys: Collection[str]) -> "MetricPoints":
-        """The points of these keys, from the start."""
+    def replay(self, keys: Collection[str]) -> "MetricPoints":
+        """Returns the points of these keys, from the start of the log."""
         return MetricPoints(self._scan, None, self._warn, self._store, set(keys))
 
-    def has_read_on(self) -> bool:
-        """Whether `peek` has got further through the log since this was last asked."""
+    def has_advanced(self) -> bool:
+        """Returns whether `peek` has got further through the log since the last call."""
         before, self._seen = self._seen, self._offset
         return self._seen > before
 
@@ -69,17 +69,17 @@ class MetricPoints:
         return self._waiting + len(self._queue)
 
     def peek(self) -> list[MetricPoint]:
-        """The next batch, which stays the next until it is confirmed."""
+        """Returns the next batch, which stays the next until it is confirmed."""
         if len(self._queue) < BATCH:
             for end, line, record in self._scan.records(self._offset):
-                # Keys go to whatever asks first, so what was delivered is gone through again too.
+                # A key goes to the first name that wants it, so delivered lines are converted too.
                 points, self._offset = self._convert(record), end
                 if end <= self._delivered:
                     continue
                 self._waiting -= count_points(record)
                 if points := [point for point in points if self._only is None or point[0] in self._only]:
                     self._queue.extend((point, None) for point in points[:-1])
-                    self._queue.append((points[-1], _mark(line)))
+                    self._queue.append((points[-1], _digest(line)))
                 if len(self._queue) >= BATCH:
                     break
             else:
@@ -105,14 +105,14 @@ class MetricPoints:
 
     def _numbers(self, record: Record) -> Iterator[tuple[str, float]]:
         if record["kind"] == "event":
-            yield self._keys.of(f"events/{record['name']}", "event"), float(record["step"])
+            yield self._keys.key_for(f"events/{record['name']}", "event"), float(record["step"])
             return
         for name, value in record["values"].items():
             summary = {"": value} if type(value) is float else osc.summarize_value(value)
             for statistic, number in summary.items():
                 key = (f"{name}/{statistic}", type(value).__name__.lower()) if statistic else (name,)
-                yield self._keys.of(*key), number
-            if not summary and name not in self._unfit:
-                self._unfit.add(name)
+                yield self._keys.key_for(*key), number
+            if not summary and name not in self._unsupported:
+                self._unsupported.add(name)
                 what, advice = ("text", "") if isinstance(value, str) else ("an array", " A dict of scalars would fit.")
                 self._warn(f"MLflow cannot hold {name!r}, which is {what}. It is in the log only.{advice}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import orjson
 
@@ -12,7 +11,7 @@ from oscilloscope import logging
 
 @dataclasses.dataclass
 class Receipt:
-    """Losing one costs only time: the run is found again by its tag, and MLflow merges points that it has.
+    """How far one store has been fed. Losing it costs only time: a tag finds the run, and MLflow merges points.
 
     Attributes:
         store: The tracking URI, without credentials.
@@ -42,10 +41,10 @@ def receipts_path(log: Path) -> Path:
 
 
 def read_receipts(log: Path) -> list[Receipt]:
-    """One for each store, the most recently fed last."""
+    """Returns a receipt for each store, the most recently fed last."""
     known = {field.name for field in dataclasses.fields(Receipt)}
     try:
-        entries: list[dict[str, Any]] = orjson.loads(receipts_path(log).read_text("utf-8-sig"))
+        entries = orjson.loads(receipts_path(log).read_text("utf-8-sig"))
         return [Receipt(**{key: entry[key] for key in known & entry.keys()}) for entry in entries]
     except FileNotFoundError:
         return []
@@ -55,7 +54,7 @@ def read_receipts(log: Path) -> list[Receipt]:
 
 
 def latest_receipt(log: Path) -> Receipt | None:
-    """Of the store most recently fed. One that never answered, as after a slip in its URI, does not count."""
+    """Returns the receipt of the store most recently fed. One that never answered does not count."""
     return next((receipt for receipt in read_receipts(log)[::-1] if receipt.run_id or receipt.previous), None)
 
 

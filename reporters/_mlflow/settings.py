@@ -11,6 +11,7 @@ from typing import Any
 import oscilloscope as osc
 from reporters._common.credentials import public_uri
 from reporters._common.files import PathLike
+from reporters._log.format import Record
 
 _SQLITE = "sqlite:///"
 _TAKEN = "_OSCILLOSCOPE_TAKEN_RUN_ID"
@@ -51,7 +52,7 @@ def sqlite_uri(file: PathLike) -> str:
 
 
 def folder_of_store(uri: str) -> Path | None:
-    """The folder that a SQLite file or a file store lies in, or None for any other store."""
+    """Returns the folder that a SQLite file or a file store lies in, or None for any other store."""
     if (file := sqlite_file(uri)) is not None:
         return file.parent
     if uri.startswith("file:"):
@@ -62,13 +63,13 @@ def folder_of_store(uri: str) -> Path | None:
 
 
 def served_artifacts(uri: str) -> str | None:
-    """Where a dashboard that was started beside this store keeps the artifacts that it serves."""
+    """Returns where a dashboard that was started beside this store keeps the artifacts that it serves."""
     folder = folder_of_store(uri)
     return os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or (None if folder is None else str(folder / "mlartifacts"))
 
 
 def as_uri(uri: PathLike) -> str:
-    """The URI with any relative path made absolute, so that it means the same to a later `sync`."""
+    """Returns the URI with any relative path made absolute, so that it means the same to a later `sync`."""
     if not isinstance(uri, str | os.PathLike):
         raise TypeError(f"tracking_uri must be a string, not a {type(uri).__name__}.")
     text = os.fspath(uri)
@@ -84,7 +85,7 @@ def as_uri(uri: PathLike) -> str:
     return Path(path).as_uri() if "%" in path else path  # MLflow unquotes even a plain path.
 
 
-def _default() -> str:
+def _default_store() -> str:
     # MLflow keeps to a file store that is already there.
     has_file_store = any(Path("mlruns").glob("[0-9]*/meta.yaml"))
     if has_file_store or not _is_at_least("mlflow", "version.py", _SQLITE_IS_DEFAULT_SINCE):
@@ -93,7 +94,7 @@ def _default() -> str:
 
 
 def _loaded(module: str, name: str) -> Any:
-    """Something of MLflow's, if the user has imported it."""
+    """Returns an attribute of one of MLflow's modules if the user has imported it, or else None."""
     return getattr(sys.modules.get(module), name, None)
 
 
@@ -105,25 +106,25 @@ def _chosen_store() -> str | None:
 
 
 def store_for_run(given: PathLike | None, earlier: str | None = None) -> str:
-    """The store given, else the one that MLflow is set to, else the one that the run had, else MLflow's default."""
-    return as_uri(given or _chosen_store() or earlier or _default())
+    """Returns the store given, else the one that MLflow is set to, else the run's earlier one, else the default."""
+    return as_uri(given or _chosen_store() or earlier or _default_store())
 
 
-def chosen_workspace() -> str | None:
+def _chosen_workspace() -> str | None:
     of_context = _loaded("mlflow.utils.workspace_context", "get_request_workspace")
     return of_context() if of_context else os.environ.get("MLFLOW_WORKSPACE", "").strip() or None
 
 
-def workspace_for(uri: str, about: dict[str, Any]) -> str | None:
-    """A run stays in the workspace that it has in its own store. `about` is from its log."""
-    own = about.get("workspace") if about.get("tracking_uri") == public_uri(uri) else None
-    return own or chosen_workspace()
+def workspace_for(uri: str, metadata: Record) -> str | None:
+    """Returns the run's own workspace if this is its own store, or else the one that MLflow is set to."""
+    own = metadata.get("workspace") if metadata.get("tracking_uri") == public_uri(uri) else None
+    return own or _chosen_workspace()
 
 
 def chosen_experiment(given: PathLike | None) -> dict[str, str | None]:
-    """The fields of a start record for the experiment that MLflow is set to. An id holds only in its own store."""
+    """Returns the start record's fields for the experiment that MLflow is set to. An id holds only in its store."""
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-    identity = os.environ.get("MLFLOW_EXPERIMENT_ID") if is_mlflows_own(given) else None
+    identity = os.environ.get("MLFLOW_EXPERIMENT_ID") if _is_fluent_store(given) else None
     # mlflow.set_experiment goes before both variables, and sets the second.
     if identity and (active := _loaded("mlflow.tracking.fluent", "_active_experiment_id")):
         name, identity = None, active
@@ -132,29 +133,29 @@ def chosen_experiment(given: PathLike | None) -> dict[str, str | None]:
 
 
 def active_run_id(given: PathLike | None) -> str | None:
-    """The MLflow run that is active on this thread."""
+    """Returns the MLflow run that is active on this thread."""
     active_run = _loaded("mlflow", "active_run")
-    active = active_run() if active_run and is_mlflows_own(given) else None
+    active = active_run() if active_run and _is_fluent_store(given) else None
     return None if active is None else str(active.info.run_id)
 
 
 def assigned_run_id(given: PathLike | None) -> str | None:
-    """The MLflow run that a launcher, such as `mlflow run`, has made for this process."""
+    """Returns the MLflow run that a launcher, such as `mlflow run`, has made for this process."""
     assigned = os.environ.get("MLFLOW_RUN_ID")
-    return assigned if assigned and assigned != os.environ.get(_TAKEN) and is_mlflows_own(given) else None
+    return assigned if assigned and assigned != os.environ.get(_TAKEN) and _is_fluent_store(given) else None
 
 
 def mark_taken(run_id: str) -> None:
-    """Later runs, of child processes too, are new ones. MLFLOW_RUN_ID stays, for the user's own MLflow calls."""
+    """Makes later runs, of child processes too, new ones. MLFLOW_RUN_ID stays, for the user's own MLflow calls."""
     os.environ[_TAKEN] = run_id
 
 
-def is_mlflows_own(given: PathLike | None) -> bool:
-    """Whether this is the store of MLflow's fluent calls, to which its active run and experiment belong."""
+def _is_fluent_store(given: PathLike | None) -> bool:
+    """Returns whether this is the store of MLflow's fluent calls, where its active run and experiment belong."""
     return given is None or public_uri(as_uri(given)) == public_uri(store_for_run(None))
 
 
 def store_for_sync(given: PathLike | None, earlier: str | None) -> str:
-    """A run goes on to the store that it had. The URI that MLflow is set to may bring the credentials for it."""
+    """Returns the store given, or else the run's own. The URI that MLflow is set to may bring its credentials."""
     uri = store_for_run(given, earlier)
     return earlier if earlier and not given and public_uri(uri) != earlier else uri

@@ -1,4 +1,4 @@
-"""Creates an MLflow SQLite store so that neither a kill nor a rival process can leave it unusable."""
+"""Creates an MLflow SQLite store so that neither a kill nor another process can leave it unusable."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ import oscilloscope as osc
 from reporters._mlflow.settings import sqlite_uri
 
 _QUIET_SECONDS = 15
-_MAX_TURN_SECONDS = 600
+_LOCK_TIMEOUT = 600
 _POOL = "MLFLOW_SQLALCHEMYSTORE_POOLCLASS"
 
 
 def _is_complete(file: Path) -> bool:
-    """MLflow adds its default experiment once the schema is whole."""
+    """Returns whether the store has an experiment: MLflow adds the default one once the schema is whole."""
     if not file.exists():
         return False
     try:
@@ -49,7 +49,7 @@ def prepare(file: Path) -> None:
     if _is_complete(file):
         return
     file.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{file}.lock", timeout=_MAX_TURN_SECONDS):
+    with filelock.FileLock(f"{file}.lock", timeout=_LOCK_TIMEOUT):
         if not file.exists():
             content = _empty_store()
             # The user's own MLflow calls may be creating it too, and they take no lock.

@@ -20,9 +20,9 @@ import psutil
 import oscilloscope as osc
 from reporters._log.format import ARTIFACTS
 from reporters._log.reader import LogReader
-from reporters._mlflow.channels import TRIES, Channel
-from reporters._mlflow.delivery import Delivery
 from reporters._mlflow.errors import Refusal, is_outage
+from reporters._mlflow.remote_run import RemoteRun
+from reporters._mlflow.senders import TRIES, Sender
 from reporters._mlflow.settings import served_artifacts
 from reporters._views.plot import plot_runs
 
@@ -37,8 +37,8 @@ def _bytes_read() -> int | None:
     return getattr(counters, "read_chars", getattr(counters, "read_bytes", None))
 
 
-def _is_being_read(size: int) -> Callable[[], bool]:
-    """Tells whether an upload has advanced since it was last asked. Reading a file again and again is no advance."""
+def _upload_monitor(size: int) -> Callable[[], bool]:
+    """Returns a function that tells whether an upload has advanced since its last call. Rereading is no advance."""
     began = time.monotonic()
     first = last = _bytes_read()
 
@@ -52,19 +52,18 @@ def _is_being_read(size: int) -> Callable[[], bool]:
     return advances
 
 
-class Artifacts(Channel):
-    """The user's files and, once the run has ended, its config and a plot. A refused file is tried again at the end."""
+class ArtifactSender(Sender):
+    """Uploads the user's files and, at the end, the config and a plot. A refused file is tried again at the end."""
 
     noun = "artifact"
 
-    def __init__(self, delivery: Delivery) -> None:
-        super().__init__(delivery)
-        self._receipt, self._location = delivery.receipt, str(delivery.run.info.artifact_uri)
+    def __init__(self, remote: RemoteRun) -> None:
+        super().__init__(remote)
+        self._receipt, self._location = remote.receipt, str(remote.run.info.artifact_uri)
         self._thread = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None
         self._uploaded: dict[str, float] = {}
         self._retried = self._summarized = False
-        self._repository: Any = None
         self._started: dict[str, float] = {}
         self._tried: set[str] = set()
         self._arrived: set[str] = set()
@@ -75,7 +74,7 @@ class Artifacts(Channel):
             job, is_done = self._job, self._job.done()
             if self._uploaded:
                 self._receipt.artifacts |= dict(self._uploaded.popitem() for _ in range(len(self._uploaded)))
-                self._delivery.save()
+                self._remote.save_receipt()
             if not is_done:
                 return True
             self._job = None
@@ -83,32 +82,34 @@ class Artifacts(Channel):
         if finishing and not self._retried:
             self._retried = True
             self.refused.clear()
-        logged = self._delivery.scan.artifacts.items()
+        logged = self._remote.scan.artifacts.items()
         new = {name: at for name, at in logged if self._receipt.artifacts.get(name) != at and name not in self.refused}
-        jobs = {name: functools.partial(self._upload_logged, name, at) for name, at in new.items()}
+        jobs: dict[str, Callable[[], None]] = {
+            name: functools.partial(self._upload_logged, name, at) for name, at in new.items()
+        }
         if finishing and self._needs_summary():
-            jobs[""] = functools.partial(self._upload_summary)
+            jobs[""] = self._upload_summary
         if jobs:
             self._job = self._thread.submit(self._run, jobs)
             self._job.add_done_callback(lambda _: self._link.wake())
         return bool(jobs)
 
     def _needs_summary(self) -> bool:
-        end, tried = self._delivery.scan.end, self._summarized or self._delivery.is_borrowed
+        end, tried = self._remote.scan.end, self._summarized or self._remote.is_users_own
         return end is not None and not tried and self._receipt.summarized != end["time"]
 
-    def left(self) -> list[str]:
-        """Why files of the user's are missing. The summary is made from the log, so nothing is lost with it."""
-        return [text for name, text in self.refused.items() if name in self._delivery.scan.artifacts]
+    def refusals(self) -> list[str]:
+        """Returns why files of the user's are missing. The summary is left out, since the log has it all."""
+        return [text for name, text in self.refused.items() if name in self._remote.scan.artifacts]
 
     def _run(self, jobs: Mapping[str, Callable[[], None]]) -> None:
-        """An outage ends the pass. The file that met it goes last in the next, in case it is the cause."""
+        """Runs uploads until an outage. The file that met it goes last the next time, in case it is the cause."""
         for name in sorted(jobs, key=lambda name: self._started.get(name, 0.0)):
             self._started[name] = time.monotonic()
             jobs[name]()
 
     def _upload_logged(self, name: str, logged: float) -> None:
-        folder = self._delivery.scan.path.parent / ARTIFACTS
+        folder = self._remote.scan.path.parent / ARTIFACTS
         file = folder / name
         # A log from elsewhere must not get other files of this machine uploaded.
         if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
@@ -121,11 +122,11 @@ class Artifacts(Channel):
         with tempfile.TemporaryDirectory() as scratch:
             outcomes = [self._upload(file, file.name) for file in self._summary_files(Path(scratch))]
         self._summarized = True
-        if all(outcomes) and (end := self._delivery.scan.end):
+        if all(outcomes) and (end := self._remote.scan.end):
             self._receipt.summarized = end["time"]
 
     def _summary_files(self, folder: Path) -> Iterator[Path]:
-        scan, (config, plot) = self._delivery.scan, (folder / name for name in _SUMMARY)
+        scan, (config, plot) = self._remote.scan, (folder / name for name in _SUMMARY)
         if scan.params and config.name not in scan.artifacts:
             options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
             config.write_bytes(orjson.dumps(osc.encode_value(scan.params), option=options))
@@ -136,28 +137,28 @@ class Artifacts(Channel):
 
     @functools.cached_property
     def _overview(self) -> bytes | None:
-        """Drawn once, however often its upload is tried."""
-        if not self._delivery.scan.first_steps or importlib.util.find_spec("matplotlib") is None:
+        """The overview plot as a PNG, drawn once however often its upload is tried."""
+        if not self._remote.scan.first_steps or importlib.util.find_spec("matplotlib") is None:
             return None
         try:
-            with self._link.working():
+            with self._link.slow_work():
                 image = io.BytesIO()
-                plot_runs([LogReader(self._delivery.scan.path)]).savefig(image, format="png")
+                plot_runs([LogReader(self._remote.scan.path)]).savefig(image, format="png")
                 return image.getvalue()
         except Exception as error:
             self._link.warn(f"The overview plot for MLflow could not be drawn: {error!r}")
             return None
 
     def _upload(self, file: Path, name: str) -> bool:
-        """False if the file is refused."""
-        self._link.say(uploading=name)
+        """Uploads a file, and returns False if it is refused."""
+        self._link.send(uploading=name)
         for attempt in range(1, TRIES + 1):
             # Only the first try at a file counts as progress.
-            advances = _is_being_read(0 if name in self._tried else file.stat().st_size)
+            advances = _upload_monitor(0 if name in self._tried else file.stat().st_size)
             self._tried.add(name)
             try:
-                with self._link.working(math.inf, advances):
-                    self._open_repository().log_artifact(str(file), name.rpartition("/")[0] or None)
+                with self._link.slow_work(math.inf, advances):
+                    self._repository.log_artifact(str(file), name.rpartition("/")[0] or None)
             except Exception as error:
                 if is_outage(error):
                     raise
@@ -167,21 +168,20 @@ class Artifacts(Channel):
                     break
                 time.sleep(0.1)
             else:
-                self._link.say(progress=name not in self._arrived)
+                self._link.send(progress=name not in self._arrived)
                 self._arrived.add(name)
                 break
-        self._link.say(uploading=None)
+        self._link.send(uploading=None)
         return name not in self.refused
 
-    def _open_repository(self) -> Any:
-        if self._repository is None:
-            registry = importlib.import_module("mlflow.store.artifact.artifact_repository_registry")
-            self._repository = registry.get_artifact_repository(self._reachable_location())
-        return self._repository
+    @functools.cached_property
+    def _repository(self) -> Any:
+        registry = importlib.import_module("mlflow.store.artifact.artifact_repository_registry")
+        return registry.get_artifact_repository(self._artifact_uri())
 
-    def _reachable_location(self) -> str:
-        """A dashboard gives experiments a location that only it can resolve. Without it, go where it would."""
-        uri, location = self._delivery.store.uri, urllib.parse.urlsplit(self._location)
+    def _artifact_uri(self) -> str:
+        """Returns where the artifacts go. A location that only a dashboard can resolve is resolved as it would."""
+        uri, location = self._remote.store.uri, urllib.parse.urlsplit(self._location)
         if uri.startswith("databricks"):
             helpers = importlib.import_module("mlflow.utils.uri")
             return str(helpers.add_databricks_profile_info_to_artifact_uri(self._location, uri))

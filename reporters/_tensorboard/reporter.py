@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
@@ -12,17 +11,27 @@ import orjson
 import oscilloscope as osc
 from oscilloscope import logging
 from reporters._common.files import PathLike, local_path
-from reporters._common.params import merged, storable
+from reporters._common.params import Params, merged, storable_params
 from reporters._log import enclosing
-from reporters._log.resume import ResumeFrom, as_resume_from
+from reporters._log.resume import (
+    ResumableReporter,
+    ResumeFrom,
+    as_resume_from,
+    needs_rewind,
+    resume_step,
+    resume_step_inside,
+)
 from reporters._tensorboard.files import EventFiles, EventsByTagAndStep
+
+# The fields of one value in an event's summary.
+_Fields = dict[str, object]
 
 _PLAIN_TEXT = re.compile(r"[^\W\d_]([^\W_]|[ ,.?!'%-])*")
 _KINDS = {"simple_value": "scalar", "histo": "histogram", "tensor": "text"}
 
 
-def _text(text: str) -> dict[str, Any]:
-    """TensorBoard reads text as Markdown, so any that has markup in it goes in a code block."""
+def _text(text: str) -> _Fields:
+    """Returns a text summary. TensorBoard reads text as Markdown, so any with markup goes in a code block."""
     if not _PLAIN_TEXT.fullmatch(text):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         text = f"{fence}\n{text}\n{fence}"
@@ -30,30 +39,30 @@ def _text(text: str) -> dict[str, Any]:
     return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
 
 
-def _json(data: Mapping[str, Any]) -> str:
+def _json(data: Mapping[str, object]) -> str:
     return orjson.dumps(osc.encode_value(dict(data)), option=orjson.OPT_INDENT_2).decode()
 
 
-def _histogram(histogram: osc.Histogram) -> dict[str, Any]:
+def _histogram(histogram: osc.Histogram) -> _Fields:
     summary = histogram.summary()
-    fields: dict[str, Any] = {key: summary.get(key, 0.0) for key in ("min", "max")} | {"num": summary["count"]}
+    fields = {key: summary.get(key, 0.0) for key in ("min", "max")} | {"num": summary["count"]}
     if "mean" in summary and "std" in summary:
         mean, std, count = summary["mean"], summary["std"], summary["count"]
         fields |= {"sum": mean * count, "sum_squares": (mean * mean + std * std) * count}
     counts, edges = (np.asarray(array, dtype=float).tolist() for array in (histogram.counts, histogram.edges))
-    return {"histo": fields | {"bucket": counts, "bucket_limit": edges[1:]}}
+    return {"histo": {**fields, "bucket": counts, "bucket_limit": edges[1:]}}
 
 
-class _Events(osc.Reporter):
+class _EventWriter(osc.Reporter):
     """Gathers points until it is idle, so that the late steps of an alarm change the past once."""
 
     def __init__(self, files: EventFiles | None, step: int | None) -> None:
         self._files = files
         self._step = step
         self._pending: EventsByTagAndStep = {}
-        self._params: dict[str, Any] = {}
+        self._params: Params = {}
         # The params that were reported on the latest step to have any, and that step.
-        self._new_params: dict[str, Any] = {}
+        self._new_params: Params = {}
         self._params_step: int | None = None
         self._params_unwritten = False
         self._arrays: set[str] = set()
@@ -62,7 +71,7 @@ class _Events(osc.Reporter):
     def last_step(self) -> int | None:
         return self._step
 
-    def _add(self, tag: str, step: int, at: float, fields: dict[str, Any]) -> None:
+    def _add(self, tag: str, step: int, at: float, fields: _Fields) -> None:
         if self._files is not None:
             kind = next(iter(fields))
             while self._files.kinds.setdefault(tag, kind) != kind:  # TensorBoard shows one kind of value for a tag.
@@ -70,7 +79,7 @@ class _Events(osc.Reporter):
             event = self._files.event(wall_time=at, step=step, summary={"value": [{"tag": tag, **fields}]})
             self._pending[tag, step] = event.SerializeToString()
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, object]) -> None:
         values = osc.Values.of(values)
         self._step = max(step, self._step or 0)
         for name, value in values.flat().items():
@@ -84,9 +93,9 @@ class _Events(osc.Reporter):
                 self._arrays.add(name)
                 logging.warning("TensorBoard is not given %r, which is an array. Record a histogram of it.", name)
 
-    def report_params(self, params: Mapping[str, Any]) -> None:
-        """Each step's text has only what is new, or the files would grow with the square of the steps."""
-        new, step = storable(params), self._step or 0
+    def report_params(self, params: Mapping[str, object]) -> None:
+        """Stores what is new on this step as text. All of it would make the files grow with the square of the steps."""
+        new, step = storable_params(params), self._step or 0
         if step != self._params_step:
             self._add_params()
             self._new_params, self._params_step = {}, step
@@ -101,7 +110,7 @@ class _Events(osc.Reporter):
     def _repeat_params(self, step: int) -> None:
         self._new_params, self._params_step, self._params_unwritten = self._params, step, True
 
-    def report_event(self, step: int, name: str, details: Mapping[str, Any] | None = None) -> None:
+    def report_event(self, step: int, name: str, details: Mapping[str, object] | None = None) -> None:
         self._add(f"events/{name}", step, time.time(), _text(_json(details or {})))
 
     def rewind(self, step: int) -> None:
@@ -128,26 +137,19 @@ class _Events(osc.Reporter):
         super().close()
 
 
-def _resumed(folder: Path, held: int | None, resume_from: ResumeFrom) -> int | None:
-    """The step to continue from, given the highest that the folder holds."""
-    if resume_from is None and (run := enclosing.current()) is not None:
-        if run.last_step is None and held is not None and osc.current_process().is_chief:
-            raise FileExistsError(
-                f"{folder} holds steps up to {held}, and the enclosing run is a new one. Choose another logdir, or "
-                "pass resume_from=0 to supersede them."
-            )
-        return run.last_step
-    return resume_from if isinstance(resume_from, int) else held
+def _step_to_resume(folder: Path, last_step: int | None, resume_from: ResumeFrom) -> int | None:
+    """Returns the step to continue from, given the last that the folder holds."""
+    if resume_from is not None or (run := enclosing.current()) is None:
+        return resume_step("last" if resume_from is None else resume_from, last_step)
+    if run.last_step is None and last_step is not None and osc.current_process().is_chief:
+        raise FileExistsError(
+            f"{folder} holds steps up to {last_step}, and the enclosing run is a new one. Choose another logdir, or "
+            "pass resume_from=0 to supersede them."
+        )
+    return resume_step_inside(run)
 
 
-def _would_hide_only_events(files: EventFiles, step: int) -> bool:
-    """A run that goes on from "last" keeps the events after its last value."""
-    run = enclosing.current()
-    later = [tag for tag, last in files.last_steps.items() if last > step]
-    return run is not None and run._resumed_from_last and all(tag.startswith("events/") for tag in later)
-
-
-class TensorBoardReporter(osc.BackgroundReporter):
+class TensorBoardReporter(ResumableReporter):
     """Writes scalars, histograms and text for TensorBoard, in the background. Only the chief process writes.
 
     Params and events become text. It needs the `tensorboard` extra, and does not import TensorFlow.
@@ -158,35 +160,23 @@ class TensorBoardReporter(osc.BackgroundReporter):
             ones. By default it is the last step of the enclosing run, or "last" outside a run.
     """
 
-    _takes_snapshots = True
-
     def __init__(self, logdir: PathLike, *, resume_from: ResumeFrom = None) -> None:
-        self._logdir, resume_from = local_path(logdir, "logdir"), as_resume_from(resume_from)
-        if self._logdir.exists() and not self._logdir.is_dir():
-            raise NotADirectoryError(f"The logdir {self._logdir} is a file.")
+        folder, resume_from = local_path(logdir, "logdir"), as_resume_from(resume_from)
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError(f"The logdir {folder} is a file.")
         # Every process reads the files, since all must continue from one step.
-        files, writes = EventFiles(self._logdir), osc.current_process().is_chief
-        step = _resumed(self._logdir, max(files.last_steps.values(), default=None), resume_from)
+        files, writes = EventFiles(folder), osc.current_process().is_chief
+        last_step = max(files.last_steps.values(), default=None)
+        last_value_step = max(
+            (last for tag, last in files.last_steps.items() if not tag.startswith("events/")), default=0
+        )
+        step = _step_to_resume(folder, last_step, resume_from)
         if writes:
-            self._logdir.mkdir(parents=True, exist_ok=True)
-            if step is not None and not (resume_from is None and _would_hide_only_events(files, step)):
+            folder.mkdir(parents=True, exist_ok=True)
+            if step is not None and needs_rewind(step, last_value_step, last_step or 0):
                 files.rewind(step)
-        self._floor = step or 0
-        super().__init__(_Events(files if writes else None, step))
+        super().__init__(_EventWriter(files if writes else None, None if step is None else int(step)), folder, step)
 
     @property
     def logdir(self) -> Path:
-        return self._logdir
-
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
-        if (step := osc.as_step(step)) < self._floor:
-            raise osc.ReportRefused(
-                f"Cannot record step {step}: the events in {self._logdir} go on from step {self._floor}. To supersede "
-                f"them, call rewind({step}) or pass resume_from={step}."
-            )
-        super().report_all(step, values)
-
-    def rewind(self, step: int) -> None:
-        """Supersedes the steps after `step`, so that TensorBoard shows one curve."""
-        super().rewind(step)
-        self._floor = osc.as_step(step)
+        return self._path

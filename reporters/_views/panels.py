@@ -37,7 +37,7 @@ class Panel:
 
 
 def _family(name: str) -> str:
-    """The measurement of which this is one layer, or else the name itself."""
+    """Returns the measurement of which this name is one layer, or else the name itself."""
     parts = name.split("/")
     for end in range(1, len(parts)):
         if _OF_LAYERS.search(parts[end - 1]):
@@ -49,7 +49,7 @@ def _family(name: str) -> str:
 
 
 def _titles(patterns: list[str] | None, names: list[str]) -> list[tuple[str, str]]:
-    """Each name to draw, with the title of its panel."""
+    """Returns each name to draw, with the title of its panel."""
     if patterns is None:
         return [(name, _family(name)) for name in names]
     titles = []
@@ -61,7 +61,7 @@ def _titles(patterns: list[str] | None, names: list[str]) -> list[tuple[str, str
 
 
 def _numeric(curve: Curve) -> list[Curve]:
-    """A curve of numbers, or one for each element of a small array. Text has none."""
+    """Returns a curve of numbers, or one for each element of a small array, or none for text."""
     values = curve.values
     if values.dtype == object:
         numbers = np.array([isinstance(value, int | float) for value in values], dtype=bool)
@@ -77,7 +77,7 @@ def _numeric(curve: Curve) -> list[Curve]:
 
 
 def panels_of(runs: Sequence[LogReader], patterns: list[str] | None) -> list[Panel]:
-    """The panels of curves, then those of histograms, each in order of first appearance."""
+    """Returns the panels of curves, then those of histograms, each in order of first appearance."""
     names = list(dict.fromkeys(name for run in runs for name in run.names))
     titles = _titles(patterns, names)
     wanted = {name for name, _ in titles}
@@ -99,13 +99,12 @@ def panels_of(runs: Sequence[LogReader], patterns: list[str] | None) -> list[Pan
 
 
 def labels_of(runs: Sequence[LogReader]) -> list[str]:
-    """The runs' names, with as much of their paths as tells apart those of one name."""
-    names = [run.name for run in runs]
+    """Returns the runs' names, with as much of their paths as tells apart those of one name."""
     labels = []
     for index, run in enumerate(runs):
-        rivals = [other.path.parts for other in runs if other.name == run.name and other.path != run.path]
+        namesakes = [other.path.parts for other in runs if other.name == run.name and other.path != run.path]
         parts = run.path.parts
-        depth = next(n for n in range(1, len(parts) + 1) if all(parts[-n:] != rival[-n:] for rival in rivals))
-        label = f"{run.name} ({parts[-depth]})" if rivals else names[index]
+        depth = next(n for n in range(1, len(parts) + 1) if all(parts[-n:] != namesake[-n:] for namesake in namesakes))
+        label = f"{run.name} ({parts[-depth]})" if namesakes else run.name
         labels.append(label if label not in labels else f"{label} #{index + 1}")
     return labels

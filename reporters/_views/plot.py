@@ -1,12 +1,15 @@
 """Plots runs as small multiples."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import oscilloscope as osc
 from reporters._common.patterns import as_patterns
 from reporters._log.reader import LogReader
 from reporters._views.panels import labels_of, panels_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_PANELS = 24
 
@@ -17,7 +20,7 @@ def plot_runs(
     smoothing: float = 0.0,
     log_x: bool = False,
     log_y: bool = False,
-) -> Any:
+) -> "Figure":
     if not isinstance(smoothing, int | float) or not 0 <= smoothing < 1:
         raise ValueError(f"smoothing must be at least 0 and less than 1, not {smoothing!r}.")
     osc.require("matplotlib", "plot", "Plotting")

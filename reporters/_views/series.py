@@ -16,13 +16,13 @@ _LARGEST = 1e150
 
 
 def drawable(values: NDArray[Any]) -> Floats:
-    """The values as floats, with NaN for those that no axis can hold."""
+    """Returns the values as floats, with NaN for those that no axis can hold."""
     numbers = np.asarray(values, dtype=np.float64)
     return np.where(np.abs(numbers) <= _LARGEST, numbers, np.nan)
 
 
 def smoothed(values: Floats, weight: float) -> Floats:
-    """The mean of the values so far, each `weight` times as heavy as the next. NaN stays, and spoils nothing."""
+    """Returns the debiased exponential moving average with decay `weight`. A NaN stays, and spoils no later value."""
     result, mean, mass = [], 0.0, 0.0
     for value in values.tolist():
         if not math.isnan(value):
@@ -33,16 +33,16 @@ def smoothed(values: Floats, weight: float) -> Floats:
 
 
 def _starts(positions: Floats, buckets: int) -> NDArray[np.intp]:
-    """Where each occupied one of `buckets` equal stretches of the ascending positions begins."""
+    """Splits ascending positions into equal buckets, and returns the first index of each that is not empty."""
     bounds = np.linspace(positions[0], positions[-1], buckets, endpoint=False)
     return np.unique(np.searchsorted(positions, bounds))
 
 
 def thinned(positions: Floats, values: Floats, buckets: int) -> NDArray[np.intp]:
-    """The indices to draw: of each stretch of the axis the first, last, lowest and highest points and one gap."""
+    """Returns the indices to draw: each bucket's first, last, lowest and highest points, and one gap."""
     if len(values) <= 4 * buckets:
         return np.arange(len(values))
-    kept: list[Any] = []
+    kept: list[np.intp] = []
     starts = _starts(positions, buckets)
     for start, part in zip(starts, np.split(values, starts[1:]), strict=True):
         gaps = np.isnan(part)
@@ -53,7 +53,7 @@ def thinned(positions: Floats, values: Floats, buckets: int) -> NDArray[np.intp]
 
 
 def _shares(histogram: osc.Histogram, edges: Floats) -> Floats:
-    """The share of the values between each two `edges`, taking them as even within each of their own bins."""
+    """Returns the share of the values between each two `edges`, taking them as uniform within their own bins."""
     counts, own = np.asarray(histogram.counts, dtype=np.float64), drawable(histogram.edges)
     if not counts.sum() or np.isnan(own).any():
         return np.zeros(len(edges) - 1)
@@ -65,7 +65,7 @@ def _shares(histogram: osc.Histogram, edges: Floats) -> Floats:
 def density(
     positions: Floats, histograms: Sequence[osc.Histogram], columns: int, rows: int
 ) -> tuple[NDArray[np.intp], Floats, Floats]:
-    """Histograms on common bins: the index at which each column begins, the edges, and the shares by row and column.
+    """Rebins histograms. Returns each column's first index, the common edges, and the shares by row and column.
 
     A column that stands for several histograms has the greatest share of each row, so that an outlier stays.
     """

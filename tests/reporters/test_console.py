@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 import tracemalloc
 import uuid
 
@@ -20,6 +19,7 @@ import pytest
 
 import oscilloscope as osc
 from reporters import ConsoleReporter
+from tests.processes import wait_until
 from tests.support import Clock
 
 HOSTILE = "[bold]x\x1b[31m\x9b2J\n$a_b$"
@@ -235,11 +235,8 @@ def test_on_a_real_screen_the_panel_stays_below_the_programs_own_output(tmp_path
         return subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
 
     def screen_with(text):
-        for _ in range(600):
-            if text in (screen := tmux("capture-pane", "-p")):
-                return [line.split("  ")[0] for line in screen.splitlines() if line]
-            time.sleep(0.1)
-        raise TimeoutError(screen)
+        screen = wait_until(lambda: text in (shown := tmux("capture-pane", "-p")) and shown)
+        return [line.split("  ")[0] for line in screen.splitlines() if line]
 
     tmux("new-session", "-d", "-x", "100", "-y", "30", shlex.join([sys.executable, "train.py"]))
     try:

@@ -135,13 +135,13 @@ def test_degenerate_series_are_drawn(log):
     assert list(panels(logged("run", series).plot(log_x=log, log_y=log, smoothing=0.5))) == list(series)
 
 
-def test_nothing_to_draw_is_an_error_and_too_much_is_said(monkeypatch):
+def test_nothing_to_draw_is_an_error_and_too_much_is_said():
     with pytest.raises(ValueError, match="no numbers"):
         logged("text", {"note": {1: "a"}}).plot()
-    monkeypatch.setattr("reporters._views.plot._MAX_PANELS", 2)
-    run = logged("many", dict.fromkeys("xyz", TWO))
-    assert run.plot().get_suptitle() == "many; the first 2 of 3 panels"
-    assert len(run.plot(list("xyz")).axes) == 3
+    names = [f"x{number}" for number in range(25)]
+    run = logged("many", dict.fromkeys(names, TWO))
+    assert run.plot().get_suptitle() == "many; the first 24 of 25 panels"
+    assert len(run.plot(names).axes) == 25
 
 
 def test_a_live_run_is_plotted_and_tabled_as_far_as_it_has_come():

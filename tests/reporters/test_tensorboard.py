@@ -179,7 +179,7 @@ def test_the_late_steps_of_an_alarm_displace_nothing(scalars):
 @pytest.mark.oldest
 @pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_reports_rewinds_and_restarts_matches_a_dictionary(scalars, seed, monkeypatch):
-    monkeypatch.setattr("reporters._tensorboard.files._MARK_BYTES", 200)
+    monkeypatch.setattr("reporters._tensorboard.files._BOOKMARK_BYTES", 200)
     rng, expected, step, floor = np.random.default_rng(seed), {("a", 0): 0, ("b", 0): 0}, 0, 0
     board = TensorBoardReporter("tb")
     board.report_all(0, {"a": 0, "b": 0})

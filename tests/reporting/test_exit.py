@@ -1,7 +1,6 @@
 """However a process ends, its records are in the log."""
 
 import signal
-import time
 
 import pytest
 
@@ -57,10 +56,10 @@ def test_a_signal_in_the_middle_of_reporting_loses_nothing_that_was_reported(num
                 run.flush()
     """
     with script(source) as job:
-        job.stdout.readline()
-        time.sleep(0.1)
+        for _ in range(200):
+            job.stdout.readline()
         job.send_signal(number)
-        last = int(["0", *job.stdout.read().split()][-1])
+        last = int(["199", *job.stdout.read().split()][-1])
     steps = [line["step"] for line in raw("run", "values")]
     assert steps in (list(range(last + 1)), list(range(last + 2)))
 

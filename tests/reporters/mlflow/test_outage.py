@@ -29,13 +29,14 @@ def test_every_point_arrives_once_with_its_time_through_every_kind_of_outage(ser
         run_id = run.mlflow_run_id
         for index, mode in enumerate([429, 503, "lose answers", "hang"], start=1):
             wait_until(lambda: len(points(server, run_id)) == run.last_step + 1)
-            wait_until(lambda: not run._replica._problem)
             proxy.set(mode)
             record(run, range(100 * index, 100 * index + 100))
             run.flush()
-            wait_until(lambda: run._replica._problem)
-            assert proxy.count(mode, "log-batch")
+            # Once a batch has failed, the feeder asks whether the run is still there.
+            wait_until(lambda mode=mode: proxy.count(mode, "log-batch") and proxy.count(mode, "runs/get"))
+            accepted = proxy.count("up", "log-batch")
             proxy.set("up")
+            wait_until(lambda accepted=accepted: proxy.count("up", "log-batch") > accepted)
         wait_until(lambda: len(points(server, run_id)) == 500)
         [feeder] = feeders()
         feeder.kill()

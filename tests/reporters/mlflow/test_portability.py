@@ -47,8 +47,8 @@ def test_a_colon_is_respelled_on_windows():
     source = """
         import reporters._mlflow
         os.name = "nt"
-        from reporters._mlflow.keys import Keys
+        from reporters._mlflow.keys import KeyMapper
         os.name = "posix"
-        print(Keys().of("dense/kernel:0").rpartition("-")[0])
+        print(KeyMapper().key_for("dense/kernel:0").rpartition("-")[0])
     """
     assert run_script(source)[:2] == (0, "dense/kernel_0\n")

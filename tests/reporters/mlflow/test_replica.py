@@ -16,7 +16,7 @@ from mlflow.utils import validation
 
 import oscilloscope as osc
 import reporters
-from reporters._mlflow.keys import Keys
+from reporters._mlflow.keys import KeyMapper
 from tests.processes import wait_until
 from tests.reporters.logs import record
 from tests.reporters.mlflow.databases import PASSWORD
@@ -147,18 +147,19 @@ _NAMES = st.text("a/._ [é:-", min_size=1, max_size=6) | st.text(min_size=1) | s
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(_NAMES, unique=True, max_size=20))
 def test_keys_are_valid_stable_and_distinct(names):
-    keys = Keys()
-    mapped = [keys.of(name) for name in names]
-    assert mapped == [Keys().of(name) for name in names]
+    keys = KeyMapper()
+    mapped = [keys.key_for(name) for name in names]
+    assert mapped == [KeyMapper().key_for(name) for name in names]
     # Names spelled like the keys of others, and summaries spelled like values.
-    mapped += [keys.of(key) for key in set(mapped) - set(names)] + [keys.of(name, "histogram") for name in names]
+    mapped += [keys.key_for(key) for key in set(mapped) - set(names)]
+    mapped += [keys.key_for(name, "histogram") for name in names]
     assert len(set(mapped)) == len(mapped)
     for key in mapped:
         validation._validate_metric(key, 1.0, 1, 1)
 
 
 def test_a_respelled_key_stays_in_its_dashboard_section():
-    assert Keys().of("grad_norm/blocks[0]").rpartition("/")[0] == "grad_norm"
+    assert KeyMapper().key_for("grad_norm/blocks[0]").rpartition("/")[0] == "grad_norm"
 
 
 @pytest.mark.skipif(os.getpriority(os.PRIO_PROCESS, 0) > 9, reason="no lower priority is left")

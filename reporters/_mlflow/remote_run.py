@@ -6,13 +6,12 @@ import hashlib
 import importlib
 import os
 from pathlib import Path
-from typing import Any
 
 from reporters._log.scan import Scan
 from reporters._mlflow.errors import Refusal, is_refusal
-from reporters._mlflow.feeder_link import Link
+from reporters._mlflow.parent_link import ParentLink
 from reporters._mlflow.receipt import Receipt, receipt_for, write_receipt
-from reporters._mlflow.store import Store
+from reporters._mlflow.store import MlflowRun, Store
 
 REWOUND_TAG = "oscilloscope.rewound"
 DIRECTORY_TAG = "oscilloscope.directory"
@@ -21,31 +20,31 @@ _SUCCESSOR_TAG = "oscilloscope.superseded_by"
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
 
 
-class Delivery:
-    """One log and its MLflow run. `attach` comes first, and again after an outage or a rewind.
+class RemoteRun:
+    """The MLflow run of one log. Call `attach` first, and again after an outage or a rewind.
 
     Attributes:
         run: The MLflow run as `attach` found it.
     """
 
-    def __init__(self, scan: Scan, store: Store, link: Link, receipt: Receipt | None = None) -> None:
+    def __init__(self, scan: Scan, store: Store, link: ParentLink, receipt: Receipt | None = None) -> None:
         self.scan, self.store, self.link = scan, store, link
         self.receipt = receipt or receipt_for(scan.path, store.name)
-        self.run: Any = None
+        self.run: MlflowRun = None
         self._status = ""
         self._rewinds = 0
 
     @property
-    def is_borrowed(self) -> bool:
+    def is_users_own(self) -> bool:
         """Whether the MLflow run is the user's, who then names it and ends it."""
-        return self.receipt.run_id is not None and self.receipt.run_id == self.scan.about.get("mlflow_run_id")
+        return self.receipt.run_id is not None and self.receipt.run_id == self.scan.metadata.get("mlflow_run_id")
 
     @property
     def was_rewound(self) -> bool:
         return self._rewinds != len(self.scan.rewinds)
 
-    def save(self) -> None:
-        """A receipt that cannot be written costs only time later."""
+    def save_receipt(self) -> None:
+        """Writes the receipt, or warns: without it, only time is lost."""
         try:
             if self.scan.path.exists():
                 write_receipt(self.scan.path, self.receipt)
@@ -55,35 +54,34 @@ class Delivery:
     def attach(self) -> None:
         """Finds or creates the MLflow run, moving to a new one if it holds points that are superseded."""
         with self.store.exclusively():
-            run = self._first_run()
+            run = self._known_run()
         times = [repr(at) for _, _, at in self.scan.rewinds]
-        agreed = times.index(tag) + 1 if (tag := run.data.tags.get(REWOUND_TAG)) in times else 0
-        steps = [step for _, step, at in self.scan.rewinds[agreed:] if at not in self.receipt.rewinds]
+        applied = times.index(tag) + 1 if (tag := run.data.tags.get(REWOUND_TAG)) in times else 0
+        steps = [step for _, step, at in self.scan.rewinds[applied:] if at not in self.receipt.rewinds]
         # MLflow's latest point of a key is the one with the highest step.
         held = [metric.step for metric in run.data.to_proto().metrics if not metric.key.startswith("system/")]
         if steps and held and max(held) > min(steps):
             self.receipt = Receipt(self.receipt.store, previous=self.receipt.run_id)
             run = self._find_or_create()
         self.receipt.rewinds = [at for _, _, at in self.scan.rewinds]
-        self.save()
+        self.save_receipt()
         self._rewinds = len(self.scan.rewinds)
         self.run, self._status, self.store.run_id = run, run.info.status, run.info.run_id
 
-    def fetch(self) -> Any:
+    def fetch(self) -> MlflowRun:
         run = self.store.client.get_run(self.receipt.run_id)
         if run.info.lifecycle_stage != "active":
             raise Refusal(f"the run {self.receipt.run_id} was deleted")
         return run
 
     def check_writable(self) -> None:
-        """Raises unless the run takes a batch that no store objects to."""
-        tag = self.store.entities.RunTag(DIRECTORY_TAG, ascii(str(self.scan.path.parent))[1:-1])
-        self.store.client.log_batch(self.receipt.run_id, tags=[tag], synchronous=True)
+        """Raises unless the run accepts a harmless batch, which tells a refused item from a refused run."""
+        self.store.log_batch(tags=[(DIRECTORY_TAG, ascii(str(self.scan.path.parent))[1:-1])])
 
     def set_status(self, status: str) -> bool:
-        """True if that changed it."""
+        """Sets the MLflow run's status from the log's, and returns whether that changed it."""
         wanted, before = _STATUSES.get(status, "KILLED"), self._status
-        if self.is_borrowed or (wanted == "RUNNING" == before):
+        if self.is_users_own or (wanted == "RUNNING" == before):
             return False
         if wanted == "RUNNING":
             self.store.client.update_run(self.receipt.run_id, status=wanted)
@@ -94,38 +92,38 @@ class Delivery:
         return wanted != before
 
     def retire_previous(self) -> None:
-        """MetricPoints the MLflow run that this one replaces at it, and ends it."""
+        """Tags the MLflow run that this one replaces with its successor, and ends it."""
         client, previous = self.store.client, self.receipt.previous
         run = client.get_run(previous)
         if run.info.lifecycle_stage == "active":
             client.set_tag(previous, _SUCCESSOR_TAG, self.receipt.run_id)
-            if run.info.status == "RUNNING" and previous != self.scan.about.get("mlflow_run_id"):
+            if run.info.status == "RUNNING" and previous != self.scan.metadata.get("mlflow_run_id"):
                 client.set_terminated(previous, "KILLED")
 
     def parent_id(self) -> str | None:
-        about = self.scan.about
-        if "parent_log" in about:
-            return receipt_for(Path(about["parent_log"]), self.receipt.store).run_id
-        return about.get("parent_run_id")
+        metadata = self.scan.metadata
+        if "parent_log" in metadata:
+            return receipt_for(Path(metadata["parent_log"]), self.receipt.store).run_id
+        return metadata.get("parent_run_id")
 
     def parent_is_pending(self) -> bool:
-        """Whether the parent run is on its way to this store, and has no id there yet."""
-        log = self.scan.about.get("parent_log")
+        """Returns whether the parent run is on its way to this store, and has no id there yet."""
+        log = self.scan.metadata.get("parent_log")
         if log is None or self.parent_id() is not None or not Path(log).exists():
             return False
         parent = Scan(Path(log), quiet=True).advance()
-        return parent.status() == "running" and parent.about.get("tracking_uri") == self.receipt.store
+        return parent.status() == "running" and parent.metadata.get("tracking_uri") == self.receipt.store
 
-    def _first_run(self) -> Any:
-        about, receipt = self.scan.about, self.receipt
+    def _known_run(self) -> MlflowRun:
+        metadata, receipt = self.scan.metadata, self.receipt
         if receipt.run_id is None and receipt.previous is None:
-            receipt.run_id = about.get("mlflow_run_id")
-            if receipt.run_id is None and about.get("adopted_in") == receipt.store:
-                receipt.run_id = about.get("adopted_run_id")
-        return self.fetch() if receipt.run_id else self._newest(self._find_or_create())
+            receipt.run_id = metadata.get("mlflow_run_id")
+            if receipt.run_id is None and metadata.get("adopted_in") == receipt.store:
+                receipt.run_id = metadata.get("adopted_run_id")
+        return self.fetch() if receipt.run_id else self._last_successor(self._find_or_create())
 
-    def _newest(self, run: Any) -> Any:
-        """A log without its receipt finds its first MLflow run, which others may have replaced."""
+    def _last_successor(self, run: MlflowRun) -> MlflowRun:
+        """Returns the last successor of a run. A log that has lost its receipt finds only its first."""
         seen = {run.info.run_id}
         while (successor := run.data.tags.get(_SUCCESSOR_TAG)) and successor not in seen:
             seen.add(successor)
@@ -137,27 +135,30 @@ class Delivery:
         return run
 
     def _experiment_id(self) -> str:
-        about, client = self.scan.about, self.store.client
+        metadata, client = self.scan.metadata, self.store.client
         if self.receipt.previous:
             return str(client.get_run(self.receipt.previous).info.experiment_id)
-        name = about.get("experiment")
+        name = metadata.get("experiment")
         if name is None:
-            if "experiment_id" in about and about.get("experiment_in", about.get("tracking_uri")) == self.store.name:
-                return str(about["experiment_id"])
+            if (
+                "experiment_id" in metadata
+                and metadata.get("experiment_in", metadata.get("tracking_uri")) == self.store.name
+            ):
+                return str(metadata["experiment_id"])
             return self._default_experiment_id()
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             try:
                 return str(client.create_experiment(name))
             except Exception:
-                if (experiment := client.get_experiment_by_name(name)) is None:  # Else a rival was first.
+                if (experiment := client.get_experiment_by_name(name)) is None:  # Else another process was first.
                     raise
         if experiment.lifecycle_stage != "active":
             raise Refusal(f"the experiment {name!r} was deleted")
         return str(experiment.experiment_id)
 
     def _default_experiment_id(self) -> str:
-        """A plug-in of MLflow's may choose it. In a workspace, "Default" has an id of its own."""
+        """Returns the default experiment, which a plug-in may choose. In a workspace, "Default" has its own id."""
         chosen = importlib.import_module("mlflow.tracking.default_experiment.registry").get_experiment_id()
         if chosen is None:
             raise Refusal("this store has no default experiment; pass experiment_name")
@@ -166,21 +167,21 @@ class Delivery:
             return str(default.experiment_id if default else self.store.client.create_experiment("Default"))
         return str(chosen)
 
-    def _find_or_create(self) -> Any:
+    def _find_or_create(self) -> MlflowRun:
         receipt, scan, client = self.receipt, self.scan, self.store.client
         if receipt.token is None:
             last_rewind = scan.rewinds[-1][2] if receipt.previous else None
-            origin = (scan.about.get("id", scan.started), receipt.previous, last_rewind)
+            origin = (scan.metadata.get("id", scan.started), receipt.previous, last_rewind)
             receipt.token = hashlib.sha256(repr(origin).encode()).hexdigest()[:32]
-            self.save()
+            self.save_receipt()
         experiment = self._experiment_id()
         found = client.search_runs([experiment], f"tags.`{_TOKEN_TAG}` = '{receipt.token}'", max_results=1)
         run = found[0] if found else self._create(experiment, {_TOKEN_TAG: receipt.token})
         receipt.run_id = run.info.run_id
         return run
 
-    def _create(self, experiment: str, tags: dict[str, str]) -> Any:
-        client, name = self.store.client, self.scan.about.get("name")
+    def _create(self, experiment: str, tags: dict[str, str]) -> MlflowRun:
+        client, name = self.store.client, self.scan.metadata.get("name")
         start = int(self.scan.started * 1000) if self.scan.started else None
         user = {}
         with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
@@ -191,5 +192,5 @@ class Delivery:
             if not is_refusal(error) or (name or "").isascii():
                 raise
             run = client.create_run(experiment, start, tags)  # A database may not hold every character.
-            self.link.warn(f"MLflow refuses the name {name!r} ({self.link.explain(error)}), and has chosen another.")
+            self.link.warn(f"MLflow refuses the name {name!r} ({self.link.describe(error)}), and has chosen another.")
             return run
