@@ -17,7 +17,7 @@ from reporters._mlflow.messages import Job, Message, Order
 _MAX_WORK_SECONDS = 600.0
 # The training process decides when to give up. The feeder ends itself this much later, in case it has not.
 _MARGIN = 2.0
-# A database connection that is cut without a word blocks for ever. A new feeder makes a new one.
+# A database connection that is cut silently blocks for ever. A new feeder makes a new one.
 _MAX_CALL_SECONDS = 900.0
 
 
@@ -106,7 +106,7 @@ class ParentLink:
         return not self._input_closed and (os.getppid() == parent if os.name == "posix" else psutil.pid_exists(parent))
 
     def _watchdog(self) -> None:
-        timeout = self.timeout
+        """Reports slow work, notices that the parent is gone, and ends a process that has stalled."""
         while True:
             self.send(progress=any(is_progress() for is_progress in list(self._slow_work)))
             if not self.orphaned and not self._has_parent():
@@ -114,9 +114,9 @@ class ParentLink:
                 self._finish()
                 self.wake()
             now = time.monotonic()
-            if self.finishing and now - self._progress_at > timeout + _MARGIN:
+            if self.finishing and now - self._progress_at > self.timeout + _MARGIN:
                 self.send(stalled=True)
                 os._exit(1)
             if not self.finishing and now - max(self._progress_at, self._slept_at) > _MAX_CALL_SECONDS:
                 os._exit(1)
-            time.sleep(min(0.5, max(timeout / 4, 0.02)))
+            time.sleep(min(0.5, max(self.timeout / 4, 0.02)))

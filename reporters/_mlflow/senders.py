@@ -233,10 +233,9 @@ class TagSender(_TextSender):
             summary = {"step": events[-1]["step"], "count": len(events), "details": events[-1]["details"]}
             yield f"events/{name}", orjson.dumps(osc.encode_value(summary)).decode()
         for name, key, text in self._params.texts():
-            if self._params.stored.get(key, text) != text:
+            if changed := self._params.stored.get(key, text) != text:
                 self._link.warn(f"MLflow cannot change the param {name!r}. Its new value is the tag 'changed/{name}'.")
-                yield f"changed/{name}", text
-            elif f"changed/{key}" in self.stored:
+            if changed or f"changed/{key}" in self.stored:
                 yield f"changed/{name}", text
 
 

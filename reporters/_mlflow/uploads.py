@@ -84,11 +84,9 @@ class ArtifactSender(Sender):
             self.refused.clear()
         logged = self._remote.scan.artifacts.items()
         new = {name: at for name, at in logged if self._receipt.artifacts.get(name) != at and name not in self.refused}
-        jobs: dict[str, Callable[[], None]] = {
-            name: functools.partial(self._upload_logged, name, at) for name, at in new.items()
-        }
+        jobs = {name: functools.partial(self._upload_logged, name, at) for name, at in new.items()}
         if finishing and self._needs_summary():
-            jobs[""] = self._upload_summary
+            jobs[""] = functools.partial(self._upload_summary)
         if jobs:
             self._job = self._thread.submit(self._run, jobs)
             self._job.add_done_callback(lambda _: self._link.wake())

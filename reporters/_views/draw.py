@@ -113,8 +113,8 @@ class Drawing:
 
     def _curves(self, axes: Axes, panel: Panel) -> None:
         names = list(dict.fromkeys(curve.name for curve in panel.curves))
-        run_colors = len(self._labels) if len(self._labels) > 1 else 0
-        colors = dict(zip(names, _colors(len(names), run_colors), strict=True))
+        colors_taken = len(self._labels) if len(self._labels) > 1 else 0
+        colors = dict(zip(names, _colors(len(names), colors_taken), strict=True))
         if self._log_y:
             _use_log_scale(axes, np.concatenate([drawable(curve.values) for curve in panel.curves]))
         for curve in panel.curves:

@@ -18,7 +18,7 @@ _KEPT = 4
 
 
 class Mark(NamedTuple):
-    """The optimizer's count of updates, the step, and the batches into the next update, at one moment."""
+    """Where training stood: the optimizer's count of updates, the step, and the batches into the next update."""
 
     iterations: int
     step: int
@@ -26,7 +26,7 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """A small file in the backup directory, which Keras deletes along with the backup."""
+    """Keeps the last few marks in a file in the backup directory, which Keras deletes along with the backup."""
 
     def __init__(self, callbacks: Sequence[Any], number: int) -> None:
         backup = next((c for c in callbacks if isinstance(c, _internals.callback_types("BackupAndRestore"))), None)
@@ -38,7 +38,7 @@ class Marks:
         self._marks: list[Mark] = []
 
     def restored(self, iterations: int) -> Mark:
-        """Where training stands, now that the optimizer has been put back to this count."""
+        """Returns where training stands, now that a backup has put the optimizer back to this count."""
         marks = []
         if self._path is not None and self._path.exists():
             marks = [Mark(*mark) for mark in orjson.loads(self._path.read_bytes())]
