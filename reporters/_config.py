@@ -7,13 +7,12 @@ from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orjson
-
 import oscilloscope as osc
 from oscilloscope import logging
 from oscilloscope.arrays import Tree
 from reporters._common.files import local_path, path_inside
 from reporters._common.params import storable_params
+from reporters._common.text import indented_json
 from reporters._console.reporter import ConsoleReporter
 from reporters._log.format import LOG_NAME
 from reporters._log.reporter import JSONReporter, flush_logs
@@ -137,9 +136,7 @@ def save_config(config: Config) -> Path:
     A different one that is there already is kept as `config.1.json`, the next as `config.2.json`, and so on.
     """
     path, writes = _saved_file(config, "config", ".json")
-    text = orjson.dumps(
-        osc.encode_value(storable_params(config)), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    )
+    text = indented_json(storable_params(config)) + b"\n"
     if writes:
         _back_up_config(path, text)
         with osc.AtomicFile(path) as file:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import orjson
 
 import oscilloscope as osc
 
@@ -48,6 +49,11 @@ def _nested(item: object) -> str:
 def event_line(step: int, name: str, details: Mapping[str, object] | None) -> str:
     fields = " ".join(f"{key}={_nested(item)}" for key, item in (details or {}).items() if item not in ([], {}))
     return escaped(f"step {step:,}: {name}  {shortened(fields, 400)}".rstrip())
+
+
+def indented_json(data: Mapping[str, object]) -> bytes:
+    """Returns plain data as JSON for people to read, with values spelled as in the log."""
+    return orjson.dumps(osc.encode_value(dict(data)), option=orjson.OPT_INDENT_2)
 
 
 def duration(seconds: float) -> str:

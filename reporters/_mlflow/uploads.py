@@ -14,10 +14,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import orjson
 import psutil
 
-import oscilloscope as osc
+from reporters._common.text import indented_json
 from reporters._log.format import ARTIFACTS
 from reporters._log.reader import LogReader
 from reporters._mlflow.errors import Refusal, is_outage
@@ -126,8 +125,7 @@ class ArtifactSender(Sender):
     def _summary_files(self, folder: Path) -> Iterator[Path]:
         scan, (config, plot) = self._remote.scan, (folder / name for name in _SUMMARY)
         if scan.params and config.name not in scan.artifacts:
-            options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-            config.write_bytes(orjson.dumps(osc.encode_value(scan.params), option=options))
+            config.write_bytes(indented_json(scan.params) + b"\n")
             yield config
         if self._receipt.mark and plot.name not in scan.artifacts and self._overview is not None:
             plot.write_bytes(self._overview)

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import orjson
 
 import oscilloscope as osc
 from oscilloscope import logging
 from reporters._common.files import PathLike, local_path
 from reporters._common.params import Params, merged, storable_params
+from reporters._common.text import indented_json
 from reporters._log import enclosing
 from reporters._log.resume import (
     ResumableReporter,
@@ -37,10 +37,6 @@ def _text(text: str) -> _Fields:
         text = f"{fence}\n{text}\n{fence}"
     tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [text.encode()]}
     return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
-
-
-def _json(data: Mapping[str, object]) -> str:
-    return orjson.dumps(osc.encode_value(dict(data)), option=orjson.OPT_INDENT_2).decode()
 
 
 def _histogram(histogram: osc.Histogram) -> _Fields:
@@ -105,13 +101,13 @@ class _EventWriter(osc.Reporter):
     def _add_params(self) -> None:
         if self._params_unwritten:
             self._params_unwritten = False
-            self._add("params", self._params_step or 0, time.time(), _text(_json(self._new_params)))
+            self._add("params", self._params_step or 0, time.time(), _text(indented_json(self._new_params).decode()))
 
     def _repeat_params(self, step: int) -> None:
         self._new_params, self._params_step, self._params_unwritten = self._params, step, True
 
     def report_event(self, step: int, name: str, details: Mapping[str, object] | None = None) -> None:
-        self._add(f"events/{name}", step, time.time(), _text(_json(details or {})))
+        self._add(f"events/{name}", step, time.time(), _text(indented_json(details or {}).decode()))
 
     def rewind(self, step: int) -> None:
         self.idle()
