@@ -1,7 +1,6 @@
 """Asks the frameworks about transfers between devices, and about how arrays lie on them."""
 
 import contextlib
-from collections.abc import Iterator
 
 from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._registry import loaded_backends
@@ -17,17 +16,12 @@ def transfers_allowed() -> contextlib.AbstractContextManager[object]:
     return _NO_GUARD
 
 
-def _plain_leaves(tree: Tree) -> Iterator[object]:
-    if type(tree) in (dict, list, tuple):
-        for child in tree.values() if type(tree) is dict else tree:
-            yield from _plain_leaves(child)
-    else:
-        yield tree
-
-
 def stacked_by_device(tree: Tree) -> list[Array]:
     """Returns the arrays that span several devices, if each has one row on each device, as `jax.pmap` gives them.
 
     Otherwise the list is empty. Only dicts, lists and tuples are searched, and nothing waits for a device.
     """
-    return [x for backend in loaded_backends() for x in backend.stacked_by_device(_plain_leaves(tree))]
+    for backend in loaded_backends():
+        if found := backend.stacked_by_device(tree):
+            return found
+    return []

@@ -12,6 +12,8 @@ from oscilloscope.arrays.backends._wrappers import unwrap
 
 def copy_each(items: list[Array]) -> list[Array]:
     """Returns a list in which each array is safe from later assignment or donation. Does not wait for the device."""
+    if len(found := set(map(backend_of, items))) == 1 and (only := found.pop()):
+        return only.copy(items)
     copies = list(map(unwrap, items))
     owners = list(map(backend_of, copies))
     for backend in dict.fromkeys(owners):

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -143,7 +143,7 @@ class Backend(abc.ABC):
         """Returns a context that lifts the framework's guard against transfers, or None if none is on."""
         return None
 
-    def stacked_by_device(self, leaves: Iterable[object]) -> list[Array]:
+    def stacked_by_device(self, tree: Tree) -> list[Array]:
         """Returns the arrays that span several devices, if each of them has one row on each device."""
         return []
 

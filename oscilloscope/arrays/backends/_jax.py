@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,13 +22,13 @@ from oscilloscope.arrays.backends._jax_devices import (
     has_row_per_device,
     is_concrete,
     is_guarded,
+    on_several_devices,
     transfers_allowed,
 )
 from oscilloscope.arrays.backends._jax_ops import JaxOps
 from oscilloscope.arrays.backends._jax_trees import pack
 
 _shape_of = operator.attrgetter("aval.shape")
-_device_count = functools.cache(jax.device_count)
 
 
 def _on_event(event: str, seconds: float, **_: object) -> None:
@@ -148,16 +148,12 @@ class JaxBackend(Backend):
     def allow_transfers(self) -> AbstractContextManager[object] | None:
         return transfers_allowed() if is_guarded() else None
 
-    def stacked_by_device(self, leaves: Iterable[Array]) -> list[Array]:
+    def stacked_by_device(self, tree: Tree) -> list[Array]:
         stacked = []
-        for x in leaves:
-            if is_concrete(x.__class__):
-                if _device_count() == 1:
-                    break
-                if x.sharding.num_devices > 1:
-                    if not has_row_per_device(x):
-                        return []
-                    stacked.append(x)
+        for x in on_several_devices(tree):
+            if not has_row_per_device(x):
+                return []
+            stacked.append(x)
         return stacked
 
     def process(self) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -10,6 +10,7 @@ from oscilloscope.arrays._types import Array, Tree
 
 _NO_GUARD = contextlib.nullcontext()
 _ALLOWING = (None, "allow")
+_device_count = functools.cache(jax.device_count)
 
 
 @functools.lru_cache(1024)
@@ -53,6 +54,18 @@ def gathered(x: Array) -> Array:
     if x.is_fully_replicated or x.is_fully_addressable:
         return x
     return copier(replicated_on(x.sharding.mesh))([x])[0]
+
+
+def on_several_devices(tree: Tree) -> Iterator[Array]:
+    """Yields the arrays in plain containers that span several devices."""
+    for x in tree.values() if type(tree) is dict else tree if type(tree) in (list, tuple) else [tree]:
+        if is_concrete(x.__class__):
+            if _device_count() == 1:
+                return
+            if x.sharding.num_devices > 1:
+                yield x
+        elif type(x) in (dict, list, tuple):
+            yield from on_several_devices(x)
 
 
 def has_row_per_device(x: Array) -> bool:

@@ -25,12 +25,12 @@ def _is_imported(package: str) -> bool:
 
 
 def loaded_backends() -> tuple[Backend, ...]:
-    """Returns the backends of the frameworks that have been imported."""
+    """Returns the backends of the frameworks that have been imported. NumPy's, which declines most, is last."""
     global _state
     backends, waiting = _state
     for package in waiting:
         if package in sys.modules and _is_imported(package):
-            backends += (importlib.import_module(REGISTRY[package]).BACKEND,)
+            backends = (importlib.import_module(REGISTRY[package]).BACKEND, *backends)
             waiting = tuple(other for other in waiting if other != package)
             _state = backends, waiting
     return backends
