@@ -17,7 +17,7 @@ MAY_NAME_FRAMEWORKS = (
     "oscilloscope/arrays/backends/",
     "oscilloscope/adapters/",
     *("oscilloscope/cli/_demo.py", "oscilloscope/cli/_digits.py"),  # An example program.
-    "reporters/_archive/",  # Its files hold JAX's random keys and Flax's modules.
+    "reporters/_archive/frameworks.py",  # Archives hold JAX's random keys and Flax's modules.
 )
 # A folder may import only those before it. The files beside them may import all.
 LAYERS = {

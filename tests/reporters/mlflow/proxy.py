@@ -74,7 +74,7 @@ class Proxy:
             threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def count(self, mode, ending=""):
-        return sum(seen == mode and path.endswith(ending) for seen, path, _ in self.requests)
+        return sum(seen == mode and path.partition("?")[0].endswith(ending) for seen, path, _ in self.requests)
 
     def close(self):
         self.released.set()
