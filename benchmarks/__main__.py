@@ -15,6 +15,7 @@ RUNS = [
     ("keras_peers", {"KERAS_BACKEND": "tensorflow"}),
     ("host_loop", {}),
     ("scaling", {}),
+    ("release", {}),
 ]
 
 if unknown := set(sys.argv[1:]) - dict(RUNS).keys():

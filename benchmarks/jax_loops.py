@@ -81,7 +81,7 @@ def armed_alarm(model: str, work: workloads.JaxWorkload, run: reporters.Run) -> 
         scope.reporter.flush()  # Counts the judging of the last samples, and keeps it out of the next trial.
 
     label = f"Armed capture of loss and per-layer gradient norms, {model}"
-    harness.compare(label, lambda: work.loop(lambda c, b: with_norms(c, b)[0], steps), armed, pairs=80, at_most=1.10)
+    harness.compare(label, lambda: work.loop(lambda c, b: with_norms(c, b)[0], steps), armed, pairs=80, at_most=1.05)
 
 
 def budget_share(work: workloads.JaxWorkload) -> None:

@@ -52,7 +52,9 @@ def mlflow_callback(fit: Fit, directory: Path) -> tuple[float, int]:
     return seconds, contenders.points_in_mlflow(mlflow.get_tracking_uri(), run.info.run_id)
 
 
-def compare(label: str, contender: Callable[[Fit, Path], tuple[float, int]], pairs: int) -> None:
+def compare(
+    label: str, contender: Callable[[Fit, Path], tuple[float, int]], pairs: int, at_most: float | None = None
+) -> None:
     bare, fit = fitting(), fitting()
 
     def trial() -> float:
@@ -61,11 +63,11 @@ def compare(label: str, contender: Callable[[Fit, Path], tuple[float, int]], pai
         assert points == 10 * STEPS, f"{label} stored {points} points"
         return seconds
 
-    harness.compare(label, lambda: bare([]), trial, pairs=pairs)
+    harness.compare(label, lambda: bare([]), trial, pairs=pairs, at_most=at_most)
 
 
 def main() -> None:
-    compare("Keras `fit`, 10 metrics a batch to the log", ours, 30)
+    compare("Keras `fit`, 10 metrics a batch to the log", ours, 60, at_most=1.10)
     compare("Peer: Keras's `TensorBoard` callback", tensorboard, 6)
     with tempfile.TemporaryDirectory() as directory:
         mlflow.set_tracking_uri(f"sqlite:///{directory}/mlflow.db")

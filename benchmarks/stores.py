@@ -13,7 +13,10 @@ from typing import Any
 import jax
 
 from benchmarks import contenders, harness, workloads
+from oscilloscope.adapters.jax import instrument
 from tests.reporters.mlflow.server import free_port, mlflow_server
+
+Step = Callable[[Any, Any], Any]
 
 
 class Race:
@@ -22,17 +25,20 @@ class Race:
     def __init__(self, model: str) -> None:
         self._work = work = workloads.JaxWorkload(model)
 
-        @jax.jit
-        def step(carry: Any, batch: Any) -> Any:
+        def train_step(carry: Any, batch: Any) -> Any:
             carry, state = work.train_step(carry, batch)
             return carry, {name: state["loss"] * (1 + index) for index, name in enumerate(contenders.NAMES)}
 
-        self._step = step
+        self._train_step, self._step = train_step, jax.jit(train_step)
         self._model = model
-        self._loop(lambda step, values: None, 10)
+        self.bare = self.logging(lambda step, values: None)
+        self.without_scalars = jax.jit(lambda carry, batch: train_step(carry, batch)[0])
+        for step in (self.bare, self.without_scalars):
+            self.timed(step, 10)
         gc.freeze()
 
-    def _loop(self, log: contenders.Log, steps: int) -> float:
+    def logging(self, log: contenders.Log) -> Step:
+        """Returns the step, followed by a call of `log` with its scalars."""
         counter = itertools.count(1)
 
         def logged(carry: Any, batch: Any) -> Any:
@@ -40,23 +46,39 @@ class Race:
             log(next(counter), values)
             return carry
 
-        return harness.seconds(lambda: self._work.loop(logged, steps))
+        return logged
+
+    def instrumented(self, record: Any) -> Step:
+        """Returns the step under the adapter, for the scope whose `record` is given."""
+        return instrument(self._train_step, record.__self__)
+
+    def timed(self, step: Step, steps: int) -> float:
+        return harness.seconds(lambda: self._work.loop(step, steps))
 
     def run(
-        self, label: str, contender: Callable[..., Any], steps: int, pairs: int, at_most: float | None = None
+        self,
+        label: str,
+        contender: Callable[..., Any],
+        steps: int,
+        pairs: int,
+        at_most: float | None = None,
+        attach: Callable[[Any], Step] | None = None,
+        baseline: Step | None = None,
     ) -> tuple[list[float], list[float]]:
         """Reports the loop's time. Returns when each loop began, and the seconds from then until it was closed."""
         ratios, starts, stored, bare_times = [], [], [], []
-        bare = functools.partial(self._loop, lambda step, values: None, steps)
+        bare = functools.partial(self.timed, baseline or self.bare, steps)
         for _ in range(harness.scaled(pairs, least=2)):
             with tempfile.TemporaryDirectory() as directory:
                 before = bare()
                 with contender(Path(directory)) as (log, count):
-                    loop = self._loop(log, steps)
+                    step = (attach or self.logging)(log)
+                    self.timed(step, 1)  # It compiles.
+                    loop = self.timed(step, steps)
                     starts.append(time.perf_counter() - loop)
                 stored.append(time.perf_counter() - starts[-1])
                 bare_times.append((before + bare()) / 2)
-                assert count() == steps * len(contenders.NAMES), f"{label} stored {count()} points"
+                assert count() == (steps + 1) * len(contenders.NAMES), f"{label} stored {count()} points"
             ratios.append(loop / bare_times[-1])
         whole = statistics.median(a / b for a, b in zip(stored, bare_times, strict=True))
         note = f"closed after {whole:.2f}×; bare step {statistics.median(bare_times) / steps * 1000:.2f} ms"
@@ -66,22 +88,28 @@ class Race:
 
 def against_mlflow(race: Race, store: str, uri: str) -> None:
     steps = harness.scaled(2000, least=100)
-    label = f"Log and MLflow on {store}"
+    ours = functools.partial(contenders.ours, uri=uri)
+    race.run(f"`instrument`, to the log and MLflow on {store}", ours, steps, 20, 1.10, race.instrumented)
+    label = f"`record`, to the log and MLflow on {store}"
     arrivals: list[float] = []
-    starts, _ = race.run(label, functools.partial(contenders.ours, uri=uri, arrivals=arrivals), steps, 20, at_most=1.15)
-    ours = [arrival - start for start, arrival in zip(starts, arrivals, strict=True)]
+    starts, _ = race.run(label, functools.partial(ours, arrivals=arrivals), steps, 20, at_most=1.15)
+    delays = [arrival - start for start, arrival in zip(starts, arrivals, strict=True)]
     client = functools.partial(contenders.mlflow_client, uri=uri)
     theirs = race.run(f"Peer: `mlflow.log_metrics` on {store}", functools.partial(client, synchronous=True), steps, 2)
     later = race.run("Peer: the same, `synchronous=False`", functools.partial(client, synchronous=False), steps, 2)
     best = min(statistics.median(theirs[1]), statistics.median(later[1]))
     label = f"How much sooner {store} holds {10 * steps:,} points than with MLflow's faster mode"
-    harness.report(label, [best / seconds for seconds in ours], at_least=4, note=f"MLflow's client {best:.1f} s")
+    harness.report(label, [best / seconds for seconds in delays], at_least=4, note=f"MLflow's client {best:.1f} s")
 
 
 def main() -> None:
     for model, steps in (("deep", 100), ("MLP", 400)):
         race = Race(model)
-        race.run("10 scalars a step to the log", contenders.ours, steps, 80, at_most=1.05)
+        label = "`instrument`, 10 scalars a step to the log"
+        race.run(label, contenders.ours, steps, 60, 1.0, race.instrumented)
+        label = "The same, against a step that returns no scalars"
+        race.run(label, contenders.ours, steps, 60, None, race.instrumented, race.without_scalars)
+        race.run("`record`, 10 scalars a step to the log", contenders.ours, steps, 80, at_most=1.05)
         race.run("Peer: `float()` and a JSON line", contenders.by_hand, steps, 10)
         race.run("Peer: tensorboardX", contenders.tensorboardx, steps, 6)
         race.run("Peer: CLU's `AsyncMultiWriter`", contenders.clu, steps, 6)

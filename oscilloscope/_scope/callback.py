@@ -227,7 +227,7 @@ class MetricCallback:
             engine.move_to(step)
         plan = schedule.plan(step)
         if schedule.wants_last and isinstance(state, dict):
-            engine.last_state.keep_scalars(step, state)
+            engine.last_state.keep_scalars(step, dict(state))
         if plan is None:
             engine.calls.in_step = False
             return None
@@ -249,7 +249,8 @@ class MetricCallback:
             values = self._run(self._schedule.plan_event(step, "end"), state, True)
         finally:
             self._engine.finish(state)
-        if silent := [x.name for x in self._schedule.entries.values() if x.trigger.events and not x.has_fired]:
+        entries, fired = self._schedule.entries.values(), self._engine.fired
+        if silent := [entry.name for entry in entries if entry.trigger.events and entry not in fired]:
             logging.warning("These measurements never fired, so check their triggers: %s.", silent)
         return values
 

@@ -1,14 +1,17 @@
 """Runs a scope's plans, and keeps its place in training. `MetricCallback` and `Driver` are its two faces."""
 
 import functools
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from oscilloscope._reporting.abandon import abandon_job_if_fatal
-from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
+from oscilloscope._reporting.reporter import Reporter
+from oscilloscope._reporting.scope_reporter import ScopeReporter
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, Outcome
 from oscilloscope._scope.last_state import LastState
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.registry import Registry
@@ -16,30 +19,15 @@ from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
 from oscilloscope._scope.schedule import Schedule
 from oscilloscope._scope.state import Entries
 from oscilloscope._util.logging import logging
-from oscilloscope._values.points import Point, nest
-from oscilloscope._values.snapshot import Snapshot, take_snapshot
+from oscilloscope._values.points import nest
+from oscilloscope._values.snapshot import take_snapshot
 from oscilloscope.alarms._monitor import Monitor
 
 # The values of one call by measurement, or None if there are none.
 Measured = dict[str, Any] | None
 _Result = TypeVar("_Result")
-
-
-class _LockedReporter(ForwardingReporter):
-    """Passes on one report at a time. Alarms report from their own thread, and a user's reporter need not be ready."""
-
-    def __init__(self, *reporters: Reporter) -> None:
-        super().__init__(*reporters)
-        self._lock = threading.RLock()
-        self.holder: int | None = None
-
-    def _each_here(self, call: Callable[[Reporter], object]) -> None:
-        with self._lock:
-            outer, self.holder = self.holder, threading.get_ident()
-            try:
-                super()._each_here(call)
-            finally:
-                self.holder = outer
+_MAX_OUTCOMES = 256
+_name_of = operator.attrgetter("name")
 
 
 class Engine:
@@ -49,6 +37,7 @@ class Engine:
         step: The last step reached, or None.
         should_stop: Whether an alarm has asked to stop.
         has_driver: Whether an adapter counts the steps.
+        fired: The entries that have been due.
         restarts: How often training has gone back.
         adapter_cache: Compiled code that adapters keep between calls, and that should die with the scope.
     """
@@ -56,7 +45,7 @@ class Engine:
     def __init__(
         self, static_state: Entries, reporter: Reporter | None, warn: bool, clock: Callable[[], float]
     ) -> None:
-        self.reporter = _LockedReporter(*([] if reporter is None else [reporter]))
+        self.reporter = ScopeReporter(*([] if reporter is None else [reporter]))
         self.reporter._add_upstream(self)
         self.evaluator = Evaluator(static_state, warn, clock)
         self.schedule = Schedule(clock, self._trigger_failed, self._check_alarm_triggers)
@@ -67,6 +56,7 @@ class Engine:
         self.step: int | None = None
         self.should_stop = self.has_driver = False
         self.restarts = 0
+        self.fired: set[Entry] = set()
         self.adapter_cache: dict[Hashable, Any] = {}
         self._remote = RemoteSteps(self.evaluator.failures, raises=not warn)
         self._finished = self._warned = False
@@ -134,8 +124,11 @@ class Engine:
                 calls.note_loop()  # A compiled loop may plan and run a step on different threads.
             if self._checked_version != self.schedule.version:
                 self.registry.check_processes()
+                self.reporter.forget_process()
                 self._checked_version = self.schedule.version
+                self.fired &= set(self.schedule.entries.values())
             plan.commit()
+            self.fired |= plan.selection.due
             if not holds_remote(state):
                 remote.drain()
                 values = self._evaluate(plan, computed, report, returns, state)
@@ -182,36 +175,43 @@ class Engine:
         self._remote.raise_error()
 
     def _evaluate(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Measured:
-        points, error = self.evaluator.run(plan, state, computed)
-        _, due, judged = plan.selection
-        safe = [entry.name for entry in computed.functions if entry.stateful is None]
-        snapshot, copies = take_snapshot(
-            [point for own in points.values() for point in own], computed.vectors, safe, returns
-        )
-        stored = snapshot
-        if not due.issuperset(points):
-            names = {entry.name for entry in due}
-            stored, copies = snapshot.only(names), [point for point in copies if point[1][0] in names]
-        if report and not stored.is_empty:
+        key, outcomes = (plan.selection, self.schedule.version), computed.outcomes
+        if outcomes is not None and (outcome := outcomes.get(key)) is not None:
+            stored = None if outcome.stored is None else outcome.stored.with_vectors(computed.vectors)
+            judged = None if outcome.judged is None else outcome.judged.with_vectors(computed.vectors)
+        else:
+            outcome = self._outcome(plan, computed, report, returns, state)
+            stored, judged = outcome.stored, outcome.judged
+            if outcomes is not None and outcome.is_packed and len(outcomes) < _MAX_OUTCOMES:
+                outcomes[key] = outcome
+        if stored is not None:
             self.reporter.report_all(plan.step, stored)
-        if judged and not plan.peek:
-            self._judge(plan, points, snapshot, report, failed=error is not None)
-        if error is not None:
+        if judged is not None:
+            self.monitor.submit(plan.step, judged, outcome.stored_names)
+        if outcome.error is not None:
             abandon_job_if_fatal()
-            raise error
-        return nest(copies, {}) or None
+            raise outcome.error
+        return nest(outcome.copies) or None
 
-    def _judge(
-        self, plan: Plan, points: dict[Entry, list[Point]], snapshot: Snapshot, report: bool, failed: bool
-    ) -> None:
-        _, due, judged = plan.selection
-        for entry in judged:
-            if own := points.get(entry):
-                self.monitor.checks.note_value(entry.name, plan.step, snapshot)
-            elif not failed:
-                self._note_no_value(entry, plan.step, is_empty=own is not None)
-        stored = {entry.name for entry in due if report}
-        self.monitor.submit(plan.step, snapshot.only({entry.name for entry in judged}), stored)
+    def _outcome(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Outcome:
+        points, error = self.evaluator.run(plan, state, computed)
+        entries, due, judged, _ = plan.selection
+        safe = [entry.name for entry in computed.functions if entry.stateful is None]
+        snapshot, copies = take_snapshot(list(itertools.chain(*points.values())), computed.vectors, safe, returns)
+        stored, names, for_alarms = snapshot, frozenset(map(_name_of, due)), None
+        if not due.issuperset(points):
+            stored, copies = snapshot.only(names), [point for point in copies if point[1][0] in names]
+        if judged and not plan.peek:
+            for_alarms = snapshot.only(frozenset(map(_name_of, judged)))
+            for entry in judged:
+                if own := points.get(entry):
+                    self.monitor.checks.note_value(entry.name, plan.step, snapshot)
+                elif error is None:
+                    self._note_no_value(entry, plan.step, is_empty=own is not None)
+        is_packed = len(points) == len(entries) and points.keys() <= computed.points.keys()
+        if not report or stored.is_empty:
+            return Outcome(None, frozenset(), for_alarms, copies, error, is_packed)
+        return Outcome(stored, names, for_alarms, copies, error, is_packed)
 
     def _note_no_value(self, entry: Entry, step: int, is_empty: bool = False) -> None:
         why, failed = self.evaluator.why_no_value(entry.name, step)

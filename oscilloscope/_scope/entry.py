@@ -9,7 +9,7 @@ from oscilloscope._triggers.builtin import every
 from oscilloscope._triggers.trigger import Trigger, as_trigger
 
 # How many steps ahead a `Stateful` is asked which it wants.
-_LOOKAHEAD = 256
+_LOOKAHEAD = 1024
 _NO_STEPS = (0, -1)
 _EVERY_STEP = every(1)._key
 
@@ -33,7 +33,6 @@ class Entry:
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed
         self.alarm_trigger: Trigger | None = None
-        self.has_fired = False
         self.restart()
 
     def restart(self) -> None:
@@ -97,6 +96,12 @@ class Entry:
         if self.stateful is None and alarm is None and trigger._key is None and not trigger.uses_clock:
             return id(self.spec["trigger"])
         return self.schedule_key
+
+    @property
+    def hears_of_firing(self) -> bool:
+        """Whether anything in it changes when it runs, apart from its memory."""
+        alarm = self.alarm_trigger
+        return self.schedule_key is self or self.fires_on_last_step or (alarm is not None and alarm._wants_last)
 
     @property
     def can_run_in_step(self) -> bool:

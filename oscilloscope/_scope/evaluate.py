@@ -1,20 +1,38 @@
 """Runs the measurements of a plan, and turns their results into points."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
 from oscilloscope import arrays
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.measurement import Stateful
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.state import Entries, Members, State
 from oscilloscope._util.failures import Failures
 from oscilloscope._values.points import Point, names_of, points_of
+from oscilloscope._values.snapshot import Snapshot
 from oscilloscope.arrays import Array, Scalars, Tree
 
 _NO_VALUE = object()
+
+
+class Outcome(NamedTuple):
+    """What came of a plan.
+
+    Attributes:
+        stored: The values for the reporter, and `stored_names` their measurements.
+        judged: The values for the alarms.
+        copies: The values for the caller.
+        is_packed: Whether all values are in an adapter's vectors, so that the next such step differs only in those.
+    """
+
+    stored: Snapshot | None
+    stored_names: frozenset[str]
+    judged: Snapshot | None
+    copies: list[Point]
+    error: Exception | None
+    is_packed: bool
 
 
 class Computed(NamedTuple):
@@ -23,11 +41,13 @@ class Computed(NamedTuple):
     Attributes:
         functions: For an entry, a function that gives its sample, or raises what the measurement raised.
         points: For an entry whose values are all scalars, their places in `vectors`.
+        outcomes: A cache for the scope, which lasts as long as `points` stays the same.
     """
 
     functions: Mapping[Entry, Callable[[], object]] = MappingProxyType({})
     points: Mapping[Entry, list[Point]] = MappingProxyType({})
     vectors: Sequence[Array] = ()
+    outcomes: dict[Hashable, Outcome] | None = None
 
 
 NOTHING_COMPUTED = Computed()
@@ -85,30 +105,38 @@ class Evaluator:
         self, plan: Plan, dynamic_state: Entries, computed: Computed
     ) -> tuple[dict[Entry, list[Point]], Exception | None]:
         """Returns the points of each entry that gave a value, and the first error, which costs no other value."""
-        step, costs, last_names = plan.step, self._costs, self._last_names
-        state: State | Members | None = None
+        step, costs, last_names, clock = plan.step, self._costs, self._last_names, time.perf_counter
+        state = self._states(step, dynamic_state)
         points: dict[Entry, list[Point]] = {}
-        first_error = None
+        first_error, start = None, clock()
         for entry in plan.selection.entries:
-            name, own = entry.name, computed.points.get(entry)
+            name = entry.name
             try:
-                if own is None:
-                    start = time.perf_counter()
-                    state = self._states(step, dynamic_state) if state is None else state
-                    try:
-                        own = self._points(entry, plan, state, computed, dynamic_state)
-                    finally:
-                        costs[name] = costs.get(name, 0.0) + time.perf_counter() - start
-                elif last_names.get(name) is not own:
-                    costs.setdefault(name, 0.0)
-                    self._claim_names(entry, own, own)
-                if own is not None:
-                    points[entry] = own
+                if entry in computed.points:
+                    own = computed.points[entry]
+                else:
+                    if entry.trigger._timed:
+                        value = self._timed_value(entry, plan, state, computed, dynamic_state)
+                    elif entry.stateful is None:
+                        value = _sample(entry, state, computed)
+                    else:
+                        value = _update_and_read(entry, plan, state, computed)
+                    if value is _NO_VALUE:
+                        continue
+                    own = points_of(name, value)  # Now, before another measurement changes the value.
+                names = own[0][0] if len(own) == 1 and type(own[0][2]) is not Scalars else names_of(own)
+                if last_names.get(name) != names:
+                    self._claim_names(entry, own)
+                    last_names[name] = names
+                points[entry] = own
             except Exception as error:
                 try:
                     self.fail(entry, step, error)
                 except Exception:
                     first_error = first_error or error
+            finally:
+                now = clock()
+                costs[name], start = costs.get(name, 0.0) + now - start, now
         return points, first_error
 
     def _states(self, step: int, dynamic_state: Entries) -> State | Members:
@@ -116,33 +144,20 @@ class Evaluator:
             return Members({name: self.state(step, one) for name, one in dynamic_state.items()})
         return self.state(step, dynamic_state)
 
-    def _points(
-        self, entry: Entry, plan: Plan, state: State | Members, computed: Computed, inputs: Entries
-    ) -> list[Point] | None:
-        if entry.trigger._timed:
-            value = self._timed_value(entry, plan, state, computed, inputs)
-        elif entry.stateful is None:
-            value = _sample(entry, state, computed)
-        else:
-            value = _update_and_read(entry, entry.stateful, plan, state, computed)
-        if value is _NO_VALUE:
-            return None
-        points = points_of(entry.name, value)  # Now, before another measurement changes the value.
-        names = [(name, x.names) if type(x) is Scalars else name for name, _, x in points]
-        if self._last_names.get(entry.name) != names:
-            self._claim_names(entry, points, names)
-        return points
+    def _claim_names(self, entry: Entry, points: list[Point]) -> None:
+        """Refuses a name that another measurement has used."""
+        for name in names_of(points):
+            if (owner := self._owners.setdefault(name, entry.name)) != entry.name:
+                raise ValueError(f"Measurements {owner!r} and {entry.name!r} both flatten to {name!r}. Rename one.")
 
     def _timed_value(
-        self, entry: Entry, plan: Plan, state: State | Members, computed: Computed, inputs: Entries
+        self, entry: Entry, plan: Plan, state: State | Members, computed: Computed, inputs: Tree
     ) -> object:
         arrays.wait(inputs)
         start, compiling = self._clock(), arrays.compile_seconds()
         try:
-            if entry.stateful is None:
-                value = _sample(entry, state, computed)
-            else:
-                value = _update_and_read(entry, entry.stateful, plan, state, computed)
+            stateless = entry.stateful is None
+            value = _sample(entry, state, computed) if stateless else _update_and_read(entry, plan, state, computed)
             arrays.wait(value)
             return value
         finally:
@@ -150,18 +165,11 @@ class Evaluator:
             if entry in plan.selection.due and not plan.peek:
                 entry.trigger._spent(max(0.0, now - start - (arrays.compile_seconds() - compiling)), now)
 
-    def _claim_names(self, entry: Entry, points: list[Point], mark: object) -> None:
-        """Refuses a name that another measurement has used. Names hardly ever change, so `mark` remembers these."""
-        for name in names_of(points):
-            if (owner := self._owners.setdefault(name, entry.name)) != entry.name:
-                raise ValueError(f"Measurements {owner!r} and {entry.name!r} both flatten to {name!r}. Rename one.")
-        self._last_names[entry.name] = mark
 
-
-def _update_and_read(
-    entry: Entry, stateful: Stateful, plan: Plan, state: State | Members, computed: Computed
-) -> object:
-    """Updates the entry's memory, and reads it if a value is wanted."""
+def _update_and_read(entry: Entry, plan: Plan, state: State | Members, computed: Computed) -> object:
+    """Updates a `Stateful`'s memory, and reads it if a value is wanted."""
+    stateful = entry.stateful
+    assert stateful is not None
     memories = dict(entry.memory) if plan.peek else entry.memory
     is_due = entry in plan.selection.due
     # A step is sampled once, even if it is then forced or finished.

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +20,10 @@ class LastState:
         read: Gives the adapter's state, or is None.
     """
 
-    __slots__ = ("_all_keys", "_pick", "_scalar_keys", "_scalars", "_step", "read")
+    __slots__ = ("_first_few", "_key_count", "_pick", "_scalar_keys", "_scalars", "_step", "read")
 
     def __init__(self) -> None:
-        self._all_keys: list[str] | None = None
-        self._scalar_keys: list[str] = []
-        self._pick: Callable[[Entries], tuple[object, ...]] = tuple
+        self._learn_keys({})
         self.read: Callable[[], Entries] | None = None
         self.forget_scalars()
 
@@ -32,15 +31,23 @@ class LastState:
         self._step: int | None = None
         self._scalars: tuple[object, ...] = ()
 
-    def keep_scalars(self, step: int, state: Entries) -> None:
+    def keep_scalars(self, step: int, state: dict[str, Any]) -> None:
         """This runs on every step, so it looks at the entries only when the keys have changed."""
-        if [*state] != self._all_keys:
-            self._all_keys = [*state]
-            keys = [key for key, x in state.items() if type(x) in _NUMBERS or getattr(x, "shape", None) == ()]
-            # With one key twice, it gives a tuple however few there are.
-            self._scalar_keys, self._pick = keys, operator.itemgetter(*keys, keys[0]) if keys else lambda state: ()
+        if len(state) != self._key_count:
+            self._learn_keys(state)
+        try:
+            self._scalars = self._pick(state)[self._first_few]
+        except KeyError:
+            self._learn_keys(state)
+            self._scalars = self._pick(state)[self._first_few]
         self._step = step
-        self._scalars = self._pick(state)
+
+    def _learn_keys(self, state: Entries) -> None:
+        scalars = [key for key, x in state.items() if type(x) in _NUMBERS or getattr(x, "shape", None) == ()]
+        keys = [*dict.fromkeys([*scalars, *state])]
+        self._scalar_keys, self._first_few, self._key_count = scalars, slice(len(scalars)), len(keys)
+        # To pick every key shows that none has changed. For one key alone, itemgetter would give no tuple.
+        self._pick = operator.itemgetter(*keys) if len(keys) > 1 else lambda state: tuple(state[key] for key in keys)
 
     def scalars(self, step: int) -> Entries:
         return dict(zip(self._scalar_keys, self._scalars, strict=False)) if step == self._step else {}

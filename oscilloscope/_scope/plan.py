@@ -15,16 +15,22 @@ class Selection(NamedTuple):
         entries: All that must be evaluated, in order.
         due: Those of them whose values are stored.
         judged: Those whose values go to the alarms.
+        to_notify: Those whose triggers keep state, or that await a first sample.
     """
 
     entries: tuple[Entry, ...] = ()
     due: frozenset[Entry] = frozenset()
     judged: frozenset[Entry] = frozenset()
+    to_notify: tuple[Entry, ...] = ()
 
     @staticmethod
-    def all_due(entries: Iterable[Entry]) -> "Selection":
+    def of(entries: Iterable[Entry], due: Iterable[Entry], judged: Iterable[Entry]) -> "Selection":
         chosen = tuple(entries)
-        return Selection(chosen, frozenset(chosen), frozenset(x for x in chosen if x.alarm_trigger is not None))
+        return Selection(chosen, frozenset(due), frozenset(judged), tuple(x for x in chosen if x.hears_of_firing))
+
+    @staticmethod
+    def all_due(entries: list[Entry]) -> "Selection":
+        return Selection.of(entries, entries, (entry for entry in entries if entry.alarm_trigger is not None))
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -32,14 +38,12 @@ class Plan:
     """A selection, and the moment at which it runs.
 
     Attributes:
-        forced: Whether the entries were asked for by name, so that their triggers did not fire.
         peek: Whether the caller only looks, so that no trigger, memory or alarm may be affected.
         serves_calls: Whether other threads' calls are made after this step, and may read all of its state.
     """
 
     moment: Moment
     selection: Selection
-    forced: bool = False
     committed: bool = False
     peek: bool = False
     serves_calls: bool = False
@@ -51,20 +55,16 @@ class Plan:
     @property
     def reads_clock(self) -> bool:
         """Whether a rate is read on this step, or is still to get its first sample."""
-        entries, due, _ = self.selection
+        entries, due = self.selection.entries, self.selection.due
         return any(entry.is_rate and (entry in due or entry.sampled_step is None) for entry in entries)
 
     def commit(self) -> None:
         """Tells the triggers that they fired."""
-        if self.committed:
+        if self.committed or self.peek:
             return
         self.committed = True
-        entries, due, judged = self.selection
-        for entry in due:
-            entry.has_fired = True
-        if self.forced or self.peek:
-            return
-        for entry in entries:
+        _, due, judged, to_notify = self.selection
+        for entry in to_notify:
             entry.needs_first_sample = False
             if entry in due:
                 entry.trigger.fired(self.moment)

@@ -17,7 +17,9 @@ def is_remote(x: Tree) -> bool:
 
 
 def holds_remote(state: Tree) -> bool:
-    return is_remote(state) or (type(state) is dict and any(map(is_remote_type, map(type, state.values()))))
+    if type(state) is not dict:
+        return is_remote(state)
+    return bool(state) and any(map(is_remote_type, set(map(type, state.values()))))
 
 
 def fetched(state: Tree) -> Entries:

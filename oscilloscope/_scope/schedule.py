@@ -124,7 +124,7 @@ class Schedule:
 
     def plan_forced(self, step: int, entries: list[Entry], peek: bool) -> Plan | None:
         moment = Moment(step, "step", self.clock())
-        return Plan(moment, Selection.all_due(entries), forced=True, peek=peek) if entries else None
+        return Plan(moment, Selection.all_due(entries), committed=True, peek=peek) if entries else None
 
     def plan_last_step(self, step: int) -> Plan | None:
         """Returns what `at_last_step()` selects, less what the end selects anyway. None if no step was taken."""
@@ -179,10 +179,10 @@ class Schedule:
 
 def _selection(entries: list[Entry], answers: Sequence[_Answer]) -> Selection:
     running = {entry for group, _, _ in answers for entry in group}
-    return Selection(
-        tuple(filter(running.__contains__, entries)),
-        frozenset(entry for group, due, _ in answers if due for entry in group),
-        frozenset(entry for group, _, judged in answers if judged for entry in group),
+    return Selection.of(
+        filter(running.__contains__, entries),
+        (entry for group, due, _ in answers if due for entry in group),
+        (entry for group, _, judged in answers if judged for entry in group),
     )
 
 

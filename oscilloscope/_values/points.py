@@ -19,6 +19,7 @@ Keys = tuple[str, ...]
 # The "/"-joined name, the keys that it joins, and the value: one of a `Kind`, a `Future`, `Scalars` or a `Cell`.
 Point = tuple[str, Keys, Value]
 Check = Callable[[str, Value], Value]
+_MAX_CACHED = 2**14
 
 
 class Cell(NamedTuple):
@@ -30,7 +31,7 @@ class Cell(NamedTuple):
 
 def check_leaf(name: str, value: Value) -> Value:
     """Returns a value that is no mapping in a form that only donation can change, or raises if it cannot be stored."""
-    if (backend := backend_of(value)) is not None and backend.is_plain_scalar(value):
+    if type(value) is float or ((backend := backend_of(value)) is not None and backend.is_plain_scalar(value)):
         return value
     if type(value) is Scalars:
         return Scalars(value.names, ARRAY.check(name, value.vector))
@@ -49,17 +50,21 @@ def check_leaf(name: str, value: Value) -> Value:
 
 def points_of(name: str, value: Value, check: Check = check_leaf) -> list[Point]:
     """Returns the checked points of one named value."""
-    if type(value) is float:
-        return [(name, (name,), value)]
-    if is_array(value):
+    if type(value) is float or is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
         return [(name, (name,), check(name, value))]
-    return flatten({name: value}, check)
+    return flatten(value, (name,), check)
 
 
-def flatten(values: Mapping[str, Value], check: Check = check_leaf) -> list[Point]:
-    """Returns the checked points of a mapping from names to values."""
+def flatten(values: Mapping[str, Value], parents: Keys = (), check: Check = check_leaf) -> list[Point]:
+    """Returns the checked points of a mapping from names, or from keys under `parents`, to values."""
+    if (
+        len(values) <= _MAX_CACHED
+        and {float}.issuperset(map(type, values.values()))
+        and set(map(type, values)) == {str}
+    ):
+        return list(zip(*_children(parents, tuple(values)), values.values(), strict=True))
     points: list[Point] = []
-    _flatten((), values, points, check)
+    _flatten(parents, values, points, check)
     if len(set(names := names_of(points))) < len(names):
         _refuse_repeated_name(points)
     return points
@@ -71,9 +76,7 @@ def _flatten(parents: Keys, values: Mapping[str, Value], points: list[Point], ch
     start = len(points)
     for key, value in values.items():
         name, keys = _child(parents, key)
-        if type(value) is float:
-            points.append((name, keys, value))
-        elif is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
+        if is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
             points.append((name, keys, check(name, value)))
         else:
             _flatten(keys, value, points, check)
@@ -81,13 +84,19 @@ def _flatten(parents: Keys, values: Mapping[str, Value], points: list[Point], ch
             raise ValueError(f"The value of {parents[0]!r} has more than {MAX_SIZE:,} entries.")
 
 
-@functools.lru_cache(2**14, typed=True)
+@functools.lru_cache(_MAX_CACHED, typed=True)
 def _child(parents: Keys, key: object) -> tuple[str, Keys]:
     """Returns the name and the keys of an item of a mapping."""
     if not parents:
         return as_name(key), (as_name(key),)
     text = as_name(str(key) if isinstance(key, int | np.integer) else key, f"key in {'/'.join(parents)!r}")
     return as_name("/".join((*parents, text))), (*parents, text)
+
+
+@functools.lru_cache(16)
+def _children(parents: Keys, keys: Keys) -> list[tuple[Value, ...]]:
+    """Returns the names, and then the keys, of all items of a mapping."""
+    return list(zip(*(_child(parents, key) for key in keys), strict=True))
 
 
 @functools.lru_cache(1024)
@@ -98,14 +107,15 @@ def expanded(parents: Keys, names: Keys, first: Cell) -> tuple[Point, ...]:
 
 def names_of(points: list[Point]) -> list[str]:
     """Returns the names under which the points will be stored."""
-    if Scalars not in {type(x) for _, _, x in points}:
-        return [name for name, _, _ in points]
     return [name for name, _, _ in _each_scalar(points)]
 
 
 def _each_scalar(points: list[Point]) -> Iterator[Point]:
     for point in points:
-        yield from expanded(point[1], point[2].names, Cell(0, 0)) if type(point[2]) is Scalars else [point]
+        if type(point[2]) is Scalars:
+            yield from expanded(point[1], point[2].names, Cell(0, 0))
+        else:
+            yield point
 
 
 def _refuse_repeated_name(points: list[Point]) -> None:
@@ -116,14 +126,15 @@ def _refuse_repeated_name(points: list[Point]) -> None:
         seen[name] = keys
 
 
-def nest(points: list[Point], into: dict[str, Value]) -> dict[str, Value]:
-    """Puts each point under its keys, and returns `into`."""
+def nest(points: list[Point]) -> dict[str, Value]:
+    """Returns a dict with each point under its keys."""
+    nested: dict[str, Value] = {}
     for name, keys, value in points:
         if len(keys) == 1:
-            into[name] = value
+            nested[name] = value
             continue
-        level = into
+        level = nested
         for key in keys[:-1]:
             level = level.setdefault(key, {})
         level[keys[-1]] = value
-    return into
+    return nested

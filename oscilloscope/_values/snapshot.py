@@ -1,5 +1,7 @@
 """Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
 
+import functools
+import operator
 import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -9,9 +11,11 @@ from typing import Any
 from oscilloscope._util.futures import result_of
 from oscilloscope._util.logging import logging
 from oscilloscope._values.kinds import kind_of
-from oscilloscope._values.kinds.contract import Kind, Value, may_be_donated
+from oscilloscope._values.kinds.array import ARRAY
+from oscilloscope._values.kinds.contract import Kind, Value
 from oscilloscope._values.points import Cell, Point, expanded, flatten, nest, points_of
 from oscilloscope.arrays import Array, Scalars, to_numpy
+from oscilloscope.arrays.backends._contract import Backend
 from oscilloscope.arrays.backends._numpy import NUMPY
 from oscilloscope.arrays.backends._registry import backend_of
 
@@ -19,6 +23,7 @@ _POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
 # The types of value that need no copy, no wait and no fetching of their own.
 _PLAIN = frozenset([float, int, bool, Cell])
+_keys_of, _value_of, _item_of = operator.itemgetter(1), operator.itemgetter(2), operator.itemgetter(0, 2)
 _COPY_FIRST = " A later step has donated what it read: give the Future oscilloscope.arrays.snapshot(...) of that."
 # The host values that a reporter is being called with, by id, and the snapshots that they came from.
 _in_flight: dict[int, "Snapshot"] = {}
@@ -82,7 +87,8 @@ class Snapshot(Mapping[str, Any]):
     def __init__(self, points: list[Point], vectors: Sequence[Array] = (), at: float | None = None) -> None:
         self.time = time.time() if at is None else at
         self._points, self._vectors = points, vectors
-        self._held = [x for _, _, x in points if type(x) not in _PLAIN]
+        is_plain = _PLAIN.issuperset(map(type, map(_value_of, points)))
+        self._held = [] if is_plain else [x for _, _, x in points if type(x) not in _PLAIN]
         self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
         self._on_host: list[Point] | None = None
         self._receivers: list[object] = []
@@ -111,6 +117,12 @@ class Snapshot(Mapping[str, Any]):
     def only(self, names: Container[str]) -> "Snapshot":
         """Returns the values of these measurements."""
         return Snapshot([point for point in self._points if point[1][0] in names], self._vectors, self.time)
+
+    def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
+        """Returns the snapshot of another step, if all of these values are in vectors."""
+        snapshot = Snapshot([], list(map(_readable, vectors)))
+        snapshot._points = self._points
+        return snapshot
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
@@ -202,9 +214,10 @@ class Snapshot(Mapping[str, Any]):
         return fetch_points(points) if self._held else points
 
     def to_host(self) -> Values:
-        values = Values()
+        points = self.host_points()
+        is_flat = sum(map(len, map(_keys_of, points))) == len(points)
+        values = Values(map(_item_of, points) if is_flat else nest(points))
         values.time = self.time
-        nest(self.host_points(), values)
         return values
 
     def __getitem__(self, name: str) -> Value:
@@ -227,32 +240,43 @@ def take_snapshot(
         safe: The measurements whose arrays no step will be given.
         with_copies: Whether the caller wants the points back, each with a value of its own.
     """
-    vectors = [(backend_of(vector) or NUMPY).hold(vector) for vector in vectors]
-    places = [place for place, (_, _, x) in enumerate(points) if type(x) not in _PLAIN]
-    if not places:
+    vectors = list(map(_readable, vectors))
+    if _PLAIN.issuperset(map(type, map(_value_of, points))):
         return Snapshot(points, vectors), points if with_copies else []
-    held, copies = list(points), list(points)
-    exposed = [place for place in places if points[place][1][0] not in safe]
-    if scalars := [place for place in exposed if may_be_donated(x := points[place][2]) and not x.shape]:
-        backend = backend_of(points[scalars[0]][2]) or NUMPY
-        stacks, own = backend.stack_scalars([points[place][2] for place in scalars]) or ({}, [])
+    names, keys, values = zip(*points, strict=True)
+    held, copies = list(values), list(values)
+    owners: dict[Backend | Kind | None, list[int]] = {}
+    for place, x in enumerate(values):
+        if type(x) not in _PLAIN and keys[place][0] not in safe:
+            owners.setdefault(backend_of(x) or kind_of(x), []).append(place)
+    for owner, places in owners.items():
+        group = [values[place] for place in places]
+        if isinstance(owner, Backend):
+            stacks, made = owner.stack_scalars(group, with_copies) or ({}, ARRAY.snapshot(group))
+        else:
+            stacks, made = {}, group if owner is None else owner.snapshot(group)
+        for place, copy in zip(places, made, strict=True):
+            held[place] = copies[place] = copy
         for positions, vector in stacks.items():
-            for position, index in enumerate(positions):
-                name, keys, _ = points[place := scalars[index]]
-                held[place], copies[place] = (name, keys, Cell(len(vectors), position)), (name, keys, own[index])
+            for position, cell in zip(positions, _cells(len(vectors), len(positions)), strict=True):
+                held[places[position]] = cell
             vectors.append(vector)
-    by_kind: dict[Kind, list[int]] = {}
-    for place in exposed:
-        if type(x := held[place][2]) not in _PLAIN and (kind := kind_of(x)) is not None:
-            by_kind.setdefault(kind, []).append(place)
-    for kind, alike in by_kind.items():
-        for place, copy in zip(alike, kind.snapshot([points[place][2] for place in alike]), strict=True):
-            held[place] = copies[place] = (*points[place][:2], copy)
-    for place in reversed(places):
-        if type(x := held[place][2]) is Scalars:  # No step is ever given its vector to donate.
-            held[place : place + 1] = expanded(held[place][1], x.names, Cell(len(vectors), 0))
-            vectors.append(x.vector)
-    return Snapshot(held, vectors), copies if with_copies else []
+    stored = list(zip(names, keys, held, strict=True))
+    if Scalars in map(type, values):  # No step is ever given their vectors to donate.
+        for place, (_, parents, x) in reversed(list(enumerate(points))):
+            if type(x) is Scalars:
+                stored[place : place + 1] = expanded(parents, x.names, Cell(len(vectors), 0))
+                vectors.append(x.vector)
+    return Snapshot(stored, vectors), list(zip(names, keys, copies, strict=True)) if with_copies else []
+
+
+@functools.lru_cache(256)
+def _cells(vector: int, count: int) -> list[Cell]:
+    return [Cell(vector, position) for position in range(count)]
+
+
+def _readable(vector: Array) -> Array:
+    return (backend_of(vector) or NUMPY).hold(vector)
 
 
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:

@@ -33,7 +33,7 @@ class _Sample:
     step: int
     time: float
     points: list[Point]
-    stored: set[str]
+    stored: frozenset[str]
 
 
 class _History:
@@ -80,7 +80,7 @@ class Monitor:
         for history in self._histories:
             history.quiet_until, history.last_wrong = 0, {}
 
-    def submit(self, step: int, snapshot: Snapshot, stored: set[str]) -> None:
+    def submit(self, step: int, snapshot: Snapshot, stored: frozenset[str]) -> None:
         """Queues a step's values. `stored` names the measurements among them that were reported."""
         histories = self._histories
 

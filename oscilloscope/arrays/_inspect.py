@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable
 
-from oscilloscope._util.classes import cached_by_type
 from oscilloscope.arrays._types import Array, DType
 from oscilloscope.arrays.backends._contract import Backend
 from oscilloscope.arrays.backends._numpy import NUMPY
@@ -34,9 +33,3 @@ def is_numeric(x: Array) -> bool:
 def is_traced(x: object) -> bool:
     """Returns whether `x` stands for a value inside a function that is being compiled."""
     return (backend := backend_of(x)) is not None and backend.is_traced(x)
-
-
-@cached_by_type
-def is_stackable(x: object) -> bool:
-    """Returns whether `x` is an immutable array of a class that its backend's `stack_scalars` takes."""
-    return (backend := backend_of(x)) is not None and backend.is_stackable(type(x))

@@ -1,5 +1,6 @@
 """Turns records into lines of strict JSON and back. docs/run-format.md describes the result."""
 
+import math
 from typing import Any
 
 import orjson
@@ -39,7 +40,8 @@ def line_of(kind: str, time: float, **fields: object) -> bytes:
 
 
 def values_line(step: int, time: float, flat: dict[str, Any]) -> bytes:
-    values = {name: x if type(x) is float and x - x == 0 else osc.encode_value(x) for name, x in flat.items()}
+    is_json = {float, int}.issuperset(map(type, flat.values())) and math.isfinite(sum(flat.values()))
+    values = flat if is_json else {name: osc.encode_value(x) for name, x in flat.items()}
     record = {"kind": "values", "time": time, "step": step, "values": values}
     line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
     if len(line) > MAX_LINE_BYTES and len(flat) > 1:

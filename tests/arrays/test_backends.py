@@ -19,7 +19,6 @@ class Row(NamedTuple):
     make_mutable: Callable
     spoil: Callable  # Changes or deletes what `make_mutable` gave.
     compiles: bool = True  # And differentiates.
-    stacks: bool = False
 
 
 def numpy_row():
@@ -33,7 +32,7 @@ def jax_row():
         jax.jit(lambda x: x + 1, donate_argnums=0)(x)
         assert x.is_deleted()
 
-    return Row(jax.numpy.array, jax.numpy.array, donate, stacks=True)
+    return Row(jax.numpy.array, jax.numpy.array, donate)
 
 
 def tensorflow_row():
@@ -142,14 +141,15 @@ def test_plain_scalars(row, backend):
     assert [bool(backend.is_plain_scalar(row.make(x))) for x in given] == [True, True, True, False, False]
 
 
-def test_scalars_are_stacked_by_dtype_or_declined(row, backend):
-    scalars = [row.make(V[1]), None, row.make(np.int32(7)), row.make(V[2])]
-    assert backend.is_stackable(type(scalars[0])) == row.stacks
-    assert [backend.stack_scalars([scalars[0], row.make(odd)]) for odd in (V, Z[0])] == [None, None]
-    stacked = backend.stack_scalars(scalars)
-    if row.stacks:
-        row.spoil(scalars[0])
-    assert_equal(stacked, ({(0, 3): V[1:], (2,): np.int32([7])}, [4, None, 7, 9]) if row.stacks else None)
+@pytest.mark.parametrize("copy_all", [False, True])
+def test_scalars_are_stacked_by_dtype_and_the_rest_is_copied(row, backend, copy_all):
+    given = [V[1], V, np.int32(7), V[2]]
+    made = list(map(row.make_mutable, given))
+    stacks, copies = backend.stack_scalars([backend.hold(backend.check_value(x, "x")) for x in made], copy_all)
+    for x in made:
+        row.spoil(x)
+    assert_equal(stacks, {(0, 3): V[1:], (2,): np.int32([7])})
+    assert_equal(copies if copy_all else copies[1], given if copy_all else V)
 
 
 def test_dense_arithmetic(row, backend):

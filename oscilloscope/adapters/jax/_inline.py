@@ -19,9 +19,10 @@ from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 
 class Choice(NamedTuple):
-    """How to run a plan: which groups to turn on, and whether they are all that it needs."""
+    """How to run a plan: which groups to turn on, the same on the device, and whether they are all that it needs."""
 
     mask: Array
+    sent_mask: Array
     is_complete: bool
 
 
@@ -57,7 +58,7 @@ class Inline:
 
     def choose(self, plan: Plan | None) -> Choice:
         choice = self._choose(Selection() if plan is None else plan.selection)
-        return Choice(choice.mask, False) if plan is not None and plan.serves_calls else choice
+        return choice._replace(is_complete=False) if plan is not None and plan.serves_calls else choice
 
     def trace(self, state: Packed, step: Array, mask: Array, some_due: bool) -> Results:
         """Returns the results of all entries. Those that the mask turns off are zeros."""
@@ -117,7 +118,10 @@ class Inline:
 
 def _choice(groups: list[list[Entry]], selection: Selection) -> Choice:
     needed = set(selection.entries)
-    return Choice(np.array([not needed.isdisjoint(group) for group in groups], bool), not needed.difference(*groups))
+    mask = np.array([not needed.isdisjoint(group) for group in groups], bool)
+    with arrays.transfers_allowed(), jax.ensure_compile_time_eval():
+        sent = jax.device_put(mask) if jax.device_count() == 1 else mask  # Among several, the step decides where.
+    return Choice(mask, sent, not needed.difference(*groups))
 
 
 def _value(population: Population, result: Packed) -> Tree:

@@ -159,7 +159,7 @@ class _Step:
         else:
             if self._exact and not program.can_run_twice(*inputs):
                 raise TypeError("exact=True runs a due step twice, which would change its jax.Ref twice. Leave it off.")
-            mask, is_complete = program.inline.choose(plan)
+            _, mask, is_complete = program.inline.choose(plan)
             needs_state = needs_state or not is_complete
             with transfers_allowed():
                 outputs = (program.with_state if needs_state else program.measuring)(*inputs, self._update.step, mask)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ class _Layout:
     points: dict[Entry, list[Point]]
     others: list[Entry]
     read: Callable[[Packed], Tree]
+    outcomes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 class Results:
@@ -37,8 +39,8 @@ class Results:
 
     def computed(self) -> Computed:
         layout = self._layout
-        pairs = zip(layout.others, self._others, strict=True)
-        return Computed({entry: functools.partial(layout.read, x) for entry, x in pairs}, layout.points, self._vectors)
+        functions = {entry: functools.partial(layout.read, self._others[i]) for i, entry in enumerate(layout.others)}
+        return Computed(functions, layout.points, self._vectors, layout.outcomes)
 
 
 jax.tree_util.register_pytree_node(Results, lambda x: ((x._vectors, x._others), x._layout), Results)

@@ -28,6 +28,15 @@ def is_real(dtype: DType) -> bool:
     return dtype.kind in "fiub" or narrow
 
 
+def stack_by_dtype(arrays: Sequence[Array], stack: Callable[[list[Array]], Array]) -> Stacks:
+    """Returns the scalars among NumPy-like arrays as vectors. Those wider than 64 bits are left out."""
+    positions: dict[DType, list[int]] = {}
+    for position, x in enumerate(arrays):
+        if not x.shape and x.dtype.itemsize <= 8:
+            positions.setdefault(x.dtype, []).append(position)
+    return {tuple(alike): stack([arrays[position] for position in alike]) for alike in positions.values()}
+
+
 class Backend(abc.ABC):
     """What the library needs from one array framework. Unless it says otherwise, a method gets only its own arrays.
 
@@ -108,14 +117,11 @@ class Backend(abc.ABC):
         """Returns a checked array in a form that another thread can read later, unless it is donated."""
         return x
 
-    def is_stackable(self, cls: type) -> bool:
-        """Returns whether `stack_scalars` takes arrays of this class, which must be immutable."""
-        return False
+    def stack_scalars(self, arrays: list[Array], copy_all: bool) -> tuple[Stacks, list[Array | None]] | None:
+        """Puts the scalars among some held arrays in one vector for each dtype, in one dispatch and without waiting.
 
-    def stack_scalars(self, scalars: Sequence[Array | None]) -> tuple[Stacks, list[Array | None]] | None:
-        """Returns the scalars as one vector for each dtype, and a copy of each, in one dispatch. None marks a gap.
-
-        It declines, by returning None, unless all are plain scalars and stacking them saves time.
+        It also returns each other array, or with `copy_all` each array, in a form that is safe from donation. Where
+        stacking would save no time it returns None.
         """
         return None
 

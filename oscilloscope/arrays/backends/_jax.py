@@ -1,7 +1,6 @@
 """The JAX backend."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,8 +12,8 @@ import numpy as np
 
 from oscilloscope.arrays._compile_clock import note_compilation
 from oscilloscope.arrays._skeleton import Opened, Skeleton
-from oscilloscope.arrays._types import Array, DType, HostArray, Tree
-from oscilloscope.arrays.backends._contract import MAX_PROGRAMS, Backend, Compiled, Stacks, is_real
+from oscilloscope.arrays._types import Array, HostArray, Tree
+from oscilloscope.arrays.backends._contract import MAX_PROGRAMS, Backend, Compiled, Stacks, is_real, stack_by_dtype
 from oscilloscope.arrays.backends._jax_devices import (
     call_anywhere,
     copier,
@@ -28,8 +27,6 @@ from oscilloscope.arrays.backends._jax_devices import (
 from oscilloscope.arrays.backends._jax_ops import JaxOps
 from oscilloscope.arrays.backends._jax_trees import pack
 
-_shape_of = operator.attrgetter("aval.shape")
-
 
 def _on_event(event: str, seconds: float, **_: object) -> None:
     if event.startswith("/jax/core/compile/"):
@@ -39,16 +36,11 @@ def _on_event(event: str, seconds: float, **_: object) -> None:
 jax.monitoring.register_event_duration_secs_listener(_on_event)
 
 
-@jax.jit  # type: ignore[untyped-decorator]
-def _stack_and_copy(*scalars: Array | None) -> tuple[Stacks, list[Array | None]]:
-    positions: dict[DType, list[int]] = {}
-    for position, scalar in enumerate(scalars):
-        if scalar is not None:
-            positions.setdefault(scalar.dtype, []).append(position)
-    if not all(map(is_real, positions)):
-        return {}, []
-    stacks = {tuple(alike): jnp.stack([scalars[position] for position in alike]) for alike in positions.values()}
-    return stacks, jax.tree.map(jnp.copy, list(scalars))
+def _stack_and_copy(copy_all: bool, *arrays: Array) -> tuple[Stacks, list[Array | None]]:
+    return stack_by_dtype(arrays, jnp.stack), [jnp.copy(x) if copy_all or x.shape else None for x in arrays]
+
+
+_STACKERS = [jax.jit(functools.partial(_stack_and_copy, copy_all)) for copy_all in (False, True)]
 
 
 def _unflatten(treedef: Any, children: list[Tree]) -> Tree:
@@ -123,17 +115,11 @@ class JaxBackend(Backend):
     def hold(self, x: Array) -> Array:
         return gathered(x) if x.shape else x
 
-    def is_stackable(self, cls: type) -> bool:
-        return is_concrete(cls)
-
-    def stack_scalars(self, scalars: Sequence[Array | None]) -> tuple[Stacks, list[Array | None]] | None:
-        if any(map(_shape_of, [x for x in scalars if x is not None])):
-            return None
+    def stack_scalars(self, arrays: list[Array], copy_all: bool) -> tuple[Stacks, list[Array | None]] | None:
         try:
-            stacks, copies = _stack_and_copy(*scalars)
-        except (ValueError, RuntimeError):  # They are on different devices, a transfer is barred, or one is deleted.
+            return _STACKERS[copy_all](*arrays)  # type: ignore[no-any-return]
+        except (ValueError, RuntimeError):  # They are on different devices, or a transfer is barred.
             return None
-        return (stacks, copies) if stacks else None
 
     def decode(self, x: Array) -> Array:
         return jax.random.key_data(x) if x.dtype.name.startswith("key<") else x

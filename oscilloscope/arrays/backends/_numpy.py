@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from oscilloscope.arrays._types import Array, HostArray
-from oscilloscope.arrays.backends._contract import Backend, is_real
+from oscilloscope.arrays.backends._contract import Backend, Stacks, is_real, stack_by_dtype
 from oscilloscope.arrays.backends._foreign import unmasked
 from oscilloscope.arrays.backends._ops import Ops
 
@@ -28,6 +28,9 @@ class NumPyBackend(Backend):
 
     def is_plain_scalar(self, x: Array) -> bool:
         return isinstance(x, np.generic) and is_real(x.dtype)
+
+    def stack_scalars(self, arrays: list[Array], copy_all: bool) -> tuple[Stacks, list[Array | None]]:
+        return stack_by_dtype(arrays, np.array), arrays
 
     def hold(self, x: Array) -> Array:
         if isinstance(x, np.ndarray):

@@ -6,9 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from oscilloscope.arrays._types import Array, DType, HostArray, Tree
-from oscilloscope.arrays.backends._contract import Backend, Compiled
+from oscilloscope.arrays.backends._contract import Backend, Compiled, Stacks, stack_by_dtype
 from oscilloscope.arrays.backends._tensorflow_graphs import Graphs
 from oscilloscope.arrays.backends._tensorflow_ops import SPARSE, TensorFlowOps
+
+_OWN_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 def _on_accelerator(x: Array) -> bool:
@@ -50,6 +52,12 @@ class TensorFlowBackend(Backend):
 
     def is_plain_scalar(self, x: Array) -> bool:
         return isinstance(x, tf.Tensor) and not self.is_traced(x) and not x.shape.rank and self._is_real(x.dtype)
+
+    def stack_scalars(self, arrays: list[Array], copy_all: bool) -> tuple[Stacks, list[Array | None]] | None:
+        # A tensor in this process's own memory is read at once, which is cheaper than holding it.
+        if {x.device for x in arrays} != {_OWN_CPU} or not tf.config.experimental.get_synchronous_execution():
+            return None
+        return stack_by_dtype([np.asarray(x.numpy()) for x in arrays], np.array), arrays
 
     def check_value(self, x: Array, name: str) -> Array | str:
         if isinstance(x, SPARSE):

@@ -1,0 +1,36 @@
+"""The reporter that stands between a scope and the user's."""
+
+import threading
+from collections.abc import Callable
+
+from oscilloscope._reporting.processes import current_process
+from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
+
+
+class ScopeReporter(ForwardingReporter):
+    """Passes on one call at a time. Alarms report from their own thread, and a user's reporter need not be ready.
+
+    Attributes:
+        holder: The thread that is in a call.
+    """
+
+    def __init__(self, *reporters: Reporter) -> None:
+        super().__init__(*reporters)
+        self._lock = threading.RLock()
+        self.holder: int | None = None
+        self._is_for_here: bool | None = None
+
+    def forget_process(self) -> None:
+        """Has it ask again which process this is. To ask on every step would cost as much as the report."""
+        self._is_for_here = None
+
+    def _each_here(self, call: Callable[[Reporter], object]) -> None:
+        if self._is_for_here is None:
+            self._is_for_here = not self._reporters or self.per_worker or current_process().is_chief
+        if self._is_for_here:
+            with self._lock:
+                outer, self.holder = self.holder, threading.get_ident()
+                try:
+                    self._each(call)
+                finally:
+                    self.holder = outer
