@@ -21,7 +21,7 @@ class Failures:
                 exc_info=error,
             )
 
-    def lost(self, source: str, message: str) -> None:
+    def add_message(self, source: str, message: str) -> None:
         """Counts a failure that has no exception, and logs `message` if it is the source's first."""
         if self._is_first(source):
             logging.warning("%s", message)

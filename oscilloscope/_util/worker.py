@@ -225,7 +225,9 @@ class Worker:
             self._wake.put(None)
             while not done.acquire(timeout=_PERIOD) and not self._stopped and time.monotonic() < deadline:
                 if self._is_stalled():
-                    self.failures.lost(self._source, f"{self._source} is stuck or too slow, and is not waited for.")
+                    self.failures.add_message(
+                        self._source, f"{self._source} is stuck or too slow, and is not waited for."
+                    )
                     return
         finally:
             self._waiting.remove(done)
@@ -313,11 +315,11 @@ class Worker:
 
     def _refuse(self, values: Pending | None) -> None:
         if values is not None:
-            self.failures.lost(self._source, f"{self._source} was closed by another thread during a report.")
+            self.failures.add_message(self._source, f"{self._source} was closed by another thread during a report.")
 
     def _give_up(self, values: Pending, step: int, what: str) -> None:
         names = f" of {list(values.pending())}" if what == "Future" else ""
-        self.failures.lost(
+        self.failures.add_message(
             "Waiting for a value", f"The {what}{names} had not finished step {step} when reporting ended."
         )
 

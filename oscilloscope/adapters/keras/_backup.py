@@ -17,7 +17,7 @@ from oscilloscope.adapters.keras import _internals
 _KEPT = 4
 
 
-class Mark(NamedTuple):
+class Position(NamedTuple):
     """Where training stood: the optimizer's count of updates, the step, and the batches into the next update."""
 
     iterations: int
@@ -25,8 +25,8 @@ class Mark(NamedTuple):
     phase: int
 
 
-class Marks:
-    """Keeps the last few marks in a file in the backup directory, which Keras deletes along with the backup."""
+class BackupPositions:
+    """Keeps the last few positions in a file in the backup directory, which Keras deletes along with the backup."""
 
     def __init__(self, callbacks: Sequence[Any], number: int) -> None:
         backup = next((c for c in callbacks if isinstance(c, _internals.callback_types("BackupAndRestore"))), None)
@@ -35,23 +35,23 @@ class Marks:
             # Keras 2 deletes only this subdirectory. Two callbacks may count their steps differently.
             within = "chief" if _internals.is_keras2(backup.model) else ""
             self._path = pathlib.Path(backup.backup_dir, within, f"oscilloscope_steps_{number}.json")
-        self._marks: list[Mark] = []
+        self._positions: list[Position] = []
 
-    def restored(self, iterations: int) -> Mark:
+    def restored(self, iterations: int) -> Position:
         """Returns where training stands, now that a backup has put the optimizer back to this count."""
-        marks = []
+        saved = []
         if self._path is not None and self._path.exists():
-            marks = [Mark(*mark) for mark in orjson.loads(self._path.read_bytes())]
-        base = next((mark for mark in reversed(marks) if mark.iterations <= iterations), Mark(0, 0, 0))
+            saved = [Position(*position) for position in orjson.loads(self._path.read_bytes())]
+        base = next((one for one in reversed(saved) if one.iterations <= iterations), Position(0, 0, 0))
         ahead = iterations - base.iterations
-        return Mark(iterations, base.step + ahead, 0 if ahead else base.phase)
+        return Position(iterations, base.step + ahead, 0 if ahead else base.phase)
 
     @property
     def wanted(self) -> bool:
         return self._path is not None and current_process().is_chief
 
-    def add(self, mark: Mark) -> None:
+    def add(self, position: Position) -> None:
         assert self._path is not None
-        self._marks = [*self._marks, mark][-_KEPT:]
+        self._positions = [*self._positions, position][-_KEPT:]
         with AtomicFile(self._path, durable=False) as file:
-            file.write(orjson.dumps([list(mark) for mark in self._marks]))
+            file.write(orjson.dumps([list(position) for position in self._positions]))

@@ -10,7 +10,7 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._values.steps import as_count, as_step
 from oscilloscope.adapters._tracing_driver import step_reached
 from oscilloscope.adapters.keras import _internals
-from oscilloscope.adapters.keras._backup import Mark, Marks
+from oscilloscope.adapters.keras._backup import BackupPositions, Position
 from oscilloscope.adapters.keras._choose import runner_of
 from oscilloscope.adapters.keras._fit import Execution, Fit
 from oscilloscope.adapters.keras._runner import Runner
@@ -47,7 +47,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._factor = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
         self._fit: Fit | None = None
         self._peers: Sequence[Any] = ()
-        self._marks = Marks((), 0)
+        self._positions = BackupPositions((), 0)
         self._applied_before: int | None = None
 
     # Keras 2 asks every callback these. Without the first, it would fetch the logs from the device on every batch.
@@ -80,7 +80,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         given = {peer._factor for peer in ours} - {None}
         if len(given) > 1:
             raise ValueError(f"The KerasCallbacks of one model disagree on accumulation_steps: {given}.")
-        self._marks = Marks(self._peers, ours.index(self) if self in ours else 0)
+        self._positions = BackupPositions(self._peers, ours.index(self) if self in ours else 0)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._started().epoch = epoch
@@ -134,7 +134,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             model, scope = self.model, self._scope
             applied = _internals.applications(model)
             iterations = applied // (_internals.optimizer_factor(model) or 1)
-            restored = self._marks.restored(iterations) if self._applied_before not in (None, applied) else None
+            restored = self._positions.restored(iterations) if self._applied_before not in (None, applied) else None
             runner = self._runner(model, restored)
             if self._start_step is not None:
                 step = self._start_step
@@ -152,7 +152,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._mark(self._fit)
         return self._fit
 
-    def _runner(self, model: Any, restored: Mark | None) -> Runner:
+    def _runner(self, model: Any, restored: Position | None) -> Runner:
         """The model's runner, with a window that is as far into an update as the model is."""
         runner = runner_of(model)
         runner.prepare()
@@ -180,11 +180,13 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _mark(self, fit: Fit) -> None:
         model, window = self.model, fit.runner.window
-        if window.size > 1 or self._marks.wanted:
+        if window.size > 1 or self._positions.wanted:
             window.follow(_internals.applications(model))
         _PHASES[model] = window.open.size
-        if self._marks.wanted:
-            self._marks.add(Mark(window.taken // (_internals.optimizer_factor(model) or 1), fit.step, window.open.size))
+        if self._positions.wanted:
+            self._positions.add(
+                Position(window.taken // (_internals.optimizer_factor(model) or 1), fit.step, window.open.size)
+            )
 
 
 class _Last(keras.callbacks.Callback):  # type: ignore[misc]
