@@ -10,6 +10,7 @@ from oscilloscope._reporting import shutdown
 from oscilloscope._reporting.reporter import Reporter, ReportRefused, as_reporter, send_values
 from oscilloscope._util.checks import as_name
 from oscilloscope._util.worker import Worker
+from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.plain import as_plain
 from oscilloscope._values.snapshot import Snapshot
 from oscilloscope._values.steps import as_count, as_step
@@ -47,7 +48,7 @@ class BackgroundReporter(Reporter):
     def last_step(self) -> int | None:
         return self._last_step
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         step, snapshot = as_step(step), Snapshot.of(values)
         if snapshot.claim(self):
             self._check_open()

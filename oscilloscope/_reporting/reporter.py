@@ -11,6 +11,7 @@ from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.shutdown import halt_if_terminating
 from oscilloscope._util.checks import as_name
 from oscilloscope._util.failures import Failures
+from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.plain import as_plain
 from oscilloscope._values.snapshot import Snapshot
 from oscilloscope._values.steps import as_step
@@ -43,16 +44,16 @@ class Reporter(abc.ABC):
     _takes_snapshots = False
     _closed = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         owner = next(base for base in cls.__mro__ if "report_all" in vars(base))
         cls._takes_snapshots = vars(owner).get("_takes_snapshots", False)
 
     @abc.abstractmethod
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         """Stores the values of one step. From a scope, they are a `Values`."""
 
-    def report(self, step: int, name: str, value: Any) -> None:
+    def report(self, step: int, name: str, value: Value) -> None:
         """Stores one value."""
         send_values(self, step, {name: value})
 
@@ -104,7 +105,7 @@ class Reporter(abc.ABC):
         prefix = as_name(as_name(prefix, "prefix").rstrip("/"), "prefix") + "/"
         return _Transformed(self, transforms.prefixing(prefix), event_prefix=prefix)
 
-    def map_values(self, function: Callable[[int, Any], Any]) -> "Reporter":
+    def map_values(self, function: Callable[[int, Value], Value]) -> "Reporter":
         """A reporter that stores `function(step, value)` for each host value, nested ones one by one."""
         return _Transformed(self, transforms.mapping_values(function))
 
@@ -112,7 +113,7 @@ class Reporter(abc.ABC):
         """A reporter that stores the values of only those steps for which `predicate(step)` holds."""
         return _Transformed(self, transforms.filtering_steps(predicate))
 
-    def filter_values(self, predicate: Callable[[int, Any], bool]) -> "Reporter":
+    def filter_values(self, predicate: Callable[[int, Value], bool]) -> "Reporter":
         """A reporter that stores only the host values for which `predicate(step, value)` holds."""
         return _Transformed(self, transforms.filtering_values(predicate))
 
@@ -130,7 +131,7 @@ class Reporter(abc.ABC):
             upstream._drain()
 
 
-def as_reporter(reporter: Any) -> Reporter:
+def as_reporter(reporter: object) -> Reporter:
     if not isinstance(reporter, Reporter):
         raise TypeError(
             f"Expected an instance of oscilloscope.Reporter, not {reporter!r}. To use several, join them with plus()."
@@ -138,7 +139,7 @@ def as_reporter(reporter: Any) -> Reporter:
     return reporter
 
 
-def send_values(reporter: Reporter, step: int, values: Mapping[str, Any]) -> None:
+def send_values(reporter: Reporter, step: int, values: Mapping[str, Value]) -> None:
     """Hands values over in the form that the reporter takes."""
     step, snapshot = as_step(step), Snapshot.of(values)
     if reporter._closed:
@@ -186,7 +187,7 @@ class ForwardingReporter(Reporter):
         else:
             self._each(lambda reporter: reporter.per_worker and call(reporter))
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         step, snapshot = as_step(step), Snapshot.of(values)
         self._each_here(lambda reporter: send_values(reporter, step, snapshot))
 
@@ -251,7 +252,7 @@ class _Transformed(ForwardingReporter):
         super().__init__(reporter)
         self._transform, self._event_prefix = transform, event_prefix
 
-    def report_all(self, step: int, values: Mapping[str, Any]) -> None:
+    def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         step = as_step(step)
         if (changed := self._transform(step, Snapshot.of(values), self._failures)) is not None:
             super().report_all(step, changed)

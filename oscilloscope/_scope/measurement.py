@@ -1,14 +1,19 @@
-"""What a measurement is: its definition, and the protocol of one that has memory."""
+"""The definition of a measurement, and the base class of one that has memory."""
 
 import abc
 import inspect
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 from oscilloscope._scope.state import State
 from oscilloscope._triggers.trigger import as_trigger
 from oscilloscope._util.checks import as_name, did_you_mean
+from oscilloscope._values.kinds.contract import Value
+from oscilloscope.arrays import Tree
+
+# Whatever a `Stateful` remembers between steps.
+Memory: TypeAlias = Any
 
 _REQUIRED = ("name", "trigger", "function")
 _KEYS = (*_REQUIRED, "compiled")
@@ -36,8 +41,8 @@ class Stateful(abc.ABC):
     timed: bool = False
     resamples: bool = False
 
-    def initial(self) -> Any:
-        """The memory before the first sample, and after training goes back."""
+    def initial(self) -> Memory:
+        """Returns the memory before the first sample, and after training goes back."""
         return None
 
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
@@ -48,20 +53,20 @@ class Stateful(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def sample(self, state: State) -> Any:
-        """What `update` needs of this step, as any tree. It is snapshotted, so the memory may keep it."""
+    def sample(self, state: State) -> Tree:
+        """Returns what `update` needs of this step, as any tree. It is snapshotted, so the memory may keep it."""
 
     @abc.abstractmethod
-    def update(self, memory: Any, step: int, sample: Any) -> Any:
-        """The memory with one more sample."""
+    def update(self, memory: Memory, step: int, sample: Tree) -> Memory:
+        """Returns the memory with one more sample."""
 
     @abc.abstractmethod
-    def read(self, memory: Any) -> tuple[Any, Any]:
-        """The value to record, or None if there is none yet, and the memory to go on with."""
+    def read(self, memory: Memory) -> tuple[Value, Memory]:
+        """Returns the value to record, or None if there is none yet, and the memory to go on with."""
 
 
-def definition(spec: Any, trigger: Any, function: Any, compiled: bool | None) -> Mapping[str, Any]:
-    """A checked, read-only definition, from either form of `add_measurement`."""
+def definition(spec: Any, trigger: object, function: object, compiled: bool | None) -> Mapping[str, Any]:
+    """Returns a checked, read-only definition, from either form of `add_measurement`."""
     if isinstance(spec, Mapping):
         if trigger is not None or function is not None:
             raise TypeError("Give add_measurement either one spec, or a name, a trigger and a function.")
@@ -88,7 +93,7 @@ def definition(spec: Any, trigger: Any, function: Any, compiled: bool | None) ->
     return MappingProxyType({"name": name, "trigger": trigger, "function": function, "compiled": compiled})
 
 
-def _check_takes_one(function: Any, role: str, argument: str) -> None:
+def _check_takes_one(function: object, role: str, argument: str) -> None:
     if not callable(function):
         raise TypeError(f"The {role} must be callable, not {function!r}.")
     try:

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from oscilloscope._util.checks import did_you_mean
+from oscilloscope.arrays import Array, Tree
 
 # Static or dynamic state, as a user or an adapter gives it.
 Entries = Mapping[str, Any]
@@ -21,11 +22,11 @@ class Lazy:
 
     __slots__ = ("compute",)
 
-    def __init__(self, compute: Callable[[], Any]) -> None:
+    def __init__(self, compute: Callable[[], Tree]) -> None:
         self.compute = compute
 
 
-def lazy(function: Callable[[], Any]) -> Any:
+def lazy(function: Callable[[], Tree]) -> Tree:
     """Marks a state entry as `function()`, computed only if a measurement reads it, and once a call."""
     if not callable(function):
         raise TypeError(f"lazy takes a function of no arguments, not {function!r}.")
@@ -62,15 +63,15 @@ class State(Mapping[str, Any]):
     # Where to note, for each measurement, the last key that it looked for and did not find, with the reason.
     _missing: dict[str, str] | None = None
 
-    def __init__(self, step: Any, *layers: Entries, costs: Mapping[str, float] = _EMPTY) -> None:
+    def __init__(self, step: int | Array, *layers: Entries, costs: Mapping[str, float] = _EMPTY) -> None:
         self.costs = costs
         self._step = step
         self._layers = layers
-        self._computed: dict[str, Any] = {}
+        self._computed: dict[str, Tree] = {}
         self._reader = ""
 
-    def _entry(self, key: str) -> Any:
-        """The entry in a tuple of one, or else an `Unavailable`, or None if no layer has the key."""
+    def _entry(self, key: str) -> tuple[Tree] | Unavailable | None:
+        """Returns the entry in a tuple of one, or else an `Unavailable`, or None if no layer has the key."""
         missing = None
         for layer in self._layers:
             if key in layer:
@@ -80,14 +81,14 @@ class State(Mapping[str, Any]):
                 missing = missing or entry
         return missing
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> Tree:
         if key == "step":
             return self._step
         top = self._layers[0] if self._layers else _EMPTY
         if key in top and type(entry := top[key]) is not Lazy and type(entry) is not Unavailable:
             return entry
         found = self._entry(key)
-        if type(found) is not tuple:
+        if not isinstance(found, tuple):
             at = f" at step {self._step}" if isinstance(self._step, int) else ""
             hint = "" if found else f" {did_you_mean(key, self)}"
             raise MissingState(f"Measurement {self._reader!r}{at} read {_describe_missing(key, found)}{hint}")
@@ -101,13 +102,13 @@ class State(Mapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         if not isinstance(key, str):
             return False
-        if key == "step" or type(found := self._entry(key)) is tuple:
+        if key == "step" or isinstance(found := self._entry(key), tuple):
             return True
         if self._missing is not None:
             self._missing[self._reader] = _describe_missing(key, found)
         return False
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: Tree = None) -> Tree:
         # Mapping.get would also swallow a KeyError raised inside a lazy entry.
         return self[key] if key in self else default  # noqa: SIM401
 

@@ -25,7 +25,7 @@ _MAX_BYTES = 64 * 2**20
 # How long a Future may hold up the values behind it. With _PERIOD, it must stay within the bound on kill -9.
 _FUTURE_GRACE = 0.2
 # How long a thread without a reporter waits for more work before it ends.
-_LINGER = 0.5
+_IDLE_SECONDS = 0.5
 # In a hurry: how long the device or a Future may take over a value, and the thread over a call.
 _HURRIED_VALUE_WAIT = 2.0
 _HURRIED_WAIT = 3.0
@@ -62,7 +62,7 @@ class _Thread(threading.Thread):
 
 
 @dataclasses.dataclass(eq=False)
-class _Late:
+class _SlowFuture:
     """A value that is still a Future, set aside so that it holds up no other."""
 
     call: Callable[[Pending], object]
@@ -94,12 +94,12 @@ class Worker:
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._tasks: collections.deque[_Task] = collections.deque()
-        self._late: list[_Late] = []
+        self._slow_futures: list[_SlowFuture] = []
         self._bytes_in = self._bytes_out = 0
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiting: list[object] = []
         self._thread: _Thread | None = None
-        self._turn = threading.Lock()
+        self._running = threading.Lock()
         self._ident: int | None = None
         self._progressed = time.monotonic()
         self._hurried_at = self._deadline = math.inf
@@ -133,7 +133,7 @@ class Worker:
         """Forgets the Futures of later steps, which a rewind has superseded."""
 
         def drop() -> None:
-            self._late = [late for late in self._late if late.step <= step]
+            self._slow_futures = [slow for slow in self._slow_futures if slow.step <= step]
 
         self.submit(drop)
 
@@ -141,7 +141,7 @@ class Worker:
         """Waits for all that is queued, Futures included, and for `then` after it."""
         if self.can_wait:
             self._run_and_wait(then)
-            if self._late and self._wait_for_futures():
+            if self._slow_futures and self._wait_for_futures():
                 self._run_and_wait(then)
         messenger.wait()
 
@@ -157,11 +157,11 @@ class Worker:
             if last is None:
                 thread = threading.current_thread()
                 assert isinstance(thread, _Thread)
-                thread.retired = not self._late
+                thread.retired = not self._slow_futures
                 return
-            for late in self._late:
-                self._give_up(late.value, late.step, "Future")
-            self._late = []
+            for slow in self._slow_futures:
+                self._give_up(slow.value, slow.step, "Future")
+            self._slow_futures = []
             self._attempt(last)
             self._stopped = True
 
@@ -181,7 +181,7 @@ class Worker:
         if self._thread is None or self._thread.retired:
             self._start()
 
-    def _nudge(self) -> None:
+    def _wake_up(self) -> None:
         if self._wake.empty():
             self._wake.put(None)
 
@@ -201,14 +201,14 @@ class Worker:
         return hurried or now > self._deadline or now - self._progressed > LONGEST_WAIT
 
     def _make_room(self) -> None:
-        self._nudge()
+        self._wake_up()
         while len(self._tasks) >= self._capacity or (self._tasks and self._bytes_in - self._bytes_out > _MAX_BYTES):
             if not self.can_wait:
                 return
             if self._is_stalled():
                 raise TimeoutError(f"{self._source} is stuck, and its queue is full.")
             time.sleep(_POLL)
-            self._nudge()
+            self._wake_up()
 
     def _run_and_wait(self, call: Callable[[], object], deadline: float = math.inf) -> None:
         # An Event will not do: a signal handler may interrupt the holder of its inner lock.
@@ -234,38 +234,38 @@ class Worker:
 
     def _wait_for_futures(self) -> bool:
         """Waits for as long as they keep resolving. True if any did."""
-        before = awaited = [late for late in self._late if not late.overdue]
+        before = awaited = [slow for slow in self._slow_futures if not slow.overdue]
         since, said = time.monotonic(), False
         while awaited and not self._is_stalled():
             waited = time.monotonic() - since
-            patience = patience_for([future for late in awaited for future in late.value.pending().values()])
+            patience = patience_for([future for slow in awaited for future in slow.value.pending().values()])
             if waited > patience or time.monotonic() - self._hurried_at > _HURRIED_VALUE_WAIT:
-                for late in awaited:
-                    late.overdue = True
+                for slow in awaited:
+                    slow.overdue = True
                 break
             if waited > 5 and not said:
                 said = True
-                names = {name for late in awaited for name in late.value.pending()}
+                names = {name for slow in awaited for name in slow.value.pending()}
                 logging.warning("Waiting for the Futures of %s. All other values are stored.", sorted(names))
             time.sleep(10 * _POLL)
-            if len(left := [late for late in awaited if not late.value.is_ready()]) < len(awaited):
+            if len(left := [slow for slow in awaited if not slow.value.is_ready()]) < len(awaited):
                 awaited, since = left, time.monotonic()
         return len(awaited) < len(before)
 
     def _work(self) -> None:
         thread = threading.current_thread()
         assert isinstance(thread, _Thread)
-        # Two callers may each start a thread. They then take turns.
-        with self._turn:
+        # Two callers may each start a thread. They then run one after the other.
+        with self._running:
             self._ident, busy_at = threading.get_ident(), time.monotonic()
             while not self._stopped and not thread.retired:
                 with contextlib.suppress(queue.Empty):
                     self._wake.get(timeout=_POLL if self._waiting and self._tasks else _PERIOD)
-                if self._tasks or self._late:
+                if self._tasks or self._slow_futures:
                     self._run_tasks()
                     busy_at = time.monotonic()
                 if self._reporter is None:
-                    thread.retired = thread.retired or time.monotonic() - busy_at > _LINGER
+                    thread.retired = thread.retired or time.monotonic() - busy_at > _IDLE_SECONDS
                 elif not self._stopped:
                     self._attempt(self._reporter.idle)
                 if not self._tasks:
@@ -279,9 +279,9 @@ class Worker:
 
     def _run_tasks(self) -> None:
         tasks, count = self._tasks, len(self._tasks)
-        for late in [late for late in self._late if late.value.is_ready()]:
-            self._attempt(late.call, late.value)
-            self._late.remove(late)
+        for slow in [slow for slow in self._slow_futures if slow.value.is_ready()]:
+            self._attempt(slow.call, slow.value)
+            self._slow_futures.remove(slow)
         for _ in range(count):
             call, values, step, size = tasks[0]
             if self._stopped:
@@ -310,7 +310,7 @@ class Worker:
             self._give_up(values, step, "device")
         else:
             return False
-        self._late += [_Late(call, future, step) for future in futures]
+        self._slow_futures += [_SlowFuture(call, future, step) for future in futures]
         return True
 
     def _refuse(self, values: Pending | None) -> None:
@@ -323,7 +323,7 @@ class Worker:
             "Waiting for a value", f"The {what}{names} had not finished step {step} when reporting ended."
         )
 
-    def _attempt(self, call: Callable[..., object], *args: Any) -> None:
+    def _attempt(self, call: Callable[..., object], *args: object) -> None:
         try:
             call(*args)
         except BaseException as error:  # Even SystemExit: with this thread gone, nothing more would be stored.

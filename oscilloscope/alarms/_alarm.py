@@ -1,20 +1,21 @@
-"""What an alarm is."""
+"""The definition of an alarm, and of its condition."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from oscilloscope._triggers.trigger import Trigger, as_trigger
 from oscilloscope._util.checks import did_you_mean
+from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.steps import as_step
+from oscilloscope.arrays._types import HostArray
 
 # What is wrong in a value, by the ending of its name: "" for the whole, "/2" for an entry, "/max" of a histogram.
-Faults = dict[str, Any]
+Faults = dict[str, Value]
 # Judges one series, sample by sample, from its step and its value.
-Detector = Callable[[int, Any], Faults]
-Action = str | Callable[[dict[str, Any]], object]
+Detector = Callable[[int, Value], Faults]
+Action = str | Callable[[dict[str, Value]], object]
 
 _ACTIONS = ("warn", "stop")
 _DEFAULT_AFTER = 5
@@ -24,7 +25,7 @@ MAX_ENTRIES = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """A named way to make a fresh detector.
+    """When an alarm fires. `start` makes a detector for one series.
 
     Attributes:
         why_never: Why the condition can never hold for a value like this one, or None. The value may be on a device.
@@ -32,18 +33,18 @@ class Condition:
 
     name: str
     start: Callable[[], Detector]
-    why_never: Callable[[Any], str | None] = lambda value: None
+    why_never: Callable[[Value], str | None] = lambda value: None
 
 
-def entries_of(array: np.ndarray[Any, Any], chosen: Any = True) -> Faults:
-    """The first of the entries that a mask chooses, each under its index as the ending of a name."""
+def entries_of(array: HostArray, chosen: HostArray | bool = True) -> Faults:
+    """Returns the first of the entries that a mask chooses, each under its index as the ending of a name."""
     places = np.flatnonzero(np.broadcast_to(chosen, array.shape))[:MAX_ENTRIES]
     indices = zip(*(axis.tolist() for axis in np.unravel_index(places, array.shape)), strict=True)
     return {"/" + "/".join(map(str, index)): x for index, x in zip(indices, array.flat[places].tolist(), strict=True)}
 
 
-def faults_of(value: Any, holds: Any) -> Faults:
-    """What a verdict finds wrong. It is one bool for the whole value, or one for each entry."""
+def faults_of(value: Value, holds: object) -> Faults:
+    """Returns the wrong parts of a value. `holds` is one bool for the whole value, or one for each entry."""
     if not isinstance(holds, np.ndarray) or not holds.ndim:
         return {"": value} if holds else {}
     if not holds.any():
@@ -70,7 +71,7 @@ class Alarm:
         return f"The {self.condition.name} alarm on {self.measurement!r}"
 
     def without(self, name: str) -> "Alarm":
-        """The alarm less one of the measurements that it captures."""
+        """Returns the alarm without one of the measurements that it captures."""
         if name not in self.capture:
             return self
         return dataclasses.replace(self, capture=tuple(other for other in self.capture if other != name))
@@ -78,7 +79,7 @@ class Alarm:
 
 def define_alarm(
     name: str,
-    condition: Any,
+    condition: object,
     before: int,
     after: int | None,
     capture: Iterable[str],
@@ -105,7 +106,7 @@ def define_alarm(
     )
 
 
-def _as_condition(name: str, condition: Any) -> Condition:
+def _as_condition(name: str, condition: object) -> Condition:
     if isinstance(condition, Condition):
         return condition
     if not callable(condition):
@@ -114,7 +115,7 @@ def _as_condition(name: str, condition: Any) -> Condition:
     if getattr(condition, "__module__", None) == "oscilloscope.alarms._conditions":
         raise TypeError(f"The condition {label} must be called: write {label}(...).")
 
-    def detect(step: int, value: Any) -> Faults:
+    def detect(step: int, value: Value) -> Faults:
         return faults_of(value, condition(value))
 
     return Condition(label if label.isidentifier() else "condition", lambda: detect)

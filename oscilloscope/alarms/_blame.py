@@ -9,7 +9,7 @@ _MIN_HISTORY = 4
 
 
 def first_wrong(series: Mapping[str, list[tuple[int, float]]]) -> tuple[int | None, list[str]]:
-    """The earliest step since which some series has been wrong throughout, and those series, worst first.
+    """Returns the earliest step since which some series has been wrong throughout, and those series, worst first.
 
     A value is wrong if it is not finite, or far above what the older half of its series shows.
     """
@@ -21,7 +21,7 @@ def first_wrong(series: Mapping[str, list[tuple[int, float]]]) -> tuple[int | No
 
 
 def _onset(points: list[tuple[int, float]]) -> tuple[int, float] | None:
-    """Where the last unbroken run of wrong values starts, and by how many times the usual noise."""
+    """Returns where the last unbroken run of wrong values starts, and by how many times the usual noise."""
     usual = [value for _, value in points[: len(points) // 2] if math.isfinite(value)]
     middle, noise = math.inf, 1.0
     if len(usual) >= _MIN_HISTORY:

@@ -3,11 +3,12 @@
 import collections
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from oscilloscope._util.checks import as_real
+from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.kinds.histogram import Histogram
 from oscilloscope._values.steps import as_count
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
@@ -20,10 +21,10 @@ _WARM_UP = 40
 _MIN_NOISE = 0.05
 
 # Judges one number, sample by sample: (step, number) -> whether the condition holds.
-_Test = Callable[[int, Any], bool]
+_Test = Callable[[int, Value], bool]
 
 
-def _not_numbers(value: Any) -> str | None:
+def _not_numbers(value: Value) -> str | None:
     if isinstance(value, str):
         return "the value is text. Give add_alarm a function of the text as its condition."
     return "the value is an empty array." if is_array(value) and 0 in tuple(value.shape) else None
@@ -32,7 +33,7 @@ def _not_numbers(value: Any) -> str | None:
 def _or_histograms(detect: Detector, statistic: str | None) -> Detector:
     """Judges a histogram by one of the numbers in its summary. Values that are in no bin are always wrong."""
 
-    def detect_any(step: int, value: Any) -> Faults:
+    def detect_any(step: int, value: Value) -> Faults:
         if not isinstance(value, Histogram):
             return detect(step, value)
         faults = {"/nonfinite": value.nonfinite} if value.nonfinite else {}
@@ -45,11 +46,11 @@ def _or_histograms(detect: Detector, statistic: str | None) -> Detector:
 
 def _elementwise(
     name: str,
-    healthy: Callable[[Any], Any],
+    healthy: Callable[[Value], Value],
     statistic: str | None,
-    why_never: Callable[[Any], str | None] = _not_numbers,
+    why_never: Callable[[Value], str | None] = _not_numbers,
 ) -> Condition:
-    def detect(step: int, value: Any) -> Faults:
+    def detect(step: int, value: Value) -> Faults:
         verdict = healthy(value)
         return {} if verdict is True else faults_of(value, np.logical_not(verdict))
 
@@ -59,7 +60,7 @@ def _elementwise(
 def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condition:
     """A condition that follows each entry of an array as a series of its own."""
 
-    def why_never(value: Any) -> str | None:
+    def why_never(value: Value) -> str | None:
         if is_array(value) and (size := math.prod(value.shape)) > MAX_ENTRIES:
             return f"the value has {size:,} entries, and {name}() follows {MAX_ENTRIES:,} at most. Watch a norm of it."
         if isinstance(value, Histogram) and statistic == "mean" and value.mean is None:
@@ -69,7 +70,7 @@ def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condi
     def start_each() -> Detector:
         tests: dict[str, _Test] = collections.defaultdict(start)
 
-        def detect(step: int, value: Any) -> Faults:
+        def detect(step: int, value: Value) -> Faults:
             if not isinstance(value, np.ndarray):
                 return faults_of(value, tests[""](step, value))
             if (why := why_never(value)) is not None:
@@ -84,10 +85,10 @@ def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condi
 def nonfinite() -> Condition:
     """Holds for NaN or an infinity, and for an array or histogram that has one."""
 
-    def finite(value: Any) -> Any:
+    def finite(value: Value) -> Value:
         return math.isfinite(value) if type(value) is float else np.isfinite(value)
 
-    def why_never(value: Any) -> str | None:
+    def why_never(value: Value) -> str | None:
         if is_array(value) and value.dtype.name.startswith(("int", "uint", "bool")):
             return f"the value is of type {value.dtype.name}, which is always finite. On a count, use above(0)."
         return _not_numbers(value)
@@ -122,7 +123,7 @@ class _Spike:
         self._unjudged: collections.deque[float] = collections.deque()
         self._peaks: collections.deque[tuple[int, float]] = collections.deque()
 
-    def __call__(self, step: int, value: Any) -> bool:
+    def __call__(self, step: int, value: Value) -> bool:
         value = self._sign * float(value)
         if not math.isfinite(value):
             return True
@@ -174,7 +175,7 @@ def plateau(
         recent: collections.deque[float] = collections.deque(maxlen=smooth)
         best, best_step = math.inf, -1
 
-        def detect(step: int, value: Any) -> bool:
+        def detect(step: int, value: Value) -> bool:
             nonlocal best, best_step
             recent.append(sign * float(value))
             if len(recent) < smooth:

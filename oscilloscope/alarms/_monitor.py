@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.logging import logging
 from oscilloscope._util.worker import Worker
+from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.points import Point
 from oscilloscope._values.snapshot import Snapshot
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Alarm, Detector, entries_of
@@ -41,7 +41,7 @@ class _History:
 
     def __init__(self, alarm: Alarm) -> None:
         self.alarm = alarm
-        self.ring: collections.deque[_Sample] = collections.deque(maxlen=alarm.before + 1)
+        self.recent: collections.deque[_Sample] = collections.deque(maxlen=alarm.before + 1)
         self.detectors: dict[str, Detector] = collections.defaultdict(alarm.condition.start)
         self.samples = 0
         self.quiet_until = 0
@@ -76,7 +76,7 @@ class Monitor:
         self._histories = [kept.get(alarm) or _History(alarm) for alarm in alarms]
 
     def rearm(self) -> None:
-        """Lets a fault that lasts fire again."""
+        """Lets a fault that has not ended fire again."""
         for history in self._histories:
             history.quiet_until, history.last_wrong = 0, {}
 
@@ -115,16 +115,16 @@ class Monitor:
         own = [point for point in sample.points if point[1][0] == alarm.measurement]
         if not own:
             return
-        # A step comes again when it is forced or finished, which must not shorten the ring.
-        if history.ring and history.ring[-1].step == sample.step:
-            earlier = history.ring.pop()
+        # A step comes again when it is forced or finished, which must not push out an earlier one.
+        if history.recent and history.recent[-1].step == sample.step:
+            earlier = history.recent.pop()
             names = {keys[0] for _, keys, _ in sample.points}
             sample.points = sample.points + [point for point in earlier.points if point[1][0] not in names]
             sample.stored |= earlier.stored
         elif history.still_to_store:
             history.still_to_store -= 1
             self._store(alarm, sample)
-        history.ring.append(sample)
+        history.recent.append(sample)
         wrong = self._faults(history, sample.step, own)
         history.samples += 1
         if wrong:
@@ -136,8 +136,8 @@ class Monitor:
                 history.quiet_until = now + calm
                 self._fire(history, sample.step, fresh)
 
-    def _faults(self, history: _History, step: int, points: list[Point]) -> dict[str, Any]:
-        """The wrong values by name. A series that cannot be judged keeps no other from it."""
+    def _faults(self, history: _History, step: int, points: list[Point]) -> dict[str, Value]:
+        """Returns the wrong values by name. A series that cannot be judged keeps no other from it."""
         alarm, wrong, judged = history.alarm, {}, False
         for name, _, value in points:
             try:
@@ -159,11 +159,11 @@ class Monitor:
             sample.stored |= {keys[0] for _, keys, _ in points}
             self._reporter.report_all(sample.step, Snapshot(points, at=sample.time))
 
-    def _fire(self, history: _History, step: int, wrong: dict[str, Any]) -> None:
+    def _fire(self, history: _History, step: int, wrong: dict[str, Value]) -> None:
         alarm = history.alarm
         if "stop" in alarm.actions:
             self._stop()
-        for sample in history.ring:
+        for sample in history.recent:
             self._store(alarm, sample)
         history.still_to_store = alarm.after
         details = _details(history, wrong)
@@ -180,10 +180,10 @@ class Monitor:
                 self._failures.add(f"The action {action!r} of {name!r}", error)
 
 
-def _details(history: _History, wrong: dict[str, Any]) -> dict[str, Any]:
-    alarm, step = history.alarm, history.ring[-1].step
+def _details(history: _History, wrong: dict[str, Value]) -> dict[str, Value]:
+    alarm, step = history.alarm, history.recent[-1].step
     layers = collections.defaultdict(list)
-    for sample in history.ring:
+    for sample in history.recent:
         for name, keys, value in sample.points:
             if keys[0] not in alarm.names:
                 continue
@@ -203,5 +203,5 @@ def _details(history: _History, wrong: dict[str, Any]) -> dict[str, Any]:
         },
         "first_step": step if first_step is None else first_step,
         "layers": first_layers[:_MAX_LISTED],
-        "captured_from": history.ring[0].step,
+        "captured_from": history.recent[0].step,
     }
