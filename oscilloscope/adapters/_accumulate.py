@@ -1,60 +1,55 @@
-"""Joins the states of micro-batches into the state of one update."""
+"""Combines the parts of an update, which are micro-batches or the shares of replicas, for every adapter."""
 
 import functools
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import Lazy
-from oscilloscope._util.classes import is_a
-from oscilloscope.adapters._weights import Lengths, UnknownWeights, weights_of
-from oscilloscope.arrays._arithmetic import concatenate
-from oscilloscope.arrays._devices import transfers_allowed
+from oscilloscope._scope.state import Entries, Lazy
+from oscilloscope.adapters._weighting import PartSize, UnknownWeights, share_of, weights_of
+from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays._arithmetic import add, concatenate, map_values
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._objects import is_ragged
 
 AVERAGED = ("loss", "grads")
 
 
-def scaled(x: Any, factor: Any) -> Any:
-    """An array, or the rows of a sparse gradient, times a factor, in at least float32.
+def scaled(x: Array, factor: Array) -> Array:
+    """Returns an array times a factor, in at least float32. A sparse gradient stays sparse.
 
     A factor of zero gives zero, since a part with no examples has a mean of NaN. A population has one for each member.
     """
-    if is_a(x, "tensorflow", "IndexedSlices"):
-        return type(x)(scaled(x.values, factor), x.indices, x.dense_shape)
-    ops = arrays.ops_for(x, factor)
-    [x] = ops.floats([x])  # Sums of 16-bit floats overflow, and round badly.
-    factor = ops.asarray(factor, x.dtype)
-    if len(factor.shape):
-        factor = factor.reshape(-1, *[1] * (x.ndim - 1))
-    return ops.where(factor == 0, ops.zeros_like(x), x * factor)
+
+    def scale(values: Array) -> Array:
+        ops = arrays.ops_for(values, factor)
+        [values] = ops.floats([values])  # Sums of 16-bit floats overflow, and round badly.
+        by = ops.asarray(factor, values.dtype)
+        if len(by.shape):
+            by = by.reshape(-1, *[1] * (values.ndim - 1))
+        return ops.where(by == 0, ops.zeros_like(values), values * by)
+
+    return map_values(scale, x)
 
 
-def added(a: Any, b: Any) -> Any:
-    if not is_a(a, "tensorflow", "IndexedSlices"):
-        return a + b
-    tf = sys.modules["tensorflow"]
-    return tf.IndexedSlices(tf.concat([a.values, b.values], 0), tf.concat([a.indices, b.indices], 0), a.dense_shape)
+def weighted_sum(parts: Sequence[Array], factors: Sequence[Array]) -> Array:
+    """Returns the sum of the parts, each `scaled` by its factor."""
+    return add(*map(scaled, parts, factors))
 
 
-def scaled_tree(tree: Any, factor: Any) -> Any:
-    return arrays.map_arrays(lambda x: scaled(x, factor), tree)
+def weighted_tree_sum(trees: Sequence[Tree], factors: Sequence[Array]) -> Tree:
+    return arrays.map_arrays(lambda *parts: weighted_sum(parts, factors), *trees)
 
 
-def _mix(means: Any, tree: Any, share: Any) -> Any:
-    return arrays.map_arrays(added, scaled_tree(means, 1 - share), scaled_tree(tree, share))
-
-
-def _join(*parts: Any) -> Any:
+def join_rows(*parts: Array) -> Array:
+    """Joins one array of each part of a batch. A scalar is taken from the last."""
     if not len(parts[0].shape):
         return parts[-1]
     if len(shapes := {tuple(x.shape[1:]) for x in parts}) > 1:
         raise ValueError(
-            f"The micro-batches cannot be joined into one `batch`, since their rows have the shapes {sorted(shapes)}. "
-            "Pad them alike; or, for examples_per_second, give it the batch_size."
+            f"The parts of the update cannot be joined into one `batch`, since their rows have the shapes "
+            f"{sorted(shapes, key=str)}. Pad them alike; or, for examples_per_second, give it the batch_size."
         )
     return concatenate(parts)
 
@@ -62,64 +57,55 @@ def _join(*parts: Any) -> Any:
 class Accumulator:
     """Averages some entries over weighted micro-batches, joins their batches, and takes the rest from the last."""
 
-    def __init__(self, averaged: tuple[str, ...], stacked: bool = False) -> None:
-        self._averaged = averaged
-        self._stacked = stacked
-        self._start = arrays.jit(scaled_tree)
-        self._mix = arrays.jit(_mix)
+    def __init__(self, averaged: tuple[str, ...], join: Callable[..., Array] = join_rows) -> None:
+        self._averaged, self._join = averaged, join
+        self._sum = arrays.jit(weighted_tree_sum)
         self.clear()
 
     def clear(self) -> None:
-        self._means: dict[str, Any] = {}
-        self._batches: list[Any] = []
-        self._lengths: list[Lengths] = []
-        self._sources: list[Sequence[Any]] = []
-        self._refusal: UnknownWeights | None = None
+        self._means: dict[str, Tree] = {}
+        self._batches: list[Tree] = []
+        self._sizes: list[PartSize] = []
+        self._refused = False
 
-    def add(self, state: Mapping[str, Any], weigh: Callable[[], tuple[Lengths, Sequence[Any]]]) -> None:
-        """Adds a micro-batch. `weigh` gives its lengths, and the arrays that they were read from, if any."""
+    def add(self, state: Entries, read_size: Callable[[], PartSize]) -> None:
+        """Adds a micro-batch. Its size is read only if the state has something to average."""
         keys = [key for key in self._averaged if key in state]
-        if keys and self._refusal is None:
+        if keys and not self._refused:
             try:
-                share = self._share(*weigh())
-                parts = {key: _as_arrays(state[key]) for key in keys}
-                self._means = self._mix(self._means, parts, share) if self._means else self._start(parts, share)
+                self._sizes.append(read_size())
+                weights = weights_of(self._sizes)
+                share, new = share_of(weights[-1], weights), {key: _as_arrays(state[key]) for key in keys}
+                trees, shares = ([self._means, new], [1 - share, share]) if self._means else ([new], [share])
+                self._means = self._sum(trees, shares)
             except UnknownWeights as refusal:
-                self._refusal = refusal  # It concerns only a measurement that reads one of the averages.
+                self._refused = True  # It concerns only a measurement that reads one of the averages.
                 self._means = dict.fromkeys(keys, Lazy(functools.partial(_raise, refusal)))
         if "batch" in state:
             # A loader may refill a NumPy buffer; arrays on a device do not change.
             batch = state["batch"].compute() if type(state["batch"]) is Lazy else state["batch"]
             self._batches.append(arrays.map_arrays(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch))
 
-    def _share(self, lengths: Lengths, sources: Sequence[Any]) -> Any:
-        """The new micro-batch's part of the weight so far, which is NaN while there is none."""
-        self._lengths.append(lengths)
-        self._sources.append(sources)
-        weights = np.asarray(weights_of(self._lengths, self._sources), float)
-        with np.errstate(invalid="ignore"):
-            return np.asarray(weights[-1] / weights.sum(0))
-
-    def result(self, last: Mapping[str, Any]) -> dict[str, Any]:
-        self._sources = []
-        state = {**last, **self._means}
-        if batches := self._batches:
-            join = sys.modules["jax"].vmap(_join) if self._stacked else _join
-            state["batch"] = Lazy(functools.partial(_joined, join, batches))
-        return state
+    def result(self, last: Entries) -> dict[str, Tree]:
+        """Returns the state of the update, given that of its last micro-batch."""
+        self._sizes = []
+        batch = {"batch": Lazy(functools.partial(_joined, self._join, self._batches))} if self._batches else {}
+        return {**last, **self._means, **batch}
 
 
-def _joined(join: Callable[..., Any], batches: list[Any]) -> Any:
-    with transfers_allowed():
-        return arrays.map_arrays(join, *batches)
+def _joined(join: Callable[..., Array], batches: list[Tree]) -> Tree:
+    with arrays.transfers_allowed():
+        # `map_arrays` passes over ragged tensors.
+        _, skeleton = split(arrays.map_arrays(join, *batches), is_ragged)
+        return skeleton.fill(list(map(join, *(split(batch, is_ragged)[0] for batch in batches))))
 
 
 def _raise(error: Exception) -> None:
     raise error
 
 
-def _as_arrays(entry: Any) -> Any:
-    """Python numbers would be taken from the first micro-batch, and not averaged."""
+def _as_arrays(entry: Tree) -> Tree:
+    """Makes Python numbers arrays, or they would be taken from the first micro-batch and not averaged."""
     entry = entry.compute() if type(entry) is Lazy else entry
     if isinstance(entry, int | float):
         return np.asarray(float(entry))

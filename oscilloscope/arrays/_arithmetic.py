@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from oscilloscope.arrays._inspect import common_backend
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays._types import Array, Tree
-from oscilloscope.arrays.backends._objects import is_ragged
+from oscilloscope.arrays.backends._objects import is_ragged, is_sparse_matrix
 from oscilloscope.arrays.backends._ops import Ops
 
 
@@ -27,4 +27,5 @@ def add(*terms: Array) -> Array:
 
 def concatenate(parts: Sequence[Array]) -> Array:
     """Joins arrays along their first axis. Masked, ragged and sparse ones stay so."""
-    return common_backend(x.flat_values if is_ragged(x) else x for x in parts).concatenate(parts)
+    dense = (x.flat_values if is_ragged(x) else x.data if is_sparse_matrix(x) else x for x in parts)
+    return common_backend(dense).concatenate(parts)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oscilloscope.adapters._accumulate import scaled_tree
-from oscilloscope.adapters._weights import Size, batch_of
+from oscilloscope.adapters._accumulate import join_rows, weighted_tree_sum
+from oscilloscope.adapters._weighting import Size, batch_of
 from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
 from oscilloscope.adapters.jax._results import Results, is_jax_array
@@ -102,7 +102,8 @@ def _traced_weight(size: Callable[[Tree], Array], batch: Tree) -> Array:
 
 
 def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, stacked: bool) -> TrainStep:
-    """A step over a stack of micro-batches, whose state is that of the whole update."""
+    """Returns a step over a stack of micro-batches, whose state is that of the whole update."""
+    join = jax.vmap(join_rows) if stacked else join_rows
 
     def update(carry: Tree, micro_batches: Tree) -> tuple[Tree, dict[str, Tree]]:
         count = len(jax.tree.leaves(micro_batches)[0])
@@ -118,13 +119,13 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
         def micro_step(carry: Tree, batch: Tree) -> tuple[Tree, dict[str, Tree], Packed, Packed]:
             carry, state = call_step(train_step, carry, (batch,))
             weight = jnp.asarray(weight_of(state, batch))
-            share = scaled_tree({key: state[key] for key in averaged if key in state}, weight)
-            seen = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
-            return carry, state, pack((share, weight), is_jax_array), pack(seen, is_jax_array)
+            share = weighted_tree_sum([{key: state[key] for key in averaged if key in state}], [weight])
+            rows = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
+            return carry, state, pack((share, weight), is_jax_array), pack(rows, is_jax_array)
 
         def body(current: Tree, batch: Tree) -> Tree:
-            carry, _, share, seen = micro_step(unwrap_static(current[0]), batch)
-            return (wrap_static(carry), jax.tree.map(jnp.add, current[1], share)), seen
+            carry, _, share, rows = micro_step(unwrap_static(current[0]), batch)
+            return (wrap_static(carry), jax.tree.map(jnp.add, current[1], share)), rows
 
         last = jax.tree.map(lambda x: x[-1], micro_batches)
         shape = jax.eval_shape(lambda carry: micro_step(unwrap_static(carry), last)[2], wrap_static(carry))
@@ -133,10 +134,9 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
             body, (wrap_static(carry), zeros), jax.tree.map(lambda x: x[:-1], micro_batches)
         )
         # The last is outside the loop, so that its weights are seen to be the carry's.
-        carry, state, share, seen = micro_step(unwrap_static(wrapped), last)
-        axis = int(stacked)
-        joined = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x], axis) if x.ndim > axis else x, earlier, seen)
+        carry, state, share, rows = micro_step(unwrap_static(wrapped), last)
+        joined = jax.tree.map(lambda xs, x: join(*xs, x) if x.ndim else x, earlier, rows)
         sums, weight = jax.tree.map(jnp.add, total, share).unpack()
-        return carry, state | (sums if size is None else scaled_tree(sums, 1 / weight)) | joined.unpack()
+        return carry, state | (sums if size is None else weighted_tree_sum([sums], [1 / weight])) | joined.unpack()
 
     return update

@@ -8,16 +8,16 @@ import jax
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries
-from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
+from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, join_rows
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, MicroBatches, as_keys
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
-from oscilloscope.adapters._weights import Lengths, Size, arrays_with_rows, as_weight, batch_of, check_size
+from oscilloscope.adapters._weighting import PartSize, Size, as_weight, batch_of, check_size, size_of
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, check_own_batch, member, per_member
 from oscilloscope.adapters.jax._program import Keywords, Outputs, Program, TrainStep, refuse_tracers, step_array
 from oscilloscope.adapters.jax._static import has_static, unwrap_static, wrap_static
-from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import Packed
 
@@ -107,7 +107,8 @@ class _Step:
     ) -> None:
         self._program, self._driver, self._micro_batches = program, driver, micro_batches
         self._averaged, self._size, self._exact = averaged, size, exact
-        self._accumulator = Accumulator(averaged, stacked=program.population is not None)
+        self._join = join_rows if program.population is None else jax.vmap(join_rows)
+        self._accumulator = Accumulator(averaged, self._join)
         self._accumulating = False
         self._has_static: bool | None = None
         self._update = _Update(driver.step)
@@ -190,23 +191,21 @@ class _Step:
             driver.record(plan, self._state(update) if needs_state else {}, outputs.results.computed())
 
     def _add(self, accumulator: Accumulator, state: dict[str, Tree], args: Tree) -> None:
-        accumulator.add(state, functools.partial(self._lengths, state, args))
+        accumulator.add(state, functools.partial(self._size_of, state, args))
 
-    def _lengths(self, state: dict[str, Tree], args: Tree) -> tuple[Lengths, list[Array]]:
+    def _size_of(self, state: dict[str, Tree], args: Tree) -> PartSize:
         size, population = self._size, self._program.population
         given = [x for arg in unwrap_static(args) for x in (arg.given.values() if type(arg) is Keywords else [arg])]
         batch = batch_of(state, given)
-        if size is not None:
-            with transfers_allowed():
-                if population is None:
-                    return (as_weight(size(batch)),), []
+        with transfers_allowed():
+            if population is None:
+                return size_of(batch, size)
+            if size is not None:
                 check_own_batch(state)
-                return (tuple(as_weight(size(member(batch, index))) for index in range(len(population))),), []
-        found = arrays_with_rows(batch)
-        if population is None:
-            return tuple(x.shape[0] for x in found), found
+                return PartSize((tuple(as_weight(size(member(batch, index))) for index in range(len(population))),))
         # Only in the state is the first axis known to count the members, and so the second the examples.
-        return tuple(n for x in found for n in (x.shape[1:2] if "batch" in state else x.shape)), []
+        shapes = [x.shape[1:2] if "batch" in state else x.shape for x in size_of(batch).arrays]
+        return PartSize(tuple(n for shape in shapes for n in shape))
 
     def _state(self, update: _Update) -> Entries:
         carry = self._carry.tree()
@@ -223,7 +222,7 @@ class _Step:
 
     def _replay(self, start: _Frozen, update: _Update) -> dict[str, Tree]:
         carry = start.tree()
-        accumulator = Accumulator(self._averaged, stacked=self._program.population is not None)
+        accumulator = Accumulator(self._averaged, self._join)
         for args in update.args:
             outputs = self._program.replay(carry, args.tree(), update.step)
             carry = outputs.carry

@@ -16,7 +16,7 @@ from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver, cache_of
-from oscilloscope.adapters._weights import Size, check_size
+from oscilloscope.adapters._weighting import Size, check_size
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx

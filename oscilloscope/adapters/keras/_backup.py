@@ -5,8 +5,9 @@ The optimizer's own count cannot tell: it starts again with a new optimizer, and
 
 import pathlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import keras
 import orjson
 
 from oscilloscope._reporting.processes import current_process
@@ -14,7 +15,7 @@ from oscilloscope._util.files import AtomicFile
 from oscilloscope.adapters.keras import _internals
 
 # A backup is at most two epochs old, when Keras falls back on the one before the last.
-_KEPT = 4
+_MAX_POSITIONS = 4
 
 
 class Position(NamedTuple):
@@ -28,7 +29,7 @@ class Position(NamedTuple):
 class BackupPositions:
     """Keeps the last few positions in a file in the backup directory, which Keras deletes along with the backup."""
 
-    def __init__(self, callbacks: Sequence[Any], number: int) -> None:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], number: int) -> None:
         backup = next((c for c in callbacks if isinstance(c, _internals.callback_types("BackupAndRestore"))), None)
         self._path = None
         if backup is not None and "://" not in str(backup.backup_dir):
@@ -47,11 +48,11 @@ class BackupPositions:
         return Position(iterations, base.step + ahead, 0 if ahead else base.phase)
 
     @property
-    def wanted(self) -> bool:
+    def is_written(self) -> bool:
         return self._path is not None and current_process().is_chief
 
     def add(self, position: Position) -> None:
         assert self._path is not None
-        self._positions = [*self._positions, position][-_KEPT:]
+        self._positions = [*self._positions, position][-_MAX_POSITIONS:]
         with AtomicFile(self._path, durable=False) as file:
             file.write(orjson.dumps([list(position) for position in self._positions]))

@@ -2,23 +2,24 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 
 from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_count, as_step
 from oscilloscope.adapters._tracing_driver import step_reached
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._backup import BackupPositions, Position
 from oscilloscope.adapters.keras._choose import runner_of
+from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._fit import Execution, Fit
 from oscilloscope.adapters.keras._runner import Runner
-from oscilloscope.adapters.keras._update import Update, Window
+from oscilloscope.adapters.keras._update import Update
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 # How far into an update a model that accumulates by itself was left. A new `compile` does not reset that.
-_PHASES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_PHASES: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -44,9 +45,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise TypeError(f"KerasCallback takes an oscilloscope.MetricCallback, not {scope!r}.")
         self._scope = scope
         self._start_step = None if start_step is None else as_step(start_step, "start_step")
-        self._factor = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
+        self._per_update = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
         self._fit: Fit | None = None
-        self._peers: Sequence[Any] = ()
+        self._per_update_of_fit = self._per_update
+        self._peers: Sequence[keras.callbacks.Callback] = ()
         self._positions = BackupPositions((), 0)
         self._applied_before: int | None = None
 
@@ -61,31 +63,32 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     _implements_predict_batch_hooks = _implements_test_batch_hooks
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         # This comes before any on_train_begin, in which another callback may restore a backup.
-        self._applied_before = _internals.applications(self.model)
+        self._applied_before = _internals.apply_count(self.model)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Entries | None = None) -> None:
         model = self.model
         if isinstance(model.train_function, Execution):
             model.train_function.withdraw()
         if self._applied_before is None:
-            self._applied_before = _internals.applications(model)
+            self._applied_before = _internals.apply_count(model)
         self._fit = None
         self._peers = list(_internals.running_callbacks() or ())
         ours = [peer for peer in self._peers if isinstance(peer, KerasCallback)]
         if sum(peer._scope is self._scope for peer in ours) > 1:
             raise ValueError("Two KerasCallbacks share one scope, which would record each step twice. Use one.")
-        given = {peer._factor for peer in ours} - {None}
+        given = {peer._per_update for peer in ours} - {None}
         if len(given) > 1:
             raise ValueError(f"The KerasCallbacks of one model disagree on accumulation_steps: {given}.")
+        self._per_update_of_fit = self._per_update or next(iter(given), None)
         self._positions = BackupPositions(self._peers, ours.index(self) if self in ours else 0)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Entries | None = None) -> None:
         self._started().epoch = epoch
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         # Not self.model, which on JAX would copy the state into the variables on every batch.
         fit = self._fit or self._started()
         model = fit.runner.model
@@ -105,16 +108,16 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         fit.left = fit.batches - batch if fit.batches else 0
         function.fits.append(fit)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Entries | None = None) -> None:
         fit = self._started()
         fit.logs = dict(logs or {})
-        self._mark(fit)
+        self._save_position(fit)
         with fit.measuring():
             self._scope.end_epoch(fit.step)
         if self._scope.should_stop:
             self.model.stop_training = True
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Entries | None = None) -> None:
         fit = self._started()
         self._fit, self._peers = None, ()
 
@@ -126,14 +129,14 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if (callbacks := _internals.running_callbacks()) is None:
             finish()
         else:
-            callbacks.append(_Last(finish, callbacks))
+            callbacks.append(_RunLast(finish, callbacks))
 
     def _started(self) -> Fit:
-        """Starts on first use, which comes after every on_train_begin."""
+        """Returns the fit, starting it on first use, which comes after every on_train_begin."""
         if self._fit is None:
             model, scope = self.model, self._scope
-            applied = _internals.applications(model)
-            iterations = applied // (_internals.optimizer_factor(model) or 1)
+            applied = _internals.apply_count(model)
+            iterations = applied // (_internals.accumulation_steps(model) or 1)
             restored = self._positions.restored(iterations) if self._applied_before not in (None, applied) else None
             runner = self._runner(model, restored)
             if self._start_step is not None:
@@ -149,66 +152,65 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             batches = (self.params or {}).get("steps")
             self._fit = Fit(scope, runner, step, batches, any(map(_may_stop_on_a_batch, self._peers)))
             self._start_step = self._applied_before = None
-            self._mark(self._fit)
+            self._save_position(self._fit)
         return self._fit
 
-    def _runner(self, model: Any, restored: Position | None) -> Runner:
-        """The model's runner, with a window that is as far into an update as the model is."""
+    def _runner(self, model: keras.Model, restored: Position | None) -> Runner:
+        """Returns the model's runner, with a counter that is as far into an update as the model is."""
         runner = runner_of(model)
         runner.prepare()
-        given = next((peer._factor for peer in self._peers if isinstance(peer, KerasCallback) and peer._factor), None)
-        given, optimizers = self._factor or given, _internals.optimizer_factor(model)
+        given, optimizers = self._per_update_of_fit, _internals.accumulation_steps(model)
         if given and optimizers and given != optimizers:
             raise ValueError(
                 f"accumulation_steps={given} contradicts the optimizer's gradient_accumulation_steps={optimizers}. "
                 "Give it only for a train_step that accumulates by itself."
             )
-        old, size, applied = runner.window, optimizers or given or 1, _internals.applications(model)
+        old, size, applied = runner.counter, optimizers or given or 1, _internals.apply_count(model)
         may_withhold = optimizers and model.optimizer is not _internals.inner_optimizer(model)
-        window = runner.window = Window(size, bool(optimizers), runner.applications if may_withhold else None)
+        counter = runner.counter = UpdateCounter(size, bool(optimizers), runner.apply_count if may_withhold else None)
         if optimizers:
             phase = applied % size
         elif restored is not None:
             phase = restored.phase
         else:
-            phase = old.open.size if old.size == size else _PHASES.get(model, 0) % size
+            phase = old.current.count if old.per_update == size else _PHASES.get(model, 0) % size
         # An update that the previous fit left open goes on, unless the model has trained since.
-        goes_on = restored is None and (old.size, old.open.size, old.taken) == (size, phase, applied)
-        window.open = old.open if goes_on else Update(phase)
-        window.taken = applied
+        goes_on = restored is None and (old.per_update, old.current.count, old.applied) == (size, phase, applied)
+        counter.current = old.current if goes_on else Update(phase)
+        counter.applied = applied
         return runner
 
-    def _mark(self, fit: Fit) -> None:
-        model, window = self.model, fit.runner.window
-        if window.size > 1 or self._positions.wanted:
-            window.follow(_internals.applications(model))
-        _PHASES[model] = window.open.size
-        if self._positions.wanted:
-            self._positions.add(
-                Position(window.taken // (_internals.optimizer_factor(model) or 1), fit.step, window.open.size)
-            )
+    def _save_position(self, fit: Fit) -> None:
+        """Notes where training stands, for the next `fit` and for a backup."""
+        model, counter = self.model, fit.runner.counter
+        if counter.per_update > 1 or self._positions.is_written:
+            counter.align(_internals.apply_count(model))
+        _PHASES[model] = counter.current.count
+        if self._positions.is_written:
+            iterations = counter.applied // (_internals.accumulation_steps(model) or 1)
+            self._positions.add(Position(iterations, fit.step, counter.current.count))
 
 
-class _Last(keras.callbacks.Callback):  # type: ignore[misc]
-    """Joins the end of the list while Keras goes through it for on_train_end."""
+class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
+    """Calls a function after every other on_train_end, by joining the list while Keras goes through it."""
 
-    def __init__(self, call: Callable[[], None], callbacks: list[Any]) -> None:
+    def __init__(self, call: Callable[[], None], callbacks: list[keras.callbacks.Callback]) -> None:
         super().__init__()
         self._call: Callable[[], None] | None = call
         self._callbacks = callbacks
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Entries | None = None) -> None:
         self._call = None  # An exception left it in a CallbackList that is now used again.
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Entries | None = None) -> None:
         call, self._call = self._call, None
         if self._callbacks[-1] is self:
-            self._callbacks[:] = [callback for callback in self._callbacks if not isinstance(callback, _Last)]
+            self._callbacks[:] = [callback for callback in self._callbacks if not isinstance(callback, _RunLast)]
         if call is not None:
             call()
 
 
-def _may_stop_on_a_batch(callback: Any) -> bool:
+def _may_stop_on_a_batch(callback: object) -> bool:
     harmless = _internals.callback_types("ProgbarLogger", "ModelCheckpoint", "BackupAndRestore", "TensorBoard")
     if type(callback) in (*harmless, KerasCallback):
         return False

@@ -1,17 +1,15 @@
 """Chooses the runner that suits a model's backend and version of Keras."""
 
-from typing import Any
-
 import keras
 
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import Runner
 
 
-def runner_of(model: Any) -> Runner:
-    """The model's runner, which is made on first use after each `compile`."""
+def runner_of(model: keras.Model) -> Runner:
+    """Returns the model's runner, which is made on first use after each `compile`."""
     function = model.train_function
-    found: Runner | None = _internals.kept(function).get("runner")
+    found: Runner | None = _internals.compile_cache(function).get("runner")
     if found is not None and found.model is model:
         return found
     _internals.sync(model)
@@ -33,7 +31,6 @@ def runner_of(model: Any) -> Runner:
         found = runner_for(model, function, reason)
     else:
         found = Runner(model, function, f"steps are captured on the TensorFlow and JAX backends, not on {backend}.")
-    found.prepare()
     vars(model)["train_function"] = found.function
-    _internals.kept(found.function)["runner"] = found
+    _internals.compile_cache(found.function)["runner"] = found
     return found

@@ -10,7 +10,7 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Lazy, MissingState, lazy
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
-from oscilloscope.adapters.keras._evaluate import shielded
+from oscilloscope.adapters.keras._evaluate import isolated_evaluation
 from oscilloscope.adapters.keras._runner import Capture, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
@@ -49,15 +49,16 @@ class Fit:
         return self._capture
 
     def _decide(self) -> Capture:
-        driver, window = self._driver, self.runner.window
+        driver, counter = self._driver, self.runner.counter
         count = self.runner.per_execution
         if not driver.entries:
             return Capture.NOTHING
-        if window.size > 1 and (count > 1 or window.applications is not None):
+        if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
             return Capture.ALL  # Which batches will make up the measured update cannot be told yet.
         driver.plan(self.step + (min(count, self.left) if self.left > 0 else count))
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
-        ends_epoch = self.batches and self.left - (count * window.size - window.open.size) < window.size
+        left_after = self.left - (count * counter.per_update - counter.current.count)
+        ends_epoch = self.batches and left_after < counter.per_update
         if ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements):
             return Capture.ALL
         if (plan := driver.planned) is None:
@@ -77,7 +78,7 @@ class Fit:
             self.runner.model.stop_training = True
 
     def _measure(self, plan: Plan) -> None:
-        self.runner.lend()
+        self.runner.expose_variables()
         # Pure array code reads the same entries every time, so one run shows that it needs no updates.
         pure = [entry for entry in plan.selection.entries if entry.compiled]
         state = self._state(plan.serves_calls or len(pure) < len(plan.selection.entries))
@@ -96,7 +97,7 @@ class Fit:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
         try:
-            with shielded(self.runner.model):
+            with isolated_evaluation(self.runner.model):
                 yield
         except MissingState as error:
             # A gap of one update, which the user can do nothing about, should not end a run.
@@ -139,7 +140,7 @@ class Execution:
         self.runner = runner
         self.history = runner.model.history
         self.fits: list[Fit] = []
-        self._oscilloscope = _internals.kept(runner.function)
+        self._oscilloscope = _internals.compile_cache(runner.function)
 
     def withdraw(self) -> None:
         vars(self.runner.model)["train_function"] = self.runner.function
@@ -154,13 +155,13 @@ class Execution:
         capture = Capture.NOTHING
         for fit in self.fits:
             capture = max(capture, fit.wants_capture())
-        before = runner.window.completed
+        before = runner.counter.completed
         try:
             result = runner.run(args, capture, max(0, self.fits[0].left))
         except runner.out_of_data:
-            _advance(self.fits, runner.window.completed - before)
+            _advance(self.fits, runner.counter.completed - before)
             raise
-        _advance(self.fits, runner.window.completed - before)
+        _advance(self.fits, runner.counter.completed - before)
         return result
 
 

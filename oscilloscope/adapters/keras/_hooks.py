@@ -3,21 +3,22 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from oscilloscope.adapters.keras import _internals
+from oscilloscope.arrays import Tree
 
-Call = Callable[[], Any]
+Call = Callable[[], Tree]
 
 
 class Hook(NamedTuple):
     """`handler` runs in place of `owner.name`. It gets a function that makes the real call, and then the arguments."""
 
-    owner: Any
+    owner: object
     name: str
-    handler: Callable[..., Any]
+    handler: Callable[..., Tree]
 
 
 _local = threading.local()
@@ -41,7 +42,7 @@ def hooked(hooks: Iterable[Hook] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _patched(owner: Any, name: str) -> Iterator[None]:
+def _patched(owner: object, name: str) -> Iterator[None]:
     key = (id(owner), name)
     with _lock:
         users, undo = _patches.get(key) or (0, _install(owner, name))
@@ -57,10 +58,10 @@ def _patched(owner: Any, name: str) -> Iterator[None]:
                 undo.close()
 
 
-def _install(owner: Any, name: str) -> contextlib.ExitStack:
+def _install(owner: object, name: str) -> contextlib.ExitStack:
     original = getattr(owner, name)
 
-    def patch(*args: Any, **kwargs: Any) -> Any:
+    def patch(*args: object, **kwargs: object) -> Tree:
         handler = getattr(_local, "handlers", {}).get((id(owner), name))
         if handler is None:
             return original(*args, **kwargs)
@@ -75,7 +76,7 @@ def _install(owner: Any, name: str) -> contextlib.ExitStack:
     return undo
 
 
-def _unconverted(function: Callable[..., Any]) -> Any:
+def _unconverted(function: Callable[..., Tree]) -> object:
     """Keeps AutoGraph, which a `train_step` under `tf.function` turns on, out of the handlers."""
     if keras.config.backend() != "tensorflow":
         return function

@@ -1,4 +1,4 @@
-"""What this adapter assumes of Keras beyond its documented API. A probe gives None once Keras has changed."""
+"""What this adapter assumes of Keras beyond its documented API. A look-up gives None once Keras has changed."""
 
 import contextlib
 import importlib
@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from oscilloscope import arrays
+from oscilloscope.arrays import Array, Tree
 
 _ABSENT = object()
 _JAX_SHARDINGS = (
@@ -34,7 +35,7 @@ _KERAS = ("keras.", "tf_keras.")
 
 
 @contextlib.contextmanager
-def shadowed(target: Any, **attributes: Any) -> Iterator[None]:
+def shadowed(target: object, **attributes: object) -> Iterator[None]:
     """Sets attributes for a while, out of sight of Keras's tracking, which would save them with the model."""
     own = vars(target)
     before = {name: own.get(name, _ABSENT) for name in attributes}
@@ -49,40 +50,40 @@ def shadowed(target: Any, **attributes: Any) -> Iterator[None]:
                 own[name] = value
 
 
-def made_by_keras(function: Any) -> bool:
+def made_by_keras(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith(_KERAS)
 
 
-def is_keras2(model: Any) -> bool:
+def is_keras2(model: keras.Model) -> bool:
     return "tf_keras" in sys.modules and isinstance(model, sys.modules["tf_keras"].Model)
 
 
 def callback_types(*names: str) -> tuple[type[Any], ...]:
-    """The classes of these names in `keras.callbacks`, and in `tf_keras.callbacks` if that is in use."""
+    """Returns the classes of these names in `keras.callbacks`, and in `tf_keras.callbacks` if that is in use."""
     packages = [sys.modules[name] for name in ("keras", "tf_keras") if sys.modules.get(name)]
     return tuple(getattr(package.callbacks, name) for package in packages for name in names)
 
 
-def loss_module() -> Any:
-    """Where every `keras.losses.Loss` finds `apply_mask` and `reduce_values`."""
+def loss_module() -> types.ModuleType | None:
+    """Returns the module where every `keras.losses.Loss` finds `apply_mask` and `reduce_values`."""
     return sys.modules.get(keras.losses.Loss.__module__)
 
 
-def train_function(model: Any, **attributes: Any) -> Any:
-    """A new train function, as Keras would make it if the model had these attributes."""
+def train_function(model: keras.Model, **attributes: object) -> Any:
+    """Returns a new train function, as Keras would make it if the model had these attributes."""
     with shadowed(model, train_function=None, **attributes):
         model.make_train_function()
         return model.train_function
 
 
-def kept(function: Any) -> dict[str, Any]:
-    """A cache that lasts as long as a model's train function: until the next `compile`."""
+def compile_cache(function: object) -> dict[str, Any]:
+    """Returns a cache that lasts as long as a model's train function: until the next `compile`."""
     cache: dict[str, Any] = getattr(function, "__dict__", {}).setdefault("_oscilloscope", {})
     return cache
 
 
-def running_callbacks() -> list[Any] | None:
-    """The very list of callbacks that `fit` is going through. Keras gives a callback no handle on it."""
+def running_callbacks() -> list[keras.callbacks.Callback] | None:
+    """Returns the very list of callbacks that `fit` is going through. Keras gives a callback no handle on it."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name.startswith("on_"):
@@ -94,7 +95,7 @@ def running_callbacks() -> list[Any] | None:
 
 
 def keras_caller() -> str | None:
-    """The name of the function that called into this package, if it is one of Keras's own."""
+    """Returns the name of the function that called into this package, if it is one of Keras's own."""
     frame: types.FrameType | None = sys._getframe(1)
     # TensorFlow's frames are those of AutoGraph's wrappers.
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("oscilloscope.", "tensorflow.")):
@@ -102,37 +103,37 @@ def keras_caller() -> str | None:
     return frame.f_code.co_name if frame and frame.f_globals.get("__name__", "").startswith(_KERAS) else None
 
 
-def inner_optimizer(model: Any) -> Any:
+def inner_optimizer(model: keras.Model) -> keras.Optimizer:
     optimizer = getattr(model, "optimizer", None)
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def optimizer_factor(model: Any) -> int | None:
-    """The batches in an update, if the optimizer accumulates."""
+def accumulation_steps(model: keras.Model) -> int | None:
+    """Returns the batches in an update, if the optimizer accumulates."""
     return getattr(inner_optimizer(model), "gradient_accumulation_steps", None)
 
 
-def applications(model: Any) -> int:
-    """How often the optimizer was applied. Unlike `iterations`, it counts each micro-batch. Waits for the device."""
+def apply_count(model: keras.Model) -> int:
+    """Returns how often the optimizer was applied, counting each micro-batch. Waits for the device."""
     optimizer = inner_optimizer(model)
     counter = getattr(optimizer, "_iterations", None)
     if counter is None:
-        counter = getattr(optimizer, "iterations", 0) * (optimizer_factor(model) or 1)
+        counter = getattr(optimizer, "iterations", 0) * (accumulation_steps(model) or 1)
     return int((arrays.to_numpy if is_keras2(model) else keras.ops.convert_to_numpy)(counter))
 
 
-def keras2_awaits_build(model: Any) -> bool:
-    """Whether Keras 2 would raise if it were asked for the model's weights."""
+def keras2_awaits_build(model: keras.Model) -> bool:
+    """Returns whether Keras 2 would raise if it were asked for the model's weights."""
     return is_keras2(model) and not model.built and "build" in vars(type(model))
 
 
-def keras2_batches(model: Any) -> int:
-    """How many batches the train function of Keras 2 has run in this `fit`. Waits for the device."""
+def keras2_batches(model: keras.Model) -> int:
+    """Returns how many batches the train function of Keras 2 has run in this `fit`. Waits for the device."""
     return int(model._train_counter.numpy())
 
 
-def keras2_learning_rate(model: Any, iteration: int) -> Any:
-    """The rate of the update that an optimizer of Keras 2 has just made, as number `iteration` from 0."""
+def keras2_learning_rate(model: keras.Model, iteration: int) -> Array:
+    """Returns the rate of the update that an optimizer of Keras 2 has just made, as number `iteration` from 0."""
     import tensorflow as tf
 
     optimizer = inner_optimizer(model)
@@ -144,25 +145,30 @@ def keras2_learning_rate(model: Any, iteration: int) -> Any:
     return rate / (1 + getattr(optimizer, "_initial_decay", 0.0) * iteration)
 
 
-def optimized_variables(model: Any) -> Sequence[Any] | None:
-    """The variables that gradients stand for when the optimizer is handed none."""
+def optimized_variables(model: keras.Model) -> Sequence[keras.Variable] | None:
+    """Returns the variables that gradients stand for when the optimizer is handed none."""
     return getattr(inner_optimizer(model), "_trainable_variables", None)
 
 
-def mask_of(output: Any) -> Any:
-    """The mask that came through the model with an output, if any."""
+def logs_of(result: Tree) -> Tree:
+    """Returns the logs in what a `train_step` or `test_step` returned."""
+    return result[0] if keras.config.backend() == "jax" else result
+
+
+def mask_of(output: Array) -> Array:
+    """Returns the mask that came through the model with an output, if any."""
     read = getattr(sys.modules.get("keras.src.backend.common.masking"), "get_keras_mask", None)
     return getattr(output, "_keras_mask", None) if read is None else read(output)
 
 
-def sync(model: Any) -> None:
+def sync(model: keras.Model) -> None:
     """Puts the weights back into the variables, which Keras empties during an epoch on JAX."""
     if method := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
         method()
 
 
-def jax_shardings(model: Any) -> dict[str, Any]:
-    """The attributes without which Keras 3.10 cannot trace a step on JAX. Its `evaluate` and `predict` clear them."""
+def jax_shardings(model: keras.Model) -> dict[str, object]:
+    """Returns the attributes that Keras 3.10 needs to trace a step on JAX, which `evaluate` and `predict` clear."""
     own = vars(model)
     shardings = {name: own[name] for name in _JAX_SHARDINGS if name in own}
     if None in shardings.values():
@@ -187,26 +193,26 @@ def outside_strategy() -> Iterator[None]:
         distribute._pop_per_thread_mode()
 
 
-def new_jax_ref(value: Any) -> Any:
-    """A mutable array, by whichever name this version of JAX has for one."""
+def new_jax_ref(value: Array) -> Array:
+    """Returns a mutable array, by whichever name this version of JAX has for one."""
     import jax
 
     return (getattr(jax, "new_ref", None) or jax._src.core.mutable_array)(value)
 
 
-def jax_trace_state() -> Any:
-    """Compares equal only within one trace."""
+def jax_trace_state() -> object:
+    """Returns a token that compares equal only within one trace."""
     import jax.extend
 
     return (getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state)("nnx")
 
 
-def publish_jax_state(model: Any, state: Sequence[Any]) -> None:
+def publish_jax_state(model: keras.Model, state: Tree) -> None:
     """Does at once what `fit` does after a step, so that an exception cannot leave the model with donated arrays."""
     vars(model)["_jax_state"] = dict(zip(_JAX_STATE, state, strict=True))
 
 
-def lend_jax_state(model: Any, variables: Sequence[Sequence[Any]], state: Sequence[Sequence[Any]]) -> None:
+def expose_jax_state(model: keras.Model, variables: Sequence[Sequence[keras.Variable]], state: Tree) -> None:
     """Makes the variables readable until the next step, far more cheaply than `sync`."""
     with_nnx = VERSION >= (3, 11) and keras.config.is_nnx_enabled()
     if with_nnx or not all(hasattr(group[0], "_value") for group in variables if group):
@@ -217,16 +223,16 @@ def lend_jax_state(model: Any, variables: Sequence[Sequence[Any]], state: Sequen
             variable._value = value
 
 
-def unstacked_batches(execution: Any) -> list[Any] | None:
-    """The batches of an execution on JAX if they come as a list, or None if they are stacked."""
+def unstacked_batches(execution: Tree) -> list[Tree] | None:
+    """Returns the batches of an execution on JAX if they come as a list, or None if they are stacked."""
     return list(execution) if isinstance(execution, list) and type(execution) is not list else None
 
 
-def has_seeded_trace(function: Callable[..., Any]) -> bool:
-    """Whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
+def has_seeded_trace(function: Callable[..., Tree]) -> bool:
+    """Returns whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
     step = inspect.unwrap(step or function, stop=lambda inner: hasattr(inner, "get_concrete_function"))
-    traces: list[Any] = getattr(step, "_list_all_concrete_functions", list)()
+    traces: list[Tree] = getattr(step, "_list_all_concrete_functions", list)()
     for trace in traces:
         graph = trace.graph.as_graph_def()
         for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)):

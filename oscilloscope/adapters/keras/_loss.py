@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 from keras import ops
 
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import Call, Hook
-from oscilloscope.adapters.keras._seen import TRACKED, WEIGHTS, Seen, Trace
-from oscilloscope.adapters.keras._trackers import Tracked, Trackers, holds_batch_loss, is_among, is_dense, rank
+from oscilloscope.adapters.keras._trace import LOSS_WEIGHTS, TRACKED, Observed, Trace
+from oscilloscope.adapters.keras._trackers import MeanUpdate, Trackers, holds_batch_loss, is_among, is_dense, rank
+from oscilloscope.arrays import Array, Tree
 
 _TRACK_IT = "Pass the loss once to a keras.metrics.Mean named 'loss', and give that metric nothing else."
 NO_LOSS = f"the model's train_step does not show its loss, or shows only what may be a running mean. {_TRACK_IT}"
-MISFED = (
+NOT_A_LOSS = (
     "gives labels or predictions, or another metric's result, to the metric that is logged as 'loss', as "
     f"compiled_metrics.update_state and metric.update_state(y, y_pred) over all of self.metrics do. {_TRACK_IT}"
 )
@@ -26,36 +26,29 @@ _MASKED = "the model's train_step masks or weights its loss where the total weig
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
-def has_summed_loss(model: Any) -> bool:
-    """Whether the compiled loss has a term that is a sum over the examples, not a mean."""
+def has_summed_loss(model: keras.Model) -> bool:
+    """Returns whether the compiled loss has a term that is a sum over the examples, not a mean."""
     return any(getattr(loss, "reduction", None) == "sum" for loss in keras.tree.flatten(model.loss))
 
 
 class LossFinder:
-    """Watches one run of a step.
+    """Watches one run of a step. `reasons` gets the reason if "loss" or LOSS_WEIGHTS cannot be had."""
 
-    Args:
-        why: Gets the reason if "loss" or WEIGHTS cannot be had.
-    """
-
-    def __init__(self, model: Any, data: Any, trace: Trace, replicas: int, why: dict[str, str]) -> None:
-        self._model = model
-        self._trace = trace
-        self._replicas = replicas
-        self._why = why
+    def __init__(self, model: keras.Model, data: Tree, trace: Trace, replicas: int, reasons: dict[str, str]) -> None:
+        self._model, self._trace, self._replicas, self._reasons = model, trace, replicas, reasons
         self._is_custom = not _internals.made_by_keras(model.train_step)
         # Otherwise an update is one batch, and its weight would be an output that nothing reads.
-        self._weighs = self._is_custom or replicas > 1 or bool(_internals.optimizer_factor(model))
+        self._weighs = self._is_custom or replicas > 1 or bool(_internals.accumulation_steps(model))
         self._trackers = Trackers(model, data, self._on_update)
         # Updates in an inner trace, and whether each could be written out.
         self._nested: dict[int, bool] = {}
         # Results of Keras's loss functions. Under a strategy, each is a replica's share of the total.
-        self._shares: list[Any] = []
-        self._differentiated: list[Any] = []
-        self._scaled: list[tuple[Any, Any]] = []
+        self._shares: list[Array] = []
+        self._differentiated: list[Array] = []
+        self._scaled: list[tuple[Array, Array]] = []
         # What each of Keras's losses divided by, or None where that is not known.
-        self._divisors: list[Any] = []
-        self._mask: Any = None
+        self._divisors: list[Array] = []
+        self._mask: Array = None
         self._is_masked = False
 
     def hooks(self) -> Iterator[Hook]:
@@ -71,15 +64,18 @@ class LossFinder:
             yield Hook(tf.GradientTape, "gradient", self._gradient)
             yield Hook(getattr(self._model, "optimizer", None), "scale_loss", self._scale_loss)
 
-    def find(self, result: Any, carried: Seen) -> Seen:
-        """The entries "loss" and WEIGHTS, as far as they are known. `carried` came out of inner traces."""
-        logs = self._trace.logs_of(result)
+    def find(self, result: Tree, written: Observed) -> Observed:
+        """Returns "loss" and LOSS_WEIGHTS, as far as they are known. `written` came out of inner traces."""
+        logs = _internals.logs_of(result)
         means = self._trackers.of_loss(logs)
         updates = [update for update in self._trackers.updates if update.mean in means]
-        if TRACKED in carried:
+        if TRACKED in written:
             if not all(self._nested.get(id(update)) for update in updates):
                 return {}
-            return {"loss": carried["loss"], **self._weights(carried[WEIGHTS][0] if WEIGHTS in carried else None)}
+            return {
+                "loss": written["loss"],
+                **self._weights(written[LOSS_WEIGHTS][0] if LOSS_WEIGHTS in written else None),
+            }
         shown = logs.get("loss") if isinstance(logs, Mapping) else None
         losses = [*self._differentiated, *self._shares]
         if len(updates) == 1 and holds_batch_loss(update := updates[0]) and id(update) not in self._nested:
@@ -92,62 +88,64 @@ class LossFinder:
             return self._found(shown)
         if len(self._differentiated) == 1 and is_among(self._differentiated[0], self._shares):
             return self._found(self._differentiated[0])
-        if means & self._trackers.misfed:
-            self._why["loss"] = f"the model's train_step {MISFED}"
+        if means & self._trackers.non_loss_means:
+            self._reasons["loss"] = f"the model's train_step {NOT_A_LOSS}"
         return {}
 
-    def _found(self, loss: Any, update: Tracked | None = None) -> Seen:
+    def _found(self, loss: Array, update: MeanUpdate | None = None) -> Observed:
         by_keras = update is not None and update.by_keras
         loss = self._unscaled(loss)
         if self._replicas > 1 and (rank(loss) or not (by_keras or is_among(loss, self._shares))):
-            self._why["loss"] = _UNDIVIDED
+            self._reasons["loss"] = _UNDIVIDED
             return {}
         # Keras's own step has multiplied the share already. The weight that it gives is only its first input's length.
         loss = _scalar(loss) if by_keras or self._replicas == 1 else _scalar(loss) * self._replicas
         return {"loss": loss, **self._weights(None if update is None or by_keras else update.weight)}
 
-    def _weights(self, stated: Any) -> Seen:
-        """What Keras's losses divided by, or else the weight that the step gave its loss metric."""
+    def _weights(self, stated: Array) -> Observed:
+        """Returns what Keras's losses divided by, or else the weight that the step gave its loss metric."""
         divisors = self._divisors
         if divisors and not is_among(None, divisors) and (stated is None or len(divisors) == 1):
-            return {WEIGHTS: _vector(divisors)}
+            return {LOSS_WEIGHTS: _vector(divisors)}
         if stated is not None:
-            return {WEIGHTS: _vector([stated])}
+            return {LOSS_WEIGHTS: _vector([stated])}
         if self._is_masked:
-            self._why[WEIGHTS] = _MASKED
+            self._reasons[LOSS_WEIGHTS] = _MASKED
         return {}
 
-    def _on_update(self, update: Tracked) -> None:
+    def _on_update(self, update: MeanUpdate) -> None:
         if self._trace.is_nested():
             usable = update.mean.name == "loss" and holds_batch_loss(update)
             self._nested[id(update)] = usable and self._write(update)
 
-    def _write(self, update: Tracked) -> bool:
-        stated = {} if update.weight is None or update.by_keras else {WEIGHTS: _vector([update.weight])}
+    def _write(self, update: MeanUpdate) -> bool:
+        stated = {} if update.weight is None or update.by_keras else {LOSS_WEIGHTS: _vector([update.weight])}
         return self._trace.write({"loss": _scalar(self._unscaled(update.value)), **stated}, TRACKED)
 
-    def _unscaled(self, loss: Any) -> Any:
+    def _unscaled(self, loss: Array) -> Array:
         return next((before for before, after in self._scaled if after is loss), loss)
 
-    def _compute_loss(self, call: Call, *_: Any, **__: Any) -> Any:
+    def _compute_loss(self, call: Call, *_: object, **__: object) -> Array:
         self._shares.append(call())
         return self._shares[-1]
 
-    def _scale_loss(self, call: Call, loss: Any) -> Any:
+    def _scale_loss(self, call: Call, loss: Array) -> Array:
         self._scaled.append((loss, call()))
         return self._scaled[-1][1]
 
-    def _gradient(self, call: Call, tape: Any, target: Any, *_: Any, **__: Any) -> Any:
+    def _gradient(self, call: Call, tape: object, target: Tree, *_: object, **__: object) -> Array:
         if not self._trace.is_nested():
             losses = map(self._unscaled, keras.tree.flatten(target))
             self._differentiated += [loss for loss in losses if not is_among(loss, self._differentiated)]
         return call()
 
-    def _apply_mask(self, call: Call, sample_weight: Any, mask: Any, *_: Any, **__: Any) -> Any:
+    def _apply_mask(self, call: Call, sample_weight: Array, mask: Array, *_: object, **__: object) -> Array:
         self._mask = mask
         return call()
 
-    def _reduce_values(self, call: Call, values: Any, sample_weight: Any = None, reduction: Any = _MEANS[0]) -> Any:
+    def _reduce_values(
+        self, call: Call, values: Array, sample_weight: Array = None, reduction: str | None = _MEANS[0]
+    ) -> Array:
         # Keras's metrics apply masks too, but a loss does so just before this call.
         mask, self._mask, result = self._mask, None, call()
         weights = sample_weight if reduction == "mean_with_sample_weight" and sample_weight is not None else mask
@@ -163,13 +161,13 @@ class LossFinder:
         return result
 
 
-def _size(values: Any) -> Any:
+def _size(values: Array) -> Array:
     return ops.size(values) if None in tuple(values.shape) else float(math.prod(values.shape))
 
 
-def _scalar(loss: Any) -> Any:
+def _scalar(loss: Array) -> Array:
     return ops.mean(loss) if rank(loss) else ops.convert_to_tensor(loss)
 
 
-def _vector(numbers: list[Any]) -> Any:
+def _vector(numbers: list[Array]) -> Array:
     return ops.stack([ops.cast(number, "float32") for number in numbers])

@@ -1,17 +1,19 @@
 """Runs a compiled model's training steps, with or without capturing them."""
 
 import enum
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import keras
 
-from oscilloscope.adapters.keras import _internals, _weights
+from oscilloscope._scope.state import Entries
+from oscilloscope.adapters.keras import _internals, _paths
+from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
-from oscilloscope.adapters.keras._loss import has_summed_loss
-from oscilloscope.adapters.keras._update import Window
+from oscilloscope.adapters.keras._loss import NO_LOSS
+from oscilloscope.arrays import Array, Tree
 
-SEEN = "oscilloscope"
+# An observed step returns {"logs": logs, EXTRAS: a sequence} in place of its logs.
+EXTRAS = "oscilloscope"
 
 
 class Capture(enum.IntEnum):
@@ -27,70 +29,76 @@ class Runner:
 
     Attributes:
         function: What the model holds as its `train_function`.
-        why: The reasons for what cannot be had: by key, or "all".
-        window: The model's updates.
+        reasons: What to say if an entry cannot be had: by key, or under "all" if no step can be captured.
         logs: Those of the last batch.
-        out_of_data: The exceptions that `run` may raise after it has added batches to the window.
+        out_of_data: The exceptions that `run` may raise after it has counted batches.
     """
 
     out_of_data: tuple[type[Exception], ...] = ()
 
-    def __init__(self, model: Any, function: Any, reason: str | None = None) -> None:
+    def __init__(self, model: keras.Model, function: Callable[..., Tree], reason: str | None = None) -> None:
         self.model = model
         self.function = function
-        self.why: dict[str, str] = {} if reason is None else {"all": reason}
-        self.window = Window()
-        self.logs: Any = {}
-        self._trainable: dict[str, Any] | None = None
+        self.reasons = {"loss": NO_LOSS, "grads": "the model's train_step did not hand gradients to model.optimizer."}
+        if reason is not None:
+            self.reasons["all"] = reason
+        self.counter = UpdateCounter()
+        self.logs: Tree = {}
+        self._trainable: dict[str, keras.Variable] = {}
 
     def prepare(self) -> None:
         """Called before each `fit`, while the variables hold their values."""
-        self._trainable = None
+        self._trainable = {}
 
     @property
     def per_execution(self) -> int:
         """The most batches that the next call of `run` may take."""
-        count: int = self.model.steps_per_execution
-        return count
+        return int(self.model.steps_per_execution)
 
-    def run(self, args: Sequence[Any], capture: Capture, certain: int) -> Any:
-        """Stands in for one call of the train function, and adds its batches to the window.
+    def run(self, args: Sequence[Tree], capture: Capture, known_left: int) -> Tree:
+        """Stands in for one call of the train function, and counts its batches.
 
-        `certain` is how many batches the data is known to have left, or 0.
+        `known_left` is how many batches the data is known to have left, or 0.
         """
         most = self.per_execution
-        before = _internals.applications(self.model) if most > 1 else 0
+        before = _internals.apply_count(self.model) if most > 1 else 0
         self.logs = self.function(*args)
-        count = _internals.applications(self.model) - before if most > 1 else 1
+        count = _internals.apply_count(self.model) - before if most > 1 else 1
         # A step may apply the optimizer twice, or never.
-        self.window.pass_over(count if 0 < count <= most else min(certain or most, most))
+        self.counter.skip(count if 0 < count <= most else min(known_left or most, most))
         return self.logs
 
-    def lend(self) -> None:
+    def _split_output(self, output: Tree) -> tuple[Tree, tuple[Tree, ...]]:
+        """Returns the logs and the extras of a step that was to be observed."""
+        if isinstance(output, dict) and EXTRAS in output:
+            return output["logs"], tuple(output[EXTRAS])
+        self.reasons["all"] = "Keras did not build its train function from model.train_step."
+        return output, ()
+
+    def expose_variables(self) -> None:
         """Makes the model's variables readable straight after `run`."""
 
-    def applications(self) -> int:
-        self.lend()
-        return _internals.applications(self.model)
+    def apply_count(self) -> int:
+        self.expose_variables()
+        return _internals.apply_count(self.model)
 
-    def entries(self) -> dict[str, Any]:
-        """The state entries of the last update."""
-        return self.window.last.entries(self.why, lambda: has_summed_loss(self.model))
+    def entries(self) -> Entries:
+        """Returns the state entries of the last update."""
+        return self.counter.last.entries(self.model, self.reasons)
 
-    def functions(self) -> Mapping[str, Any]:
-        """The entries `loss_fun` and `acc_fun`, once the model is built."""
+    def functions(self) -> Entries:
+        """Returns the entries `loss_fun` and `acc_fun`, once the model is built."""
         return functions_of(self.model).entries if self.model.built else {}
 
-    def running_logs(self) -> Any:
+    def running_logs(self) -> Tree:
         return self.logs
 
     @property
-    def trainable(self) -> Mapping[str, Any]:
-        # A model that builds on its first batch has none before.
-        if not self._trainable:
-            self._trainable = _weights.trainable(self.model)
+    def trainable(self) -> dict[str, keras.Variable]:
+        if not self._trainable:  # A model that builds on its first batch has none before.
+            self._trainable = _paths.trainable(self.model)
         return self._trainable
 
-    def params(self, lasting: bool) -> dict[str, Any]:
-        """The trainable weights as plain tensors; with `lasting`, ones that outlive a use of the model."""
+    def params(self, lasting: bool) -> dict[str, Array]:
+        """Returns the trainable weights as plain tensors; with `lasting`, ones that outlive a use of the model."""
         return {path: keras.ops.convert_to_numpy(variable) for path, variable in self.trainable.items()}

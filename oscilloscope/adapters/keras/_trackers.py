@@ -1,21 +1,22 @@
-"""Sees what a step gives to its running means, and tells a loss from labels and predictions."""
+"""Observes what a step gives to its running means, and tells a loss from labels and predictions."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import Call, Hook
+from oscilloscope.arrays import Array, Tree
 
 
-class Tracked(NamedTuple):
+class MeanUpdate(NamedTuple):
     """One call of `Mean.update_state`. `by_keras` tells whether Keras's own step made it."""
 
-    mean: Any
-    value: Any
-    weight: Any
+    mean: keras.metrics.Mean
+    value: Array
+    weight: Array
     by_keras: bool
 
 
@@ -31,17 +32,18 @@ class Trackers:
 
     Attributes:
         updates: Those updates.
-        misfed: The means that were given something else.
+        non_loss_means: The means that were given something else.
     """
 
-    def __init__(self, model: Any, data: Any, on_update: Callable[[Tracked], None] = lambda _: None) -> None:
-        self.updates: list[Tracked] = []
-        self.misfed: set[Any] = set()
-        self._model = model
-        self._on_update = on_update
-        self._results: list[tuple[Any, Any]] = []
+    def __init__(
+        self, model: keras.Model, data: Tree, on_update: Callable[[MeanUpdate], None] = lambda _: None
+    ) -> None:
+        self.updates: list[MeanUpdate] = []
+        self.non_loss_means: set[keras.Metric] = set()
+        self._model, self._on_update = model, on_update
+        self._results: list[tuple[keras.Metric, Array]] = []
         self._data = keras.tree.flatten(data)
-        self._predictions: list[Any] = []
+        self._predictions: list[Array] = []
 
     def hooks(self) -> Iterator[Hook]:
         # On the class, since a step may use a running mean that the model does not list.
@@ -52,58 +54,58 @@ class Trackers:
                 yield Hook(metric, "result", functools.partial(self._result, metric=metric))
 
     def call_hook(self) -> Hook:
-        """Needed only for a step that is not Keras's own."""
+        """Returns the hook that notes the predictions, which only a step that is not Keras's own needs."""
         return Hook(self._model, "call", self._call)
 
-    def of_loss(self, logs: Any) -> set[Any]:
-        """The metrics whose result is `logs["loss"]`, or else the means of that name that were updated."""
+    def of_loss(self, logs: Tree) -> set[keras.Metric]:
+        """Returns the metrics whose result is `logs["loss"]`, or else the means of that name that were updated."""
         shown = logs.get("loss") if isinstance(logs, Mapping) else None
-        used = {update.mean for update in self.updates} | self.misfed
+        used = {update.mean for update in self.updates} | self.non_loss_means
         return {metric for metric, result in self._results if result is shown} or {
             mean for mean in used if mean.name == "loss"
         }
 
-    def _call(self, call: Call, *_: Any, **__: Any) -> Any:
+    def _call(self, call: Call, *_: object, **__: object) -> Tree:
         outputs = call()
         # A scalar output is no prediction: some models return their loss.
         self._predictions += [leaf for leaf in keras.tree.flatten(outputs) if rank(leaf)]
         return outputs
 
-    def _result(self, call: Call, metric: Any) -> Any:
+    def _result(self, call: Call, metric: keras.Metric) -> Tree:
         result = call()
         self._results += [(metric, leaf) for leaf in keras.tree.flatten(result)]
         return result
 
-    def _update_state(self, call: Call, mean: Any, values: Any, sample_weight: Any = None) -> Any:
+    def _update_state(self, call: Call, mean: keras.Metric, values: Array, sample_weight: Array = None) -> Array:
         caller = _internals.keras_caller()
         others = (*self._data, *self._predictions, *(result for _, result in self._results))
         if caller == _internals.LEGACY_METRICS_UPDATE or is_among(values, others):
-            self.misfed.add(mean)
+            self.non_loss_means.add(mean)
         else:
-            self.updates.append(Tracked(mean, values, sample_weight, caller in _internals.LOSS_UPDATES))
+            self.updates.append(MeanUpdate(mean, values, sample_weight, caller in _internals.LOSS_UPDATES))
             self._on_update(self.updates[-1])
         return call()
 
 
-def holds_batch_loss(update: Tracked) -> bool:
-    """Whether the mean of the update's values is what its metric would show of this batch alone."""
+def holds_batch_loss(update: MeanUpdate) -> bool:
+    """Returns whether the mean of the update's values is what its metric would show of this batch alone."""
     return _is_plain_mean(update.mean) and not rank(update.weight) and is_dense(update.value)
 
 
-def _is_plain_mean(metric: Any) -> bool:
+def _is_plain_mean(metric: keras.Metric) -> bool:
     return type(metric).result is keras.metrics.Mean.result
 
 
-def is_among(value: Any, others: Iterable[Any]) -> bool:
+def is_among(value: object, others: Iterable[object]) -> bool:
     return any(value is other for other in others)
 
 
-def is_dense(value: Any) -> bool:
+def is_dense(value: Array) -> bool:
     is_array = isinstance(value, int | float) or hasattr(value, "dtype")
     return is_array and not hasattr(value, "row_splits") and not hasattr(value, "indices")
 
 
-def rank(value: Any) -> int:
-    """0 for what has no shape, or one of unknown length."""
+def rank(value: Array) -> int:
+    """Returns the number of axes, which is 0 for what has no shape, or one of unknown length."""
     shape = getattr(value, "shape", ())
     return int(getattr(shape, "rank", None) or 0) if hasattr(shape, "rank") else len(shape)

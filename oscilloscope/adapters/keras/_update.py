@@ -1,210 +1,180 @@
-"""Turns batches, and the replicas' parts of them, into optimizer updates and their state entries."""
+"""Turns the micro-batches of one optimizer update, and the replicas' parts of them, into state entries."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import MissingState, Unavailable, lazy
-from oscilloscope._util.classes import is_a
-from oscilloscope.adapters.keras._parts import joined_batch, joined_loss
-from oscilloscope.adapters.keras._seen import APPLIED, GRADS, TRACKED, WEIGHTS, Seen
+from oscilloscope.adapters._accumulate import join_rows, scaled, weighted_sum
+from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
+from oscilloscope.adapters.keras._loss import has_summed_loss
+from oscilloscope.adapters.keras._trace import APPLIED, GRADS, LOSS_WEIGHTS, TRACKED, Observed
+from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays._arithmetic import add, map_values
 
-KEYS = ("loss", "grads", "updates", "learning_rate", "batch")
 NOT_CAPTURED = (
     "that update was not captured, because it began before this fit, spans the end of the data, or was not known to "
     "be the last."
 )
-_WRONG_FACTOR = (
+_NOT_ONCE = (
     "the model's train_step did not {} exactly once on this batch. If it accumulates gradients, give its factor "
     "as KerasCallback(scope, accumulation_steps=...)."
 )
+_ACTIONS = {APPLIED: "apply the optimizer", TRACKED: "update its loss metric"}
+_UNWEIGHTED = (
+    "it is unknown how to weight the micro-batches or replicas of this update, because {}. In train_step, give the "
+    "number that the loss is a mean over: loss_tracker.update_state(loss, sample_weight=n)."
+)
 
 
-class Batch(NamedTuple):
-    """One run of `train_step`. `data` and `seen` have an item for each replica, or none if they were not had."""
+class MicroBatch(NamedTuple):
+    """One run of `train_step`. `data` and `observed` have an item for each replica, or none if they were not had."""
 
-    data: Sequence[Any] = ()
-    seen: Sequence[Seen] = ()
-    updates: Callable[[], Mapping[str, Any]] | None = None
+    data: Sequence[Tree] = ()
+    observed: Sequence[Observed] = ()
+    updates: Callable[[], Tree] | None = None
 
 
 @dataclasses.dataclass
 class Update:
-    """The batches of one update.
+    """The micro-batches of one update.
 
     Attributes:
-        size: How many it has had, which is more than `batches` holds if some were missed.
-        total: The sum of their gradients, if the optimizer accumulates.
+        count: How many it has had, which is more than `batches` holds if some were missed.
+        grads: The mean of their gradients, as far as it is summed, if the optimizer accumulates.
         is_aligned: False if the optimizer may hold gradients from before its first batch.
     """
 
-    size: int = 0
-    batches: list[Batch] = dataclasses.field(default_factory=list)
-    total: Mapping[str, Any] | None = None
+    count: int = 0
+    batches: list[MicroBatch] = dataclasses.field(default_factory=list)
+    grads: Mapping[str, Array] | None = None
     is_aligned: bool = True
 
-    @property
-    def is_whole(self) -> bool:
-        return self.is_aligned and 0 < self.size == len(self.batches)
+    def keep(self, batch: MicroBatch, averaged_over: int | None) -> None:
+        """Keeps a micro-batch, and adds its gradient to the mean if the optimizer averages over so many."""
+        if averaged_over and batch.observed and _gradients(batch.observed[0]):
+            self.grads = _add_gradients(self.grads or {}, list(batch.observed), 1 / averaged_over)
+        # Only the last batch's arrays of the model's size are needed, so memory does not grow with their number.
+        self.batches[-1:] = [*map(_without_gradients, self.batches[-1:]), batch]
 
-    @property
-    def is_captured(self) -> bool:
-        return self.is_whole and all(batch.seen for batch in self.batches)
-
-    def entries(self, why: Mapping[str, str], is_summed: Callable[[], bool]) -> dict[str, Any]:
-        """The state entries. `why` gives the reason for a key that the backend cannot supply."""
+    def entries(self, model: keras.Model, reasons: Mapping[str, str]) -> dict[str, Tree]:
+        """Returns the state entries. `reasons` says why a key, or "all", cannot be supplied."""
         batches = self.batches
-        if not self.is_captured:
-            reason = why.get("all", NOT_CAPTURED) if self.size else "no update has been made yet."
-            found: dict[str, Any] = dict.fromkeys(KEYS, Unavailable(reason))
-        else:
-            seen = batches[-1].seen[0]
-            has_loss = all("loss" in batch.seen[0] for batch in batches)
-            has_grads = self.total is not None or any(key.startswith(GRADS) for key in seen)
-            no_grads = Unavailable(why["grads"])
+        is_whole = self.is_aligned and 0 < self.count == len(batches)
+        if is_whole and all(batch.observed for batch in batches):
+            last = batches[-1].observed[0]
+            has_loss = all("loss" in batch.observed[0] for batch in batches)
+            has_grads = self.grads is not None or any(key.startswith(GRADS) for key in last)
+            no_grads = Unavailable(reasons["grads"])
             found = {
-                "loss": lazy(lambda: self._loss(is_summed, why)) if has_loss else Unavailable(why["loss"]),
+                "loss": lazy(lambda: self._loss(model, reasons)) if has_loss else Unavailable(reasons["loss"]),
                 "grads": lazy(self._grads) if has_grads else no_grads,
-                "learning_rate": lazy(self._learning_rate) if "learning_rate" in seen else no_grads,
+                "learning_rate": lazy(self._learning_rate) if "learning_rate" in last else no_grads,
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
             }
-        if self.is_whole and all(batch.data for batch in batches):
-            found["batch"] = lazy(lambda: joined_batch([part for batch in batches for part in batch.data]))
+        else:
+            reason = reasons.get("all", NOT_CAPTURED) if self.count else "no update has been made yet."
+            found = dict.fromkeys(("loss", "grads", "updates", "learning_rate", "batch"), Unavailable(reason))
+        if is_whole and all(batch.data for batch in batches):
+            found["batch"] = lazy(self._batch)
         return found
 
-    def _loss(self, is_summed: Callable[[], bool], why: Mapping[str, str]) -> Any:
-        parts = [seen for batch in self.batches for seen in batch.seen]
-        for seen in parts:
-            _check_once(seen, TRACKED, "loss", "update its loss metric")
+    def _grads(self) -> Tree:
+        replicas = self.batches[-1].observed
+        _check_once(replicas[0], APPLIED, "grads")
+        if self.grads is not None:
+            return dict(self.grads)
+        is_plain = len(replicas) == 1 and "scale" not in replicas[0]
+        return _gradients(replicas[0]) if is_plain else _add_gradients({}, list(replicas), 1.0)
+
+    def _learning_rate(self) -> Array:
+        _check_once(last := self.batches[-1].observed[0], APPLIED, "learning_rate")
+        return last["learning_rate"]
+
+    def _loss(self, model: keras.Model, reasons: Mapping[str, str]) -> Array:
+        """Returns the mean of the parts' losses, each weighted by what it is a mean over."""
+        parts = [part for batch in self.batches for part in batch.observed]
+        for part in parts:
+            _check_once(part, TRACKED, "loss")
         if len(parts) == 1:
             return parts[0]["loss"]
-        data = [part for batch in self.batches for part in batch.data]
-        return joined_loss(parts, data, is_summed(), why.get(WEIGHTS))
-
-    def _grads(self) -> Any:
-        seen = self.batches[-1].seen
-        _check_once(seen[0], APPLIED, "grads", "apply the optimizer")
-        if self.total is not None:
-            return _divided(self.total, np.asarray(self.size, np.float32))
-        return _gradients(seen[0]) if len(seen) == 1 and "scale" not in seen[0] else _reduced(list(seen), None)
-
-    def _learning_rate(self) -> Any:
-        seen = self.batches[-1].seen[0]
-        _check_once(seen, APPLIED, "learning_rate", "apply the optimizer")
-        return seen["learning_rate"]
-
-
-class Window:
-    """Groups a model's batches into updates.
-
-    Args:
-        size: The batches in an update.
-        averages: Whether the optimizer accumulates, and so sees the gradient of each batch.
-        applications: Reads how many batches the optimizer has taken; given if loss scaling may withhold some.
-
-    Attributes:
-        completed: The number of updates so far.
-        last: The latest of them.
-        open: The one under way.
-    """
-
-    def __init__(self, size: int = 1, averages: bool = False, applications: Callable[[], int] | None = None) -> None:
-        self.size = size
-        self.averages = averages
-        self.applications = applications
-        self.completed = 0
-        self.last = Update()
-        self.open = Update()
-        self.taken = 0
-        self._withheld = Update()
-
-    def add(self, batch: Batch, captured: bool) -> None:
-        if self.size == 1:
-            self.completed += 1
-            self.last = Update(1, [batch])
-            return
-        update = self.open
-        if self.applications is not None:
-            # The optimizer waits for a further batch in place of one that overflowed. Those batches make up
-            # attempted updates of their own, so that steps go on even if every batch overflows.
-            before, self.taken = self.taken, self.applications()
-            update = self.open if self.taken != before else self._withheld
-        update.size += 1
-        if captured and batch.seen and self.averages and _gradients(batch.seen[0]):
-            update.total = _reduced(list(batch.seen), update.total)
-        if captured:
-            # Only the last batch's arrays of the model's size are needed, so memory does not grow with the factor.
-            update.batches[-1:] = [_slimmed(earlier) for earlier in update.batches[-1:]]
-            update.batches.append(batch)
-        if update.size == self.size:
-            self.completed += 1
-            self.last = update
-            if update is self.open:
-                self.open = Update()
+        try:
+            if all(LOSS_WEIGHTS in part for part in parts):
+                weights = _shared_by_terms([part[LOSS_WEIGHTS] for part in parts])
+            elif LOSS_WEIGHTS in reasons:
+                raise UnknownWeights(reasons[LOSS_WEIGHTS])
             else:
-                self._withheld = Update()
+                sizes = [PartSize(size_of(part).lengths) for batch in self.batches for part in batch.data]
+                counts = [1] * len(sizes) if has_summed_loss(model) else weights_of(sizes)
+                weights = list(np.array(counts, np.float32)[:, None])
+        except UnknownWeights as error:
+            raise _unavailable("loss", _UNWEIGHTED.format(error.cause)) from None
+        return _mean_loss([part["loss"] for part in parts], weights)
 
-    def follow(self, taken: int) -> None:
-        """Takes the optimizer's count of batches. Before Keras 3.16, TensorFlow adds one when the data runs out."""
-        self.taken = taken
-        if self.averages and taken % self.size != self.open.size:
-            self.open = Update(taken % self.size, is_aligned=False)
-
-    def pass_over(self, count: int) -> None:
-        """Counts batches of which nothing was seen."""
-        done, left = divmod(self.open.size + count, self.size)
-        if count:
-            self.completed += done
-            self.open = Update(left)
-        if done:
-            self.last = Update(self.size)
-
-
-def _slimmed(batch: Batch) -> Batch:
-    return Batch(batch.data, [{key: seen[key] for key in seen if not key.startswith(GRADS)} for seen in batch.seen])
-
-
-def _check_once(seen: Seen, counter: str, key: str, action: str) -> None:
-    if counter in seen and arrays.to_numpy(seen[counter]) != 1:
-        raise MissingState(f"The entry {key!r} is not available: {_WRONG_FACTOR.format(action)}")
+    def _batch(self) -> Tree:
+        parts = [part for batch in self.batches for part in batch.data]
+        if len(parts) > 1:
+            parts = [part for part in parts if set(size_of(part).lengths) != {0}] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        try:
+            for part in parts:
+                shapes = [tuple(getattr(x, "shape", ())) for x in keras.tree.flatten(part) if x is not None]
+                if () in shapes or len({shape[0] for shape in shapes}) > 1:
+                    raise ValueError(f"Its parts can be joined only with one row for each example, not as {shapes}.")
+            return keras.tree.map_structure(lambda *xs: None if xs[0] is None else join_rows(*xs), *parts)
+        except ValueError as error:
+            raise _unavailable("batch", str(error)) from None
 
 
-def _gradients(seen: Seen) -> dict[str, Any]:
-    return {key.removeprefix(GRADS): value for key, value in seen.items() if key.startswith(GRADS)}
+def _unavailable(key: str, reason: str) -> MissingState:
+    return MissingState(f"The entry {key!r} is not available: {reason}")
 
 
-def _is_sliced(x: Any) -> bool:
-    return is_a(x, "tensorflow", "IndexedSlices")
+def _check_once(observed: Observed, counter: str, key: str) -> None:
+    if counter in observed and arrays.to_numpy(observed[counter]) != 1:
+        raise _unavailable(key, _NOT_ONCE.format(_ACTIONS[counter]))
 
 
-def _divide(x: Any, by: Any) -> Any:
-    if _is_sliced(x):
-        return type(x)(_divide(x.values, by), x.indices, x.dense_shape)
-    return x / ops.cast(by, x.dtype)
+def _gradients(observed: Observed) -> dict[str, Array]:
+    return {key.removeprefix(GRADS): x for key, x in observed.items() if key.startswith(GRADS)}
 
 
-def _sum(terms: Sequence[Any]) -> Any:
-    first = terms[0]
-    if all(map(_is_sliced, terms)):
-        values, indices = ops.concatenate([x.values for x in terms]), ops.concatenate([x.indices for x in terms])
-        return type(first)(values, indices, first.dense_shape)
-    return sum(terms[1:], first)
+def _without_gradients(batch: MicroBatch) -> MicroBatch:
+    return MicroBatch(batch.data, [{k: x for k, x in one.items() if not k.startswith(GRADS)} for one in batch.observed])
 
 
 @arrays.jit
-def _reduced(replicas: list[Seen], total: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The unscaled sum over the replicas, as the optimizer forms it, added to `total`."""
-    terms = {path: [grad] for path, grad in (total or {}).items()}
-    for seen in replicas:
-        for path, grad in _gradients(seen).items():
-            terms.setdefault(path, []).append(_divide(grad, seen["scale"]) if "scale" in seen else grad)
-    return {path: _sum(group) for path, group in terms.items()}
+def _add_gradients(total: Mapping[str, Array], replicas: list[Observed], share: float) -> dict[str, Array]:
+    """Returns `total` plus a share of the replicas' unscaled gradients, which the optimizer sums with equal weights."""
+    total = dict(total)
+    for observed in replicas:
+        for path, grad in _gradients(observed).items():
+            if (scale := observed.get("scale")) is not None:
+                grad = map_values(lambda x: x / ops.cast(scale, x.dtype), grad)
+            total[path] = add(total[path], scaled(grad, share)) if path in total else scaled(grad, share)
+    return total
+
+
+def _shared_by_terms(weights: list[Array]) -> list[Array]:
+    """Returns one weight for each part. With several terms, it waits for the device to see that they agree."""
+    if weights[0].shape[0] == 1:
+        return weights
+    table = np.stack([arrays.to_numpy(part) for part in weights])
+    table = table[:, table.any(0)] if table.any() else table + 1
+    shares = table / table.sum(0)
+    if not np.allclose(shares, shares[:, :1], rtol=1e-5):
+        raise UnknownWeights("its terms are means over different things, as when only one is masked or summed")
+    return list(table[:, :1])
 
 
 @arrays.jit
-def _divided(grads: Mapping[str, Any], by: Any) -> dict[str, Any]:
-    return {path: _divide(grad, by) for path, grad in grads.items()}
+def _mean_loss(losses: list[Array], weights: list[Array]) -> Array:
+    weight = ops.concatenate(weights)
+    weight = ops.where(ops.any(weight > 0), weight, 1.0)  # Keras's loss of a batch that is all padding is no NaN.
+    return weighted_sum(losses, ops.unstack(weight / ops.sum(weight), len(losses)))

@@ -1,4 +1,4 @@
-"""Measuring in a loop that calls a TensorFlow step from Python."""
+"""Measures in a loop that calls a TensorFlow step from Python."""
 
 import functools
 import inspect
@@ -8,24 +8,19 @@ from typing import Any
 import tensorflow as tf
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Lazy
+from oscilloscope._scope.state import Entries, Lazy
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
-from oscilloscope.adapters._weights import (
-    Lengths,
-    Size,
-    UnknownWeights,
-    arrays_with_rows,
-    as_weight,
-    batch_of,
-    check_size,
-)
+from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
+from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
+
+TrainStep = Callable[..., Tree]
 
 _RAN_OUT = (
     "The step ran out of data. That call is not counted as a micro-batch, but an optimizer with "
@@ -35,12 +30,12 @@ _RAN_OUT = (
 
 
 def instrument(
-    train_step: Callable[..., Any] | None = None,
+    train_step: TrainStep | None = None,
     scope: MetricCallback | Callable[[Any], MetricCallback] | None = None,
     *,
     jit_compile: bool = False,
-    input_signature: Any = None,
-    strategy: Any = None,
+    input_signature: Tree = None,
+    strategy: tf.distribute.Strategy | None = None,
     reduce: str | Mapping[str, str] = "mean",
     run_eagerly: bool = False,
     keep: Iterable[str] = (),
@@ -77,15 +72,15 @@ def instrument(
     if run_eagerly and (jit_compile or input_signature is not None):
         raise ValueError("run_eagerly=True leaves the step uncompiled, so it takes no jit_compile or input_signature.")
 
-    def build(function: Any, own_scope: Any) -> _Step:
-        options = {"jit_compile": jit_compile or None, "input_signature": input_signature}
-        function, signature, options = _unwrapped(function, options)
+    def build(function: TrainStep, own_scope: MetricCallback) -> _Step:
+        function, options = _unwrapped(function, jit_compile=jit_compile or None, input_signature=input_signature)
+        signature = inspect.signature(function)
         replicas = None if strategy is None else Replicas(strategy, reductions, size, named=isinstance(reduce, Mapping))
         function = function if replicas is None else replicas.distribute(function)
         graph = None if run_eagerly else GraphFunction(function, signature, **options)
         return _Step(function, graph, replicas, own_scope, keep, averaged, size, accumulation_steps, start_step)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: TrainStep) -> TrainStep:
         if not callable(function):
             raise TypeError(f"The train step must be callable, not {function!r}.")
         return _FunctionOrMethod(function, scope, build)
@@ -93,31 +88,30 @@ def instrument(
     return decorate if train_step is None else decorate(train_step)
 
 
-def _unwrapped(function: Any, options: dict[str, Any]) -> tuple[Any, inspect.Signature, dict[str, Any]]:
-    """The Python function, its signature and its options. A `tf.function` would return copies of variables."""
+def _unwrapped(function: TrainStep, **options: object) -> tuple[TrainStep, dict[str, Any]]:
+    """Returns the Python function and its options, since a `tf.function` would return copies of variables."""
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        return function, inspect.signature(function), options
+        return function, options
     own = {name: getattr(function, f"_{name}") for name in ("jit_compile", "reduce_retracing", "autograph")}
     own["input_signature"] = function.input_signature
-    given = {name: value for name, value in options.items() if value is not None}
-    return function.python_function, inspect.signature(function.python_function), own | given
+    return function.python_function, own | {name: value for name, value in options.items() if value is not None}
 
 
 class _FunctionOrMethod:
     """Called, it is one step. Looked up on an instance, it gives that instance a step of its own."""
 
-    def __init__(self, function: Any, scope: Any, build: Callable[[Any, Any], "_Step"]) -> None:
+    def __init__(self, function: TrainStep, scope: Any, build: Callable[..., "_Step"]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._scope, self._build = function, scope, build
         self._name = f"_instrumented_{id(self)}"
         self._step = None if callable(scope) else build(function, scope)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         if self._step is None:
             raise TypeError("The scope is a function of an instance, so the step must be called as a method.")
         return self._step(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         if instance is None:
             return self
         if self._name not in vars(instance):
@@ -127,9 +121,11 @@ class _FunctionOrMethod:
 
 
 class _Step:
+    """Runs a train step, counts its calls as micro-batches or updates, and records what is due."""
+
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: TrainStep,
         graph: GraphFunction | None,
         replicas: Replicas | None,
         scope: MetricCallback,
@@ -148,7 +144,7 @@ class _Step:
         self._local_accumulator = Accumulator(self._local_keys)
         self._accumulator = Accumulator(tuple(key for key in averaged if key not in self._local_keys))
         self._accumulating = self._checked = self._ran_out = False
-        self._only_variables: Callable[[], dict[str, Any]] = dict
+        self._only_variables: Callable[[], Entries] = dict
 
     def _begin_update(self) -> None:
         driver = self._driver
@@ -159,7 +155,7 @@ class _Step:
             self._local_accumulator.clear()
             self._accumulating = driver.planned is not None or driver.has_event_measurements
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    def __call__(self, *args: Tree, **kwargs: Tree) -> dict[str, Tree] | None:
         if not tf.executing_eagerly():
             raise TypeError(
                 "An instrumented step decides on the host what is due, so it cannot run inside a tf.function. It "
@@ -178,55 +174,53 @@ class _Step:
                     logging.warning(_RAN_OUT)
                 raise
         state_of_call = functools.partial(_state, self._replicas, self._keep, skeleton, tensors)
-        kept = None
+        returned = None
         if self._keep or self._accumulating or not self._checked:
             state, self._checked = state_of_call(), True
-            kept = {key: x.compute() if type(x := state[key]) is Lazy else x for key in self._keep} or None
+            returned = {key: x.compute() if type(x := state[key]) is Lazy else x for key in self._keep} or None
             if self._accumulating:
                 if self._replicas is None:
-                    weigh = functools.partial(self._lengths, batch_of(state, [*args, *kwargs.values()]))
+                    read_size = functools.partial(self._size_of, batch_of(state, [*args, *kwargs.values()]))
                 else:
-                    weigh = functools.partial(self._replicas.total_lengths, skeleton.fill(tensors), local=False)
+                    read_size = functools.partial(self._replicas.total_size, skeleton.fill(tensors), local=False)
                     own = {key: state[key] for key in self._local_keys if key in state}
-                    self._local_accumulator.add(own, functools.partial(weigh, local=True))
-                self._accumulator.add(state, weigh)
+                    self._local_accumulator.add(own, functools.partial(read_size, local=True))
+                self._accumulator.add(state, read_size)
         if not self._micro_batches.end():
-            return kept
+            return returned
         if self._micro_batches.per_update == 1:
             self._only_variables = functools.partial(_without_tensors, self._replicas, skeleton, len(tensors))
             self._driver.complete(state_of_call)
         else:
-            self._driver.complete(self._of_update(state_of_call()))
-        return kept
+            self._driver.complete(self._state_of_update(state_of_call()))
+        return returned
 
-    def _lengths(self, batch: Any) -> tuple[Lengths, list[Any]]:
-        if self._size is not None:
-            return (as_weight(self._size(batch)),), []
-        for iterator in split(batch, lambda x: isinstance(x, tf.data.Iterator))[0]:
-            if any(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten(iterator.element_spec)):
-                raise UnknownWeights(
-                    "The step draws batches from an iterator, and they may differ in length.",
-                    'Return each as "batch" in the state; or, to weight them equally, pass size=lambda _: 1.',
-                )
-        found = arrays_with_rows(batch)
-        return tuple(x.shape[0] for x in found), found
+    def _size_of(self, batch: Tree) -> PartSize:
+        iterators = split(batch, lambda x: isinstance(x, tf.data.Iterator))[0] if self._size is None else []
+        if any(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten([x.element_spec for x in iterators])):
+            raise UnknownWeights(
+                "the step draws batches from an iterator, and they may differ in length",
+                'Return each as "batch" in the state; or, to weight them equally, pass size=lambda _: 1.',
+            )
+        return size_of(batch, self._size)
 
-    def _of_update(self, last: dict[str, Any]) -> dict[str, Any]:
+    def _state_of_update(self, last: Entries) -> Entries:
         if self._accumulating:
             return self._local_accumulator.result(self._accumulator.result(last))
-        return last | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
+        return {**last} | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
 
 
-def step_tensor(step: int) -> Any:
+def step_tensor(step: int) -> Array:
     return tf.constant(step, tf.int64)
 
 
-def _state(replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Any]) -> dict[str, Any]:
+def _state(replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Array]) -> Entries:
     result = skeleton.fill(tensors)
     return as_state(result if replicas is None else replicas.combined(result), keep)
 
 
-def _without_tensors(replicas: Replicas | None, skeleton: Skeleton, count: int) -> dict[str, Any]:
+def _without_tensors(replicas: Replicas | None, skeleton: Skeleton, count: int) -> Entries:
+    """Returns the state with only the entries that hold no tensor of the step, such as variables."""
     result = skeleton.fill([FREED] * count)
-    state = result if replicas is None else result[0][1]
+    state = result if replicas is None else result[0].state
     return {key: FREED if split(x, lambda leaf: leaf is FREED)[0] else x for key, x in state.items()}

@@ -1,23 +1,22 @@
-"""Measuring from inside a `tf.function` that holds the whole loop."""
+"""Measures from inside a `tf.function` that holds the whole loop."""
 
 import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Unavailable
+from oscilloscope._scope.state import Entries, Unavailable
 from oscilloscope._values.steps import as_step
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters.tensorflow._instrument import step_tensor
-from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import is_computed
 
@@ -54,7 +53,7 @@ class Probe:
             raise original from None
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, step: Any, dynamic_state: Mapping[str, Any]) -> Any:
+    def __call__(self, step: Array, dynamic_state: Entries) -> Array:
         """Records what is due at `step`, and returns a boolean tensor: whether an alarm has asked to stop."""
         state = as_state(dynamic_state)
         if tf.executing_eagerly():
@@ -74,15 +73,18 @@ class Probe:
         lasting = {key: x if not split(x, is_computed)[0] else _GONE for key, x in state.items()}
         names = list(scalars)
 
-        def decide(step: Any, *values: Any) -> tuple[Any, Any]:
-            due = self._begin_step(step, functools.partial(_with_scalars, lasting, names, list(map(np.array, values))))
-            return np.bool_(due), np.bool_(self._driver.should_stop)
+        def decide(step: Array, *values: Array) -> tuple[Array, Array]:
+            """Returns whether the host needs the whole state, and whether to stop. If not, the step ends here."""
+            if not (needs_state := self._driver.plan(step) or self._hold_state):
+                copies = list(map(np.array, values))
+                self._driver.complete(lambda: lasting | dict(zip(names, copies, strict=True)))
+            return np.bool_(needs_state), np.bool_(self._driver.should_stop)
 
-        def measure(*flat: Any) -> bool:
+        def measure(*flat: Array) -> bool:
             with _without_waiting_for_threads():
-                return self._complete(_rebuilt(skeleton, layout, flat))
+                return self._complete(skeleton.fill(tf.nest.pack_sequence_as(layout, flat, expand_composites=True)))
 
-        def hand_over() -> Any:
+        def hand_over() -> Array:
             # Touching each variable makes the host wait for this update, and the next update wait for the host.
             with tf.control_dependencies([variable.is_initialized() for variable in variables]):
                 return tf.py_function(self._guarded(measure), flat, tf.bool)
@@ -90,9 +92,11 @@ class Probe:
         due, stop = tf.numpy_function(self._guarded(decide), [step, *scalars.values()], [tf.bool, tf.bool])
         return tf.reshape(tf.cond(tf.reshape(due, []), hand_over, lambda: stop), [])
 
-    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _guarded(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """Returns the function as a host call that saves its exception, which TensorFlow would wrap."""
+
         @tf.autograph.experimental.do_not_convert
-        def call(*args: Any) -> Any:
+        def call(*args: Array) -> Array:
             try:
                 return function(*args)
             except BaseException as error:
@@ -102,21 +106,14 @@ class Probe:
 
         return call  # type: ignore[no-any-return]
 
-    def _begin_step(self, step: Any, scalar_state: Callable[[], dict[str, Any]]) -> bool:
-        """Returns whether the host needs the step's whole state. If it does not, the step is completed here."""
-        needs_state = self._driver.plan(step) or self._hold_state
-        if not needs_state:
-            self._driver.complete(scalar_state)
-        return needs_state
-
-    def _complete(self, state: dict[str, Any]) -> bool:
+    def _complete(self, state: Entries) -> bool:
         self._driver.complete(state)
         return self._driver.should_stop
 
 
 @contextlib.contextmanager
 def _without_waiting_for_threads() -> Iterator[None]:
-    """The host call occupies a thread of TensorFlow's. If that is the only one, a graph would never start."""
+    """Runs functions eagerly if the host call occupies TensorFlow's only thread, since a graph would never start."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = tf.config.threading.get_inter_op_parallelism_threads() or os.environ.get("TF_NUM_INTEROP_THREADS") or 0
     before = tf.config.functions_run_eagerly()
@@ -127,16 +124,8 @@ def _without_waiting_for_threads() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def _with_scalars(lasting: dict[str, Any], names: list[str], values: list[Any]) -> dict[str, Any]:
-    return lasting | dict(zip(names, values, strict=True))
-
-
-def _rebuilt(skeleton: Skeleton, layout: Any, flat: Any) -> Any:
-    return skeleton.fill(tf.nest.pack_sequence_as(layout, flat, expand_composites=True))
-
-
-def _variables(state: Any) -> list[Any]:
-    """Those in the state, and those that the loop has used so far, which a measurement may reach another way."""
+def _variables(state: Entries) -> list[tf.Variable]:
+    """Returns the variables in the state, and those that the loop has used, which a measurement may also read."""
     used = getattr(tf.compat.v1.get_default_graph(), "variables", ())
     return list({id(x): x for x in (*split(state)[0], *used) if isinstance(x, tf.Variable)}.values())
 

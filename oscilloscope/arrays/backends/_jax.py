@@ -26,6 +26,7 @@ from oscilloscope.arrays.backends._jax_devices import (
 )
 from oscilloscope.arrays.backends._jax_ops import JaxOps
 from oscilloscope.arrays.backends._jax_trees import pack
+from oscilloscope.arrays.backends._objects import is_sparse_matrix
 
 
 def _on_event(event: str, seconds: float, **_: object) -> None:
@@ -69,6 +70,8 @@ class JaxBackend(Backend):
             return np.asarray(gathered(x) if gather else x)
 
     def concatenate(self, parts: Sequence[Array]) -> Array:
+        if all(map(is_sparse_matrix, parts)):
+            return sys.modules["jax.experimental.sparse"].bcoo_concatenate(parts, dimension=0)
         return jnp.concatenate(parts)
 
     def is_ready(self, x: Array) -> bool:

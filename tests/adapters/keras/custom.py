@@ -167,3 +167,22 @@ class Accumulating(Custom):
         return jax.lax.cond(
             self.count.value == 0, lambda: apply(optimizer, grads, weights), lambda: (weights, optimizer)
         )
+
+
+class Conditional(Custom):
+    """Applies the gradients under a condition that holds. For TensorFlow."""
+
+    def apply(self, grads):
+        scaled = [self.optimizer.scale_loss(grad) for grad in grads]
+        tf.cond(self.optimizer.iterations >= 0, lambda: Custom.apply(self, scaled), lambda: None)
+
+
+class Alternating(Custom):
+    """Updates its two layers in turn. For TensorFlow."""
+
+    def apply(self, grads):
+        def apply_to(part):
+            self.optimizer.apply(grads[part], self.trainable_variables[part])
+
+        is_even = tf.equal(self.optimizer.iterations % 2, 0)
+        tf.cond(is_even, lambda: apply_to(slice(2)), lambda: apply_to(slice(2, 4)))

@@ -203,3 +203,21 @@ def test_bad_arguments_are_refused():
         fit(network(), scope := watch(), X, Y, after=[KerasCallback(scope)])
     with pytest.raises(ValueError, match="disagree"):
         fit(network(), None, after=[KerasCallback(watch(), accumulation_steps=factor) for factor in (2, 3)])
+
+
+@only_tensorflow
+def test_a_new_compile_leaves_nothing_of_the_last_in_gradients_under_a_condition():
+    model = network(custom.Conditional, optimizer=keras.optimizers.SGD(0.0, loss_scale_factor=64.0))
+    fit(model, watch(), batch_size=24)
+    model.get_layer("hidden").trainable = False
+    model.compile(keras.optimizers.SGD(RATE), "mse")
+    fit(model, scope := watch(keys=["grads"]), batch_size=8)
+    assert_recorded(scope, train(batches(8), frozen=["hidden/kernel", "hidden/bias"]), keys=["grads"])
+
+
+@only_tensorflow
+def test_branches_that_update_different_weights_are_an_error_and_not_a_stale_gradient():
+    model = network(custom.Alternating)
+    model.optimizer.build(model.trainable_variables)
+    fit(model, scope := watch(osc.never()), batch_size=8)
+    assert_unavailable(scope, "grads", "control flow")

@@ -155,3 +155,13 @@ def test_a_step_that_masks_by_hand_states_its_weight(states_it, compiled):
         assert_close(loss_of(scope), 2.6)
     else:
         assert_unavailable(scope, "loss", "masks or weights its loss.*sample_weight=n")
+
+
+def test_sparse_inputs_are_joined():
+    import scipy.sparse
+
+    inputs = keras.Input((3,), sparse=True)
+    model = standing_still(keras.Model(inputs, keras.layers.Dense(2)(inputs)))
+    scope = watched(model, scipy.sparse.csr_matrix(X[:8]), Y[:8])
+    scope.add_measurement("x", osc.never(), lambda s: ops.convert_to_tensor(s["batch"][0], sparse=False))
+    assert_close(scope.measure(measurement_list=["x"])["x"], X[:8])

@@ -73,3 +73,16 @@ def test_a_rate_needs_no_weights_and_running_out_of_data_is_said(caplog):
         while True:
             step(iterator)
     assert (recorded.steps("rate"), caplog.text.count("ran out of data")) == ([2], 1)
+
+
+def test_the_ragged_tensors_of_all_micro_batches_are_joined():
+    import tensorflow as tf
+
+    from oscilloscope.adapters.tensorflow import instrument
+
+    recorded = Recorded()
+    recorded.add("lengths", osc.every(1), lambda s: s["batch"]["tokens"].row_lengths())
+    step = instrument(lambda tokens: {"batch": {"tokens": tokens}}, recorded.scope, accumulation_steps=2)
+    step(tf.ragged.constant([[1], [2, 3]]))
+    step(tf.ragged.constant([[4, 5, 6]]))
+    assert list(recorded.series("lengths")[1]) == [1, 2, 3]

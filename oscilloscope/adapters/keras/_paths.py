@@ -1,12 +1,12 @@
-"""Names a model's weights."""
+"""Gives each of a model's weights a distinct path."""
 
-from typing import Any
+import keras
 
 from oscilloscope.adapters.keras import _internals
 
 
-def paths(model: Any) -> dict[int, str]:
-    """A distinct path for each weight, by `id`.
+def by_id(model: keras.Model) -> dict[int, str]:
+    """Returns the path of each weight, by its `id`.
 
     It is Keras's own path. Nested models can repeat one; the second "dense/kernel" is then "dense.2/kernel".
     """
@@ -25,14 +25,14 @@ def paths(model: Any) -> dict[int, str]:
     return found
 
 
-def trainable(model: Any) -> dict[str, Any]:
-    """The trainable variables by path, in Keras's order."""
+def trainable(model: keras.Model) -> dict[str, keras.Variable]:
+    """Returns the trainable variables by path, in Keras's order."""
     if _internals.keras2_awaits_build(model):
         return {}
-    names = paths(model)
-    return {names.get(id(variable), _path(variable)): variable for variable in model.trainable_variables}
+    paths = by_id(model)
+    return {paths.get(id(variable), _path(variable)): variable for variable in model.trainable_variables}
 
 
-def _path(variable: Any) -> str:
+def _path(variable: keras.Variable) -> str:
     """Keras 2 has no paths, but names such as "dense/kernel:0"."""
     return str(variable.path if hasattr(variable, "path") else variable.name.removesuffix(":0"))
