@@ -17,6 +17,7 @@ from oscilloscope.adapters.jax import instrument
 from tests.reporters.mlflow.server import free_port, mlflow_server
 
 Step = Callable[[Any, Any], Any]
+_WARM_UP = 3
 
 
 class Race:
@@ -55,6 +56,22 @@ class Race:
     def timed(self, step: Step, steps: int) -> float:
         return harness.seconds(lambda: self._work.loop(step, steps))
 
+    def through_adapter(self, steps: int) -> None:
+        """Reports the adapter's time, to the point where all is in the log. One run serves every pair."""
+        with tempfile.TemporaryDirectory() as directory:
+            with contenders.ours(Path(directory)) as (record, count):
+                step, scope = self.instrumented(record), record.__self__
+
+                def ours() -> None:
+                    self._work.loop(step, steps)
+                    scope.reporter.flush()
+
+                label = f"`instrument`, 10 scalars a step to the log, {self._model}"
+                harness.compare(label, lambda: self._work.loop(self.bare, steps), ours, pairs=100, at_most=1.0)
+                label = "The same, against a step that returns no scalars"
+                harness.compare(label, lambda: self._work.loop(self.without_scalars, steps), ours, pairs=60)
+            assert count() == scope.last_step * len(contenders.NAMES)
+
     def run(
         self,
         label: str,
@@ -63,22 +80,22 @@ class Race:
         pairs: int,
         at_most: float | None = None,
         attach: Callable[[Any], Step] | None = None,
-        baseline: Step | None = None,
     ) -> tuple[list[float], list[float]]:
         """Reports the loop's time. Returns when each loop began, and the seconds from then until it was closed."""
         ratios, starts, stored, bare_times = [], [], [], []
-        bare = functools.partial(self.timed, baseline or self.bare, steps)
+        bare = functools.partial(self.timed, self.bare, steps)
         for _ in range(harness.scaled(pairs, least=2)):
             with tempfile.TemporaryDirectory() as directory:
                 before = bare()
                 with contender(Path(directory)) as (log, count):
                     step = (attach or self.logging)(log)
-                    self.timed(step, 1)  # It compiles.
+                    self.timed(step, _WARM_UP)  # It compiles.
+                    gc.freeze()
                     loop = self.timed(step, steps)
                     starts.append(time.perf_counter() - loop)
                 stored.append(time.perf_counter() - starts[-1])
                 bare_times.append((before + bare()) / 2)
-                assert count() == (steps + 1) * len(contenders.NAMES), f"{label} stored {count()} points"
+                assert count() == (steps + _WARM_UP) * len(contenders.NAMES), f"{label} stored {count()} points"
             ratios.append(loop / bare_times[-1])
         whole = statistics.median(a / b for a, b in zip(stored, bare_times, strict=True))
         note = f"closed after {whole:.2f}×; bare step {statistics.median(bare_times) / steps * 1000:.2f} ms"
@@ -105,10 +122,7 @@ def against_mlflow(race: Race, store: str, uri: str) -> None:
 def main() -> None:
     for model, steps in (("deep", 100), ("MLP", 400)):
         race = Race(model)
-        label = "`instrument`, 10 scalars a step to the log"
-        race.run(label, contenders.ours, steps, 60, 1.0, race.instrumented)
-        label = "The same, against a step that returns no scalars"
-        race.run(label, contenders.ours, steps, 60, None, race.instrumented, race.without_scalars)
+        race.through_adapter(steps)
         race.run("`record`, 10 scalars a step to the log", contenders.ours, steps, 80, at_most=1.05)
         race.run("Peer: `float()` and a JSON line", contenders.by_hand, steps, 10)
         race.run("Peer: tensorboardX", contenders.tensorboardx, steps, 6)

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from oscilloscope._reporting import shutdown
-from oscilloscope._reporting.reporter import Reporter, ReportRefused, as_reporter, send_values
+from oscilloscope._reporting.reporter import Reporter, ReportRefused, as_reporter, send_snapshot
 from oscilloscope._util.checks import as_name
 from oscilloscope._util.worker import Worker
 from oscilloscope._values.kinds.contract import Value
@@ -52,7 +52,7 @@ class BackgroundReporter(Reporter):
         step, snapshot = as_step(step), Snapshot.of(values)
         if snapshot.claim(self):
             self._check_open()
-            self._worker.submit(functools.partial(send_values, self._reporter, step), snapshot, step)
+            self._worker.submit(functools.partial(send_snapshot, self._reporter, step), snapshot, step)
             if self._last_step is None or step > self._last_step:
                 self._last_step = step
 

@@ -55,7 +55,7 @@ class Reporter(abc.ABC):
 
     def report(self, step: int, name: str, value: Value) -> None:
         """Stores one value."""
-        send_values(self, step, {name: value})
+        send_snapshot(self, as_step(step), Snapshot.of({name: value}))
 
     def report_params(self, params: Mapping[str, Any]) -> None:  # noqa: B027
         """Stores the settings of the run. By default they are ignored."""
@@ -139,9 +139,8 @@ def as_reporter(reporter: object) -> Reporter:
     return reporter
 
 
-def send_values(reporter: Reporter, step: int, values: Mapping[str, Value]) -> None:
+def send_snapshot(reporter: Reporter, step: int, snapshot: Snapshot) -> None:
     """Hands values over in the form that the reporter takes."""
-    step, snapshot = as_step(step), Snapshot.of(values)
     if reporter._closed:
         halt_if_terminating()
         raise ReportRefused(f"Cannot report step {step}: the {type(reporter).__name__} is closed.")
@@ -189,7 +188,7 @@ class ForwardingReporter(Reporter):
 
     def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         step, snapshot = as_step(step), Snapshot.of(values)
-        self._each_here(lambda reporter: send_values(reporter, step, snapshot))
+        self._each_here(lambda reporter: send_snapshot(reporter, step, snapshot))
 
     def report_params(self, params: Mapping[str, Any]) -> None:
         plain = as_plain(params)

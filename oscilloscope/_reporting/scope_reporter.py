@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 
 from oscilloscope._reporting.processes import current_process
-from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
+from oscilloscope._reporting.reporter import ForwardingReporter, Reporter, send_snapshot
+from oscilloscope._values.snapshot import Snapshot
 
 
 class ScopeReporter(ForwardingReporter):
@@ -23,6 +24,10 @@ class ScopeReporter(ForwardingReporter):
     def forget_process(self) -> None:
         """Has it ask again which process this is. To ask on every step would cost as much as the report."""
         self._is_for_here = None
+
+    def report_snapshot(self, step: int, snapshot: Snapshot) -> None:
+        """Is `report_all` without the checks, which the scope has made."""
+        self._each_here(lambda reporter: send_snapshot(reporter, step, snapshot))
 
     def _each_here(self, call: Callable[[Reporter], object]) -> None:
         if self._is_for_here is None:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -27,7 +26,6 @@ from oscilloscope.alarms._monitor import Monitor
 Measured = dict[str, Any] | None
 _Result = TypeVar("_Result")
 _MAX_OUTCOMES = 256
-_name_of = operator.attrgetter("name")
 
 
 class Engine:
@@ -185,30 +183,30 @@ class Engine:
             if outcomes is not None and outcome.is_packed and len(outcomes) < _MAX_OUTCOMES:
                 outcomes[key] = outcome
         if stored is not None:
-            self.reporter.report_all(plan.step, stored)
+            self.reporter.report_snapshot(plan.step, stored)
         if judged is not None:
             self.monitor.submit(plan.step, judged, outcome.stored_names)
         if outcome.error is not None:
             abandon_job_if_fatal()
             raise outcome.error
-        return nest(outcome.copies) or None
+        return nest(outcome.copies) if outcome.copies else None
 
     def _outcome(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Outcome:
         points, error = self.evaluator.run(plan, state, computed)
-        entries, due, judged, _ = plan.selection
+        entries, due, judged, _, names = plan.selection
         safe = [entry.name for entry in computed.functions if entry.stateful is None]
         snapshot, copies = take_snapshot(list(itertools.chain(*points.values())), computed.vectors, safe, returns)
-        stored, names, for_alarms = snapshot, frozenset(map(_name_of, due)), None
+        stored, for_alarms = snapshot, None
         if not due.issuperset(points):
             stored, copies = snapshot.only(names), [point for point in copies if point[1][0] in names]
         if judged and not plan.peek:
-            for_alarms = snapshot.only(frozenset(map(_name_of, judged)))
+            for_alarms = snapshot.only({entry.name for entry in judged})
             for entry in judged:
                 if own := points.get(entry):
                     self.monitor.checks.note_value(entry.name, plan.step, snapshot)
                 elif error is None:
                     self._note_no_value(entry, plan.step, is_empty=own is not None)
-        is_packed = len(points) == len(entries) and points.keys() <= computed.points.keys()
+        is_packed = bool(computed.points) and len(points) == len(entries) and points.keys() <= computed.points.keys()
         if not report or stored.is_empty:
             return Outcome(None, frozenset(), for_alarms, copies, error, is_packed)
         return Outcome(stored, names, for_alarms, copies, error, is_packed)

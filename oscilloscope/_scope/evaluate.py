@@ -44,8 +44,8 @@ class Computed(NamedTuple):
         outcomes: A cache for the scope, which lasts as long as `points` stays the same.
     """
 
-    functions: Mapping[Entry, Callable[[], object]] = MappingProxyType({})
-    points: Mapping[Entry, list[Point]] = MappingProxyType({})
+    functions: Mapping[Entry, Callable[[], object]] = {}
+    points: Mapping[Entry, list[Point]] = {}
     vectors: Sequence[Array] = ()
     outcomes: dict[Hashable, Outcome] | None = None
 
@@ -108,12 +108,12 @@ class Evaluator:
         step, costs, last_names, clock = plan.step, self._costs, self._last_names, time.perf_counter
         state = self._states(step, dynamic_state)
         points: dict[Entry, list[Point]] = {}
-        first_error, start = None, clock()
+        packed, first_error, start = computed.points, None, clock()
         for entry in plan.selection.entries:
             name = entry.name
             try:
-                if entry in computed.points:
-                    own = computed.points[entry]
+                if entry in packed:
+                    own = packed[entry]
                 else:
                     if entry.trigger._timed:
                         value = self._timed_value(entry, plan, state, computed, dynamic_state)

@@ -22,11 +22,13 @@ class Selection(NamedTuple):
     due: frozenset[Entry] = frozenset()
     judged: frozenset[Entry] = frozenset()
     to_notify: tuple[Entry, ...] = ()
+    due_names: frozenset[str] = frozenset()
 
     @staticmethod
     def of(entries: Iterable[Entry], due: Iterable[Entry], judged: Iterable[Entry]) -> "Selection":
-        chosen = tuple(entries)
-        return Selection(chosen, frozenset(due), frozenset(judged), tuple(x for x in chosen if x.hears_of_firing))
+        chosen, due = tuple(entries), frozenset(due)
+        to_notify = tuple(entry for entry in chosen if entry.hears_of_firing)
+        return Selection(chosen, due, frozenset(judged), to_notify, frozenset(entry.name for entry in due))
 
     @staticmethod
     def all_due(entries: list[Entry]) -> "Selection":
@@ -63,7 +65,7 @@ class Plan:
         if self.committed or self.peek:
             return
         self.committed = True
-        _, due, judged, to_notify = self.selection
+        _, due, judged, to_notify, _ = self.selection
         for entry in to_notify:
             entry.needs_first_sample = False
             if entry in due:

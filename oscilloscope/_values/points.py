@@ -50,7 +50,9 @@ def check_leaf(name: str, value: Value) -> Value:
 
 def points_of(name: str, value: Value, check: Check = check_leaf) -> list[Point]:
     """Returns the checked points of one named value."""
-    if type(value) is float or is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
+    if type(value) is float or ((backend := backend_of(value)) is not None and backend.is_plain_scalar(value)):
+        return [(name, (name,), value)]
+    if is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
         return [(name, (name,), check(name, value))]
     return flatten(value, (name,), check)
 
@@ -128,7 +130,10 @@ def _refuse_repeated_name(points: list[Point]) -> None:
 
 def nest(points: list[Point]) -> dict[str, Value]:
     """Returns a dict with each point under its keys."""
-    nested: dict[str, Value] = {}
+    nested = {name: value for name, keys, value in points if len(keys) == 1}
+    if len(nested) == len(points):
+        return nested
+    nested = {}
     for name, keys, value in points:
         if len(keys) == 1:
             nested[name] = value

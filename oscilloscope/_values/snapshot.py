@@ -1,7 +1,6 @@
 """Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
 
 import functools
-import operator
 import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from oscilloscope._util.logging import logging
 from oscilloscope._values.kinds import kind_of
 from oscilloscope._values.kinds.array import ARRAY
 from oscilloscope._values.kinds.contract import Kind, Value
-from oscilloscope._values.points import Cell, Point, expanded, flatten, nest, points_of
+from oscilloscope._values.points import Cell, Keys, Point, expanded, flatten, nest, points_of
 from oscilloscope.arrays import Array, Scalars, to_numpy
 from oscilloscope.arrays.backends._contract import Backend
 from oscilloscope.arrays.backends._numpy import NUMPY
@@ -23,7 +22,6 @@ _POINT_BYTES = 256
 _NUMBERS = frozenset([float, int])
 # The types of value that need no copy, no wait and no fetching of their own.
 _PLAIN = frozenset([float, int, bool, Cell])
-_keys_of, _value_of, _item_of = operator.itemgetter(1), operator.itemgetter(2), operator.itemgetter(0, 2)
 _COPY_FIRST = " A later step has donated what it read: give the Future oscilloscope.arrays.snapshot(...) of that."
 # The host values that a reporter is being called with, by id, and the snapshots that they came from.
 _in_flight: dict[int, "Snapshot"] = {}
@@ -69,6 +67,7 @@ class Snapshot(Mapping[str, Any]):
         points: Values that nothing can change any more.
         vectors: What the points' `Cell`s refer to.
         at: When the values were recorded; by default, now.
+        held: The values that are not `_PLAIN`, if the caller knows them.
     """
 
     __slots__ = (
@@ -84,11 +83,16 @@ class Snapshot(Mapping[str, Any]):
         "time",
     )
 
-    def __init__(self, points: list[Point], vectors: Sequence[Array] = (), at: float | None = None) -> None:
+    def __init__(
+        self,
+        points: list[Point],
+        vectors: Sequence[Array] = (),
+        at: float | None = None,
+        held: list[Value] | None = None,
+    ) -> None:
         self.time = time.time() if at is None else at
         self._points, self._vectors = points, vectors
-        is_plain = _PLAIN.issuperset(map(type, map(_value_of, points)))
-        self._held = [] if is_plain else [x for _, _, x in points if type(x) not in _PLAIN]
+        self._held = [x for _, _, x in points if type(x) not in _PLAIN] if held is None else held
         self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
         self._on_host: list[Point] | None = None
         self._receivers: list[object] = []
@@ -120,9 +124,7 @@ class Snapshot(Mapping[str, Any]):
 
     def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
         """Returns the snapshot of another step, if all of these values are in vectors."""
-        snapshot = Snapshot([], list(map(_readable, vectors)))
-        snapshot._points = self._points
-        return snapshot
+        return Snapshot(self._points, list(map(_readable, vectors)), None, self._held)
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
@@ -175,7 +177,7 @@ class Snapshot(Mapping[str, Any]):
     def is_ready(self) -> bool:
         if self._source is not None:
             return self._source[0].is_ready()
-        return all(map(_is_computed, self._vectors)) and all(map(_is_ready, self._held))
+        return all(map(_is_computed, self._vectors)) and (not self._held or all(map(_is_ready, self._held)))
 
     def size(self) -> int:
         """Returns roughly how many bytes it holds."""
@@ -214,9 +216,7 @@ class Snapshot(Mapping[str, Any]):
         return fetch_points(points) if self._held else points
 
     def to_host(self) -> Values:
-        points = self.host_points()
-        is_flat = sum(map(len, map(_keys_of, points))) == len(points)
-        values = Values(map(_item_of, points) if is_flat else nest(points))
+        values = Values(nest(self.host_points()))
         values.time = self.time
         return values
 
@@ -241,38 +241,50 @@ def take_snapshot(
         with_copies: Whether the caller wants the points back, each with a value of its own.
     """
     vectors = list(map(_readable, vectors))
-    if _PLAIN.issuperset(map(type, map(_value_of, points))):
-        return Snapshot(points, vectors), points if with_copies else []
-    names, keys, values = zip(*points, strict=True)
+    names, keys, values = zip(*points, strict=True) if points else ((), (), ())
+    types = set(map(type, values))
+    if types <= _PLAIN:
+        return Snapshot(points, vectors, held=[]), points if with_copies else []
     held, copies = list(values), list(values)
-    owners: dict[Backend | Kind | None, list[int]] = {}
-    for place, x in enumerate(values):
-        if type(x) not in _PLAIN and keys[place][0] not in safe:
-            owners.setdefault(backend_of(x) or kind_of(x), []).append(place)
-    for owner, places in owners.items():
-        group = [values[place] for place in places]
+    for owner, places in _by_owner(keys, values, safe, len(types) == 1).items():
+        group = list(map(values.__getitem__, places))
         if isinstance(owner, Backend):
             stacks, made = owner.stack_scalars(group, with_copies) or ({}, ARRAY.snapshot(group))
         else:
             stacks, made = {}, group if owner is None else owner.snapshot(group)
+        if len(stacks) == 1 and len(next(iter(stacks))) == len(points):  # The usual step, of scalars alone.
+            snapshot = Snapshot(_in_one_vector(keys, len(vectors)), [*vectors, *stacks.values()], held=[])
+            return snapshot, list(zip(names, keys, made, strict=True)) if with_copies else []
         for place, copy in zip(places, made, strict=True):
             held[place] = copies[place] = copy
         for positions, vector in stacks.items():
-            for position, cell in zip(positions, _cells(len(vectors), len(positions)), strict=True):
-                held[places[position]] = cell
+            for index, position in enumerate(positions):
+                held[places[position]] = Cell(len(vectors), index)
             vectors.append(vector)
     stored = list(zip(names, keys, held, strict=True))
-    if Scalars in map(type, values):  # No step is ever given their vectors to donate.
-        for place, (_, parents, x) in reversed(list(enumerate(points))):
-            if type(x) is Scalars:
-                stored[place : place + 1] = expanded(parents, x.names, Cell(len(vectors), 0))
-                vectors.append(x.vector)
+    for place, (_, parents, x) in reversed(list(enumerate(points))) if Scalars in types else ():
+        if type(x) is Scalars:  # No step is ever given its vector to donate.
+            stored[place : place + 1] = expanded(parents, x.names, Cell(len(vectors), 0))
+            vectors.append(x.vector)
     return Snapshot(stored, vectors), list(zip(names, keys, copies, strict=True)) if with_copies else []
 
 
+def _by_owner(
+    keys: Sequence[Keys], values: Sequence[Value], safe: Container[str], are_alike: bool
+) -> Mapping[Backend | Kind | None, Sequence[int]]:
+    """Returns the places of the values that need a copy, by the backend or else the kind that makes it."""
+    if are_alike and not safe:
+        return {backend_of(values[0]) or kind_of(values[0]): range(len(values))}
+    owners: dict[Backend | Kind | None, list[int]] = {}
+    for place, x in enumerate(values):
+        if type(x) not in _PLAIN and keys[place][0] not in safe:
+            owners.setdefault(backend_of(x) or kind_of(x), []).append(place)
+    return owners
+
+
 @functools.lru_cache(256)
-def _cells(vector: int, count: int) -> list[Cell]:
-    return [Cell(vector, position) for position in range(count)]
+def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> list[Point]:
+    return [("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)]
 
 
 def _readable(vector: Array) -> Array:

@@ -167,7 +167,7 @@ class _Step:
             if self._exact:
                 plain = program.plain(*inputs)
                 outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
-        self._update.state = outputs.state if needs_state or program.donate else None
+        self._update.state = outputs.state
         return outputs, needs_state
 
     def _end_call(self, inputs: tuple[Tree, Tree], outputs: Outputs, needs_state: bool) -> None:

@@ -34,12 +34,15 @@ class Keywords(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What each variant returns. `kept` has the entries that the loop wants back, and `state` those that it needs."""
+    """What each variant returns. `kept` has the entries that the loop wants back, and `state` those that it needs.
+
+    Each is None where it is not wanted, since JAX calls Python to build even an empty `Packed`.
+    """
 
     carry: Tree
-    kept: Packed
+    kept: Packed | Tree
     results: Results | None
-    state: Packed
+    state: Packed | Tree
 
 
 def _traced(entry: Tree) -> Tree:
@@ -164,11 +167,12 @@ class Program:
     def _outputs(self, carry: Tree, args: Tree, with_state: bool) -> tuple[Outputs, Packed]:
         new_carry, state = self._step(carry, args)
         whole = state.unpack()
-        kept = pack({key: whole[key] for key in self.keep}, is_jax_array)
+        kept = pack({key: whole[key] for key in self.keep}, is_jax_array) if self.keep else None
         returned = self._state_without_carry(carry, args, state) if with_state or self.donate else {}
         if not with_state and self.donate:
             returned = self._state_if_last(returned, state)
-        return Outputs(new_carry, kept, None, pack(returned, is_jax_array)), state
+        packed = pack(returned, is_jax_array) if with_state or self.donate else None
+        return Outputs(new_carry, kept, None, packed), state
 
     def _state_if_last(self, returned: dict[str, Tree], state: Packed) -> dict[str, Tree]:
         """Chooses what a donating step returns in case it is the last, since it cannot be run again."""
