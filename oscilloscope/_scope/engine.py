@@ -16,7 +16,7 @@ from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.registry import Registry
 from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
 from oscilloscope._scope.schedule import Schedule
-from oscilloscope._scope.state import Entries
+from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope._util.logging import logging
 from oscilloscope._values.points import nest
 from oscilloscope._values.snapshot import take_snapshot
@@ -126,16 +126,16 @@ class Engine:
                 self._checked_version = self.schedule.version
                 self.fired &= set(self.schedule.entries.values())
             plan.commit()
-            self.fired |= plan.selection.due
-            if not holds_remote(state):
-                remote.drain()
+            if not remote.is_used and (state is NO_STATE or not holds_remote(state)):
                 values = self._evaluate(plan, computed, report, returns, state)
-            elif report:
+            elif report and holds_remote(state):
                 remote.submit(functools.partial(self._evaluate, plan, computed, True, False), state)
+                remote.raise_error()
             else:
                 remote.drain()
-                values = self._evaluate(plan, computed, report, returns, fetched(state))
-            remote.raise_error()
+                state_now = fetched(state) if holds_remote(state) else state
+                values = self._evaluate(plan, computed, report, returns, state_now)
+                remote.raise_error()
             if plan.serves_calls:
                 self._serve(state)
             return values
@@ -192,6 +192,7 @@ class Engine:
         return nest(outcome.copies) if outcome.copies else None
 
     def _outcome(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Outcome:
+        self.fired |= plan.selection.due
         points, error = self.evaluator.run(plan, state, computed)
         entries, due, judged, _, names = plan.selection
         safe = [entry.name for entry in computed.functions if entry.stateful is None]

@@ -1,5 +1,6 @@
 """A measurement as one scope holds it."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -62,6 +63,16 @@ class Entry:
         due, alarm = self.trigger._earliest(step), self.alarm_trigger
         return due if alarm is None else min(due, alarm._earliest(step))
 
+    def next_change(self, step: int) -> float:
+        """Returns a step after `step` before which it is due, and judged, exactly if it is on `step`."""
+        if self.stateful is not None:
+            return step + 1 if self.next_step(step) <= step else self.next_step(step)
+        changes = math.inf
+        for trigger in (self.trigger, self.alarm_trigger):
+            if trigger is not None and trigger._key != _EVERY_STEP:
+                changes = min(changes, max(step + 1, trigger._earliest(step)))
+        return changes
+
     def wants(self, step: int) -> bool:
         """Whether a `Stateful` asks to sample this step."""
         return self.stateful is not None and self.stateful.wants(step, self._may_be_read)
@@ -97,11 +108,10 @@ class Entry:
             return id(self.spec["trigger"])
         return self.schedule_key
 
-    @property
-    def hears_of_firing(self) -> bool:
-        """Whether anything in it changes when it runs, apart from its memory."""
-        alarm = self.alarm_trigger
-        return self.schedule_key is self or self.fires_on_last_step or (alarm is not None and alarm._wants_last)
+    def changes_by_running(self, due: bool, judged: bool) -> bool:
+        """Whether it has memory, or a trigger that fires and keeps state."""
+        firing = [self.trigger] * due + [self.alarm_trigger] * judged
+        return self.stateful is not None or any(x is not None and (x._key is None or x._wants_last) for x in firing)
 
     @property
     def can_run_in_step(self) -> bool:

@@ -26,9 +26,9 @@ class Selection(NamedTuple):
 
     @staticmethod
     def of(entries: Iterable[Entry], due: Iterable[Entry], judged: Iterable[Entry]) -> "Selection":
-        chosen, due = tuple(entries), frozenset(due)
-        to_notify = tuple(entry for entry in chosen if entry.hears_of_firing)
-        return Selection(chosen, due, frozenset(judged), to_notify, frozenset(entry.name for entry in due))
+        chosen, due, judged = tuple(entries), frozenset(due), frozenset(judged)
+        to_notify = tuple(entry for entry in chosen if entry.changes_by_running(entry in due, entry in judged))
+        return Selection(chosen, due, judged, to_notify, frozenset(entry.name for entry in due))
 
     @staticmethod
     def all_due(entries: list[Entry]) -> "Selection":
@@ -37,22 +37,20 @@ class Selection(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Plan:
-    """A selection, and the moment at which it runs.
+    """A selection, and the step on which it runs.
 
     Attributes:
+        moment: What to tell the triggers that fired, or None if there are none to tell.
         peek: Whether the caller only looks, so that no trigger, memory or alarm may be affected.
         serves_calls: Whether other threads' calls are made after this step, and may read all of its state.
     """
 
-    moment: Moment
+    step: int
     selection: Selection
+    moment: Moment | None = None
     committed: bool = False
     peek: bool = False
     serves_calls: bool = False
-
-    @property
-    def step(self) -> int:
-        return self.moment.step
 
     @property
     def reads_clock(self) -> bool:
@@ -62,9 +60,9 @@ class Plan:
 
     def commit(self) -> None:
         """Tells the triggers that they fired."""
-        if self.committed or self.peek:
+        is_new, self.committed = not self.committed, True
+        if not is_new or self.peek or self.moment is None:
             return
-        self.committed = True
         _, due, judged, to_notify, _ = self.selection
         for entry in to_notify:
             entry.needs_first_sample = False

@@ -17,9 +17,7 @@ def is_remote(x: Tree) -> bool:
 
 
 def holds_remote(state: Tree) -> bool:
-    if type(state) is not dict:
-        return is_remote(state)
-    return bool(state) and any(map(is_remote_type, set(map(type, state.values()))))
+    return any(map(is_remote_type, set(map(type, state.values())))) if type(state) is dict else is_remote(state)
 
 
 def fetched(state: Tree) -> Entries:
@@ -42,6 +40,7 @@ class RemoteSteps:
     def __init__(self, failures: Failures, raises: bool) -> None:
         self._failures, self._raises = failures, raises
         self._worker: Worker | None = None
+        self.is_used = False
         self._error: Exception | None = None
 
     def submit(self, measure: Callable[[Entries], object], state: Entries) -> None:
@@ -54,6 +53,7 @@ class RemoteSteps:
                 self._failures.add("Measuring remote values", error)
                 self._error = self._error or (error if self._raises else None)
 
+        self.is_used = True
         self._worker = self._worker or Worker(_MAX_STEPS, register_worker)
         self._worker.submit(run)
 

@@ -18,7 +18,7 @@ _Answer = tuple[_Group, bool, bool]
 
 
 class Schedule:
-    """The entries of a scope, and the range of steps on which all of them are idle.
+    """The entries of a scope, and the range of steps on which all of them are idle, or all do as on the last step.
 
     Attributes:
         entries: By name. Any thread may put another mapping in its place and call `changed`; none alters it.
@@ -41,6 +41,7 @@ class Schedule:
         self.version = 0
         self.idle_from = 0
         self.idle_until: float = 0
+        self._steady_from, self._steady_until, self._steady = 0, 0.0, Selection()
         self.calls = CallQueue(self._wake)
         self._on_failure, self._on_start = on_failure, on_start
         self._started_version: int | None = None
@@ -48,7 +49,7 @@ class Schedule:
         self.refresh()
 
     def _wake(self) -> None:
-        self.idle_until = 0
+        self.idle_until = self._steady_until = 0
 
     def changed(self) -> None:
         self._stale = True
@@ -95,6 +96,9 @@ class Schedule:
         calls.in_step = True
         if self.idle_from <= first and step < self.idle_until:
             return None
+        if self._steady_from <= first == step < self._steady_until:
+            plan = calls.open_plan = Plan(step, self._steady)
+            return plan
         with calls.lock:
             if calls.loop_id != threading.get_ident():
                 calls.note_loop()
@@ -105,26 +109,28 @@ class Schedule:
                     self._started_version = self.version
                     self._on_start(first)
                 selection = self._select(self._ask_those_awake(moment, first))
+                if selection.entries and not selection.to_notify and first == step:
+                    until = min(group[0].next_change(step) for group in self._groups)
+                    self._steady_from, self._steady_until, self._steady = step + 1, until, selection
             except BaseException:
                 calls.end_step()
                 raise
-            # Another thread may have ended the idle range just before this one set it.
+            # Another thread may have ended either range just before this one set it.
             if self._stale or calls.waiting:
                 self._wake()
             if not selection.entries and not calls.waiting:
                 return None
-            plan = calls.open_plan = Plan(moment, selection, serves_calls=bool(calls.waiting))
+            plan = calls.open_plan = Plan(step, selection, moment, serves_calls=bool(calls.waiting))
             return plan
 
     def plan_event(self, step: int, event: Event, peek: bool = False) -> Plan | None:
         """Returns what to run on an event, or for a look at a step. The loop's own planning is not affected."""
         moment, entries = Moment(step, event, self.clock()), list(self.entries.values())
         answers = [answer for entry in entries if (answer := self._ask((entry,), moment, step))]
-        return Plan(moment, _selection(entries, answers), peek=peek) if answers else None
+        return Plan(step, _selection(entries, answers), moment, peek=peek) if answers else None
 
     def plan_forced(self, step: int, entries: list[Entry], peek: bool) -> Plan | None:
-        moment = Moment(step, "step", self.clock())
-        return Plan(moment, Selection.all_due(entries), committed=True, peek=peek) if entries else None
+        return Plan(step, Selection.all_due(entries), peek=peek) if entries else None
 
     def plan_last_step(self, step: int) -> Plan | None:
         """Returns what `at_last_step()` selects, less what the end selects anyway. None if no step was taken."""
@@ -135,7 +141,7 @@ class Schedule:
             if self._started_version is not None and entry.fires_on_last_step
             if entry.trigger._fires_last(moment) and not entry.trigger._fires(moment)
         ]
-        return Plan(moment, Selection.all_due(entries)) if entries else None
+        return Plan(step, Selection.all_due(entries), moment) if entries else None
 
     def next_busy(self, step: int) -> float:
         """Returns a step, `step` or later, before which no plan need be asked for."""

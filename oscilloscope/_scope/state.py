@@ -10,7 +10,7 @@ from oscilloscope.arrays import Array, Tree
 # Static or dynamic state, as a user or an adapter gives it.
 Entries = Mapping[str, Any]
 
-_EMPTY: Entries = MappingProxyType({})
+NO_STATE: Entries = MappingProxyType({})
 
 
 class Members(dict[str, Any]):
@@ -63,7 +63,7 @@ class State(Mapping[str, Any]):
     # Where to note, for each measurement, the last key that it looked for and did not find, with the reason.
     _missing: dict[str, str] | None = None
 
-    def __init__(self, step: int | Array, *layers: Entries, costs: Mapping[str, float] = _EMPTY) -> None:
+    def __init__(self, step: int | Array, *layers: Entries, costs: Mapping[str, float] = NO_STATE) -> None:
         self.costs = costs
         self._step = step
         self._layers = layers
@@ -84,7 +84,7 @@ class State(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Tree:
         if key == "step":
             return self._step
-        top = self._layers[0] if self._layers else _EMPTY
+        top = self._layers[0] if self._layers else NO_STATE
         if key in top and type(entry := top[key]) is not Lazy and type(entry) is not Unavailable:
             return entry
         found = self._entry(key)

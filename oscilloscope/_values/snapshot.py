@@ -1,5 +1,6 @@
 """Carries values from the training thread to a store: first a snapshot on the device, then plain host values."""
 
+import _thread
 import functools
 import threading
 import time
@@ -97,7 +98,7 @@ class Snapshot(Mapping[str, Any]):
         self._on_host: list[Point] | None = None
         self._receivers: list[object] = []
         self._parts: list[Snapshot] | None = None
-        self._lock = threading.RLock()
+        self._lock = _thread.RLock()
         self._holder: threading.Thread | None = None
 
     @staticmethod
@@ -124,7 +125,7 @@ class Snapshot(Mapping[str, Any]):
 
     def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
         """Returns the snapshot of another step, if all of these values are in vectors."""
-        return Snapshot(self._points, list(map(_readable, vectors)), None, self._held)
+        return Snapshot(self._points, vectors, None, self._held)
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
@@ -236,11 +237,12 @@ def take_snapshot(
     """Puts checked points beyond the reach of donation, without waiting for the device.
 
     Args:
-        points: From `points_of` or `flatten`, or with `Cell`s in `vectors`.
+        points: From `points_of` or `flatten`, or with `Cell`s.
+        vectors: What those refer to. This process must hold each whole.
         safe: The measurements whose arrays no step will be given.
         with_copies: Whether the caller wants the points back, each with a value of its own.
     """
-    vectors = list(map(_readable, vectors))
+    vectors = list(vectors)
     names, keys, values = zip(*points, strict=True) if points else ((), (), ())
     types = set(map(type, values))
     if types <= _PLAIN:
@@ -285,10 +287,6 @@ def _by_owner(
 @functools.lru_cache(256)
 def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> list[Point]:
     return [("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)]
-
-
-def _readable(vector: Array) -> Array:
-    return (backend_of(vector) or NUMPY).hold(vector)
 
 
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:

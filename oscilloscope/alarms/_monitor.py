@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 
@@ -82,12 +83,7 @@ class Monitor:
 
     def submit(self, step: int, snapshot: Snapshot, stored: frozenset[str]) -> None:
         """Queues a step's values. `stored` names the measurements among them that were reported."""
-        histories = self._histories
-
-        def judge(values: Snapshot) -> None:
-            self._judge_all(histories, _Sample(step, values.time, values.host_points(), stored))
-
-        self._worker.submit(judge, snapshot)
+        self._worker.submit(functools.partial(self._judge_all, self._histories, step, stored), snapshot)
 
     def drain(self) -> None:
         """Waits until all that was submitted is judged."""
@@ -99,7 +95,8 @@ class Monitor:
         self.checks.summarize()
         self._failures.summarize()
 
-    def _judge_all(self, histories: list[_History], sample: _Sample) -> None:
+    def _judge_all(self, histories: list[_History], step: int, stored: frozenset[str], values: Snapshot) -> None:
+        sample = _Sample(step, values.time, values.host_points(), stored)
         self._judging_thread = threading.get_ident()
         try:
             for history in histories:

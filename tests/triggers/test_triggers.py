@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import measurements
 import oscilloscope as osc
 from tests.support import Clock, Recorded
 
@@ -150,3 +153,24 @@ def test_budget_takes_its_share_and_does_not_count_the_first_run():
 def test_misuse(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_scope_runs_each_measurement_on_exactly_its_own_steps_whatever_runs_beside_it():
+    by_name = {
+        "always": (osc.every(1), lambda step: True),
+        "sevens": (osc.every(7), lambda step: step % 7 == 0),
+        "sevens_too": (osc.every(7), lambda step: step % 7 == 0),
+        "some": (osc.at(2, 30, 31) | osc.at_last_step(), lambda step: step in (2, 30, 31)),
+        "span": (osc.between(40, 44) & ~osc.at(42), lambda step: step in (40, 41, 43)),
+    }
+    for names in [*itertools.combinations(by_name, 2), by_name]:
+        scope = osc.MetricCallback()
+        for name in names:
+            scope.add_measurement(name, by_name[name][0], lambda state: 1)
+        scope.add_measurement("window", osc.at(20), measurements.window(lambda state: state["step"]))
+        scope.add_measurement("cpu", osc.never(), measurements.process_cpu())
+        for step in range(60):
+            expected = {name: 1 for name in names if by_name[name][1](step)} | ({"window": 10} if step == 20 else {})
+            assert (scope.record(step, {}) or {}) == expected
+            if step == 20:
+                scope.remove_measurement("window")

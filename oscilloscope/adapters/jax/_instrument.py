@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Entries
+from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, join_rows
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, MicroBatches, as_keys
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
@@ -188,7 +188,7 @@ class _Step:
         if self._accumulating or outputs.results is None:
             driver.record(plan, self._state(update))
         else:
-            driver.record(plan, self._state(update) if needs_state else {}, outputs.results.computed())
+            driver.record(plan, self._state(update) if needs_state else NO_STATE, outputs.results.computed())
 
     def _add(self, accumulator: Accumulator, state: dict[str, Tree], args: Tree) -> None:
         accumulator.add(state, functools.partial(self._size_of, state, args))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from oscilloscope._values.points import Cell, Point, expanded, points_of
 from oscilloscope.adapters._tracing_driver import Computed, Entry
 from oscilloscope.arrays import Array, DType, Scalars, Tree
+from oscilloscope.arrays.backends._jax_devices import gathered
 from oscilloscope.arrays.backends._jax_trees import Packed
 
 
@@ -26,6 +27,7 @@ class _Layout:
     others: list[Entry]
     read: Callable[[Packed], Tree]
     outcomes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    spans_processes: bool = dataclasses.field(default_factory=lambda: jax.process_count() > 1)
 
 
 class Results:
@@ -39,8 +41,13 @@ class Results:
 
     def computed(self) -> Computed:
         layout = self._layout
-        functions = {entry: functools.partial(layout.read, self._others[i]) for i, entry in enumerate(layout.others)}
-        return Computed(functions, layout.points, self._vectors, layout.outcomes)
+        functions = {}
+        for entry, result in zip(layout.others, self._others, strict=True):
+            functions[entry] = functools.partial(layout.read, result)
+        vectors = self._vectors
+        if layout.spans_processes:
+            vectors = [gathered(x) if is_jax_array(x) else x for x in vectors]
+        return Computed(functions, layout.points, vectors, layout.outcomes)
 
 
 jax.tree_util.register_pytree_node(Results, lambda x: ((x._vectors, x._others), x._layout), Results)
