@@ -90,6 +90,27 @@ def _tensorflow_instrument(scope, steps, with_loss):
     return step
 
 
+def _tensorflow_watch(scope, steps, with_loss):
+    import keras
+    import tensorflow as tf
+
+    from oscilloscope.adapters.tensorflow import watch
+
+    w, optimizer = keras.Variable([1.0], name="w"), keras.optimizers.SGD(_RATE)
+
+    @tf.function
+    def train_step():
+        with tf.GradientTape() as tape:
+            value = w[0] ** 2 / 2
+        optimizer.apply(tape.gradient(value, [w]), [w])
+        return value if with_loss else None
+
+    step = watch(train_step, scope)
+    for _ in range(steps):
+        step()
+    return step
+
+
 def _tensorflow_probe(scope, steps, with_loss):
     import tensorflow as tf
 
@@ -133,7 +154,7 @@ def _params(runs, marks=()):
 
 
 ADAPTERS = _params([_numpy_instrument]) + _params(
-    [_jax_instrument, _jax_donating, _jax_scan, _tensorflow_instrument, _tensorflow_probe, _keras],
+    [_jax_instrument, _jax_donating, _jax_scan, _tensorflow_instrument, _tensorflow_watch, _tensorflow_probe, _keras],
     [pytest.mark.slow, pytest.mark.oldest],
 )
 LOOPS = _params([_record]) + ADAPTERS

@@ -40,7 +40,7 @@ class UpdateCounter:
             update = self.current if self.applied != before else self._withheld
         update.count += 1
         if captured:
-            update.keep(batch, self.per_update if self._by_optimizer else None)
+            update.keep(batch, self.per_update, self._by_optimizer)
         if update.count == self.per_update:
             self.completed += 1
             self.last = update

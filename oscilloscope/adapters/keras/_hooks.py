@@ -10,7 +10,8 @@ import keras
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.arrays import Tree
 
-Call = Callable[[], Tree]
+# Makes the real call: with the arguments that it is given, or without any, with those of the caller.
+Call = Callable[..., Tree]
 
 
 class Hook(NamedTuple):
@@ -65,7 +66,11 @@ def _install(owner: object, name: str) -> contextlib.ExitStack:
         handler = getattr(_local, "handlers", {}).get((id(owner), name))
         if handler is None:
             return original(*args, **kwargs)
-        return handler(lambda: original(*args, **kwargs), *args, **kwargs)
+
+        def call(*others: object, **named: object) -> Tree:
+            return original(*others, **named) if others else original(*args, **kwargs)
+
+        return handler(call, *args, **kwargs)
 
     undo = contextlib.ExitStack()
     if isinstance(owner, type):

@@ -31,6 +31,8 @@ TENSORFLOW_DRAWS_EAGERLY = VERSION >= (3, 16)
 # Keras's functions that give a batch's loss to its running mean, and the one that gives every mean the predictions.
 LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
 LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
+# The function that runs the replicas of a mirrored strategy, each on a thread of its own.
+MIRRORED_RUN = ("tensorflow.python.distribute.mirrored_run", "_call_for_each_replica")
 _KERAS = ("keras.", "tf_keras.")
 
 
@@ -103,23 +105,88 @@ def keras_caller() -> str | None:
     return frame.f_code.co_name if frame and frame.f_globals.get("__name__", "").startswith(_KERAS) else None
 
 
-def inner_optimizer(model: keras.Model) -> keras.Optimizer:
-    optimizer = getattr(model, "optimizer", None)
+def optimizer_classes(method: str) -> list[type]:
+    """Returns the optimizer classes of Keras that define a method, which all others inherit."""
+    wrappers = [getattr(keras.optimizers, name, object) for name in ("LossScaleOptimizer", "MultiOptimizer")]
+    return [owner for owner in (*keras.Optimizer.__mro__, *wrappers) if method in vars(owner)]
+
+
+def keras2_optimizer_classes() -> list[type]:
+    """Returns the classes that define `apply_gradients` for the optimizers of Keras 2, if that is in use."""
+    if (package := sys.modules.get("tf_keras")) is None:
+        return []
+    bases = (package.optimizers.Optimizer, package.optimizers.legacy.Optimizer)
+    scalers = package.mixed_precision.LossScaleOptimizer.__subclasses__()
+    return [owner for owner in (*bases, *scalers) if "apply_gradients" in vars(owner)]
+
+
+def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Returns the optimizer inside a `LossScaleOptimizer`, and any other as it is."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def accumulation_steps(model: keras.Model) -> int | None:
+def inner_optimizer(model: keras.Model) -> keras.Optimizer:
+    return unscaled(getattr(model, "optimizer", None))
+
+
+def sub_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns those that a `MultiOptimizer` deals the weights out to."""
+    is_multiple = isinstance(unscaled(optimizer), getattr(keras.optimizers, "MultiOptimizer", ()))
+    return list(unscaled(optimizer).optimizers) if is_multiple else []
+
+
+def held_optimizers(holder: object) -> list[keras.Optimizer]:
+    """Returns the optimizers in the attributes of a model, and in theirs."""
+    values = [list(x.values()) if isinstance(x, dict) else x for x in vars(holder).values()]
+    leaves = [leaf for x in values for leaf in (x if isinstance(x, list | tuple) else [x])]
+    own = [x for x in leaves if isinstance(x, keras.Optimizer)]
+    return [*own, *(inner for x in own if not made_by_keras(type(x)) for inner in held_optimizers(x))]
+
+
+def optimizer_name(optimizer: keras.Optimizer) -> str:
+    return str(getattr(optimizer, "name", None) or getattr(optimizer, "_name", type(optimizer).__name__))
+
+
+def optimizer_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    variables = optimizer.variables
+    return list(variables() if callable(variables) else variables)
+
+
+def learning_rate(optimizer: keras.Optimizer) -> Array:
+    """Returns the rate of the update that an optimizer is about to make."""
+    if isinstance(optimizer, keras.Optimizer):
+        return keras.ops.multiply(optimizer.learning_rate, 1.0)
+    optimizer = unscaled(optimizer)
+    if hasattr(optimizer, "_decayed_lr"):
+        return optimizer._decayed_lr("float32")
+    rate = optimizer._learning_rate
+    return rate(optimizer.iterations) if callable(rate) else rate * 1.0
+
+
+def accumulation_of(optimizer: keras.Optimizer) -> int | None:
     """Returns the batches in an update, if the optimizer accumulates."""
-    return getattr(inner_optimizer(model), "gradient_accumulation_steps", None)
+    return getattr(unscaled(optimizer), "gradient_accumulation_steps", None)
+
+
+def accumulation_steps(model: keras.Model) -> int | None:
+    return accumulation_of(getattr(model, "optimizer", None))
+
+
+def apply_counter(optimizer: keras.Optimizer) -> Array:
+    """Returns how often an optimizer was applied, counting each micro-batch."""
+    counter = getattr(unscaled(optimizer), "_iterations", None)
+    if counter is None:
+        return getattr(unscaled(optimizer), "iterations", 0) * (accumulation_of(optimizer) or 1)
+    return counter
+
+
+def times_applied(optimizer: keras.Optimizer) -> int:
+    """Returns the value of `apply_counter`. Waits for the device."""
+    return int(arrays.to_numpy(apply_counter(optimizer)))
 
 
 def apply_count(model: keras.Model) -> int:
-    """Returns how often the optimizer was applied, counting each micro-batch. Waits for the device."""
-    optimizer = inner_optimizer(model)
-    counter = getattr(optimizer, "_iterations", None)
-    if counter is None:
-        counter = getattr(optimizer, "iterations", 0) * (accumulation_steps(model) or 1)
-    return int((arrays.to_numpy if is_keras2(model) else keras.ops.convert_to_numpy)(counter))
+    return times_applied(getattr(model, "optimizer", None))
 
 
 def keras2_awaits_build(model: keras.Model) -> bool:
@@ -145,9 +212,20 @@ def keras2_learning_rate(model: keras.Model, iteration: int) -> Array:
     return rate / (1 + getattr(optimizer, "_initial_decay", 0.0) * iteration)
 
 
-def optimized_variables(model: keras.Model) -> Sequence[keras.Variable] | None:
+def optimized_variables(optimizer: keras.Optimizer) -> Sequence[keras.Variable] | None:
     """Returns the variables that gradients stand for when the optimizer is handed none."""
-    return getattr(inner_optimizer(model), "_trainable_variables", None)
+    return getattr(unscaled(optimizer), "_trainable_variables", None)
+
+
+def mean_terms(values: Array, sample_weight: Array) -> Array:
+    """Returns a vector of what `Mean.update_state` adds to its total and to its count."""
+    ops = keras.ops
+    reduce = getattr(sys.modules[keras.metrics.Mean.__module__], "reduce_to_samplewise_values", None)
+    if reduce is None:
+        return None
+    values, weights = reduce(values, sample_weight, reduce_fn=ops.mean, dtype="float32")
+    count = ops.sum(weights) if weights is not None else ops.shape(values)[0] if len(values.shape) else 1
+    return ops.stack([ops.sum(values), ops.cast(count, "float32")])
 
 
 def logs_of(result: Tree) -> Tree:
@@ -193,6 +271,12 @@ def outside_strategy() -> Iterator[None]:
         distribute._pop_per_thread_mode()
 
 
+def plain_tensorflow_variable(value: Array) -> Array:
+    """Returns a variable that no strategy mirrors, since it is made without the variable creators."""
+    module = importlib.import_module("tensorflow.python.ops.resource_variable_ops")
+    return module.ResourceVariable(value, trainable=False)
+
+
 def new_jax_ref(value: Array) -> Array:
     """Returns a mutable array, by whichever name this version of JAX has for one."""
     import jax
@@ -231,8 +315,14 @@ def unstacked_batches(execution: Tree) -> list[Tree] | None:
 def has_seeded_trace(function: Callable[..., Tree]) -> bool:
     """Returns whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
-    step = inspect.unwrap(step or function, stop=lambda inner: hasattr(inner, "get_concrete_function"))
-    traces: list[Tree] = getattr(step, "_list_all_concrete_functions", list)()
+    return is_seeded(inspect.unwrap(step or function, stop=lambda inner: hasattr(inner, "get_concrete_function")))
+
+
+def is_seeded(function: object) -> bool:
+    """Returns whether a `tf.function` has a trace that draws from a seeded `tf.random` stream."""
+    if not getattr(function, "experimental_get_tracing_count", int)():
+        return False  # Listing the traces of one with an input signature would make the first.
+    traces: list[Tree] = getattr(function, "_list_all_concrete_functions", list)()
     for trace in traces:
         graph = trace.graph.as_graph_def()
         for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)):

@@ -1,5 +1,6 @@
 """On JAX, a step with nothing due is Keras's own; a captured one is a second compilation that returns more."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,8 @@ from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
-from oscilloscope.adapters.keras._trace import APPLIED, GRADS, LOSS_WEIGHTS, TRACKED, Observed
+from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed
+from oscilloscope.adapters.keras._trackers import is_plain_mean
 from oscilloscope.adapters.keras._update import MicroBatch
 from oscilloscope.arrays import Array, Tree
 
@@ -42,6 +44,12 @@ class _Trace:
             self._refs[key][...] = jax.lax.stop_gradient(value).astype(self._refs[key].dtype)
             self._written[key] = None
         return True
+
+    def add(self, key: str, value: Array) -> bool:
+        if key in self._refs:
+            self._refs[key][...] += jax.lax.stop_gradient(value)
+            self._written[key] = None
+        return key in self._refs
 
     def read(self) -> Observed:
         return {key: self._refs[key][...] for key in self._written}
@@ -92,18 +100,37 @@ class JaxRunner(Runner):
 
     def _observed_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
         before = dict(zip(self.trainable, state[0], strict=True))
-        like: Observed = {}
-        if not _internals.made_by_keras(self._step):
-            like = {GRADS + path: weight for path, weight in before.items()}
-            like |= dict.fromkeys(("loss", "learning_rate", "scale", APPLIED, TRACKED), 0.0) | {
-                LOSS_WEIGHTS: jnp.zeros(1)
-            }
         # The step may change the lists that it is given.
-        trace = _Trace(self.model, [list(group) for group in state], like)
+        trace = _Trace(self.model, [list(group) for group in state], self._written_by_inner_traces(before))
         with _internals.shadowed(self.model, **self._shardings):
-            (logs, state), observed = observe(self.model, lambda: self._step(state, data), data, trace, self.reasons)
+            step = functools.partial(self._step, state, data)
+            (logs, state), observed = observe(self.model, step, data, trace, self.optimizers, self.reasons)
         updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
         return {"logs": logs, EXTRAS: (observed, updates)}, state
+
+    def _written_by_inner_traces(self, weights: dict[str, Array]) -> Observed:
+        """Returns an example of each value that a `cond`, a loop or `grad` inside the step may have to give out."""
+        model, optimizers = self.model, self.optimizers
+        is_custom = not _internals.made_by_keras(self._step)
+        # Keras's own step updates the mean of each output's loss under `grad`.
+        means = [x for x in model.metrics if is_plain_mean(x) and (is_custom or x.name.endswith("_loss"))]
+        like: Observed = {INNER_MEANS + mean.name: jnp.zeros(2, "float32") for mean in means}
+        if not is_custom:
+            return like
+        like |= dict.fromkeys(("loss", TRACKED), 0.0) | {LOSS_WEIGHTS: jnp.zeros(1)}
+        optimizers.paths.add(model.weights)
+        for optimizer in _internals.held_optimizers(model):
+            variables = _internals.optimized_variables(optimizer) or []
+            prefix = optimizers.group(optimizer, variables, nested=True)
+            paths = weights if optimizer is optimizers.main else optimizers.paths.add(variables)
+            like |= {prefix + GRADS + path: weights[path] for path in paths if path in weights}
+            like |= {prefix + key: 0.0 for key in (*optimizers.rate_keys(optimizer), "scale", APPLIED)}
+        return like
+
+    def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
+        self._state, iterator = args
+        self._run_batch(next(iterator), bool(capture))
+        return self.logs, self._state
 
     def run(self, args: Sequence[Tree], capture: Capture, known_left: int) -> Tree:
         self._state, iterator = args

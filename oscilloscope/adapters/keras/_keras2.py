@@ -69,7 +69,7 @@ class Keras2Runner(PlainRunner):
         return MicroBatch(observed=[{} if rate is None else {"learning_rate": rate}], updates=updates)
 
     def entries(self) -> Entries:
-        missing = {"loss": _NO_LOSS, "grads": _HIDDEN, "batch": _HIDDEN}
+        missing = {"loss": _NO_LOSS, "batch_logs": _NO_LOSS, "grads": _HIDDEN, "batch": _HIDDEN}
         return {**super().entries(), **missing} | ({"updates": _NO_UPDATES} if self._several else {})
 
     def functions(self) -> Entries:

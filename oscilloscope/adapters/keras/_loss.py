@@ -8,8 +8,16 @@ from keras import ops
 
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import Call, Hook
-from oscilloscope.adapters.keras._trace import LOSS_WEIGHTS, TRACKED, Observed, Trace
-from oscilloscope.adapters.keras._trackers import MeanUpdate, Trackers, holds_batch_loss, is_among, is_dense, rank
+from oscilloscope.adapters.keras._trace import INNER_MEANS, LOSS_WEIGHTS, MEANS, TRACKED, Observed, Trace
+from oscilloscope.adapters.keras._trackers import (
+    MeanUpdate,
+    Trackers,
+    holds_batch_loss,
+    is_among,
+    is_dense,
+    is_plain_mean,
+    rank,
+)
 from oscilloscope.arrays import Array, Tree
 
 _TRACK_IT = "Pass the loss once to a keras.metrics.Mean named 'loss', and give that metric nothing else."
@@ -42,6 +50,8 @@ class LossFinder:
         self._trackers = Trackers(model, data, self._on_update)
         # Updates in an inner trace, and whether each could be written out.
         self._nested: dict[int, bool] = {}
+        # The means that an inner trace updated out of sight.
+        self._lost: set[keras.Metric] = set()
         # Results of Keras's loss functions. Under a strategy, each is a replica's share of the total.
         self._shares: list[Array] = []
         self._differentiated: list[Array] = []
@@ -92,6 +102,47 @@ class LossFinder:
             self._reasons["loss"] = f"the model's train_step {NOT_A_LOSS}"
         return {}
 
+    def batch_means(self, result: Tree, written: Observed) -> Observed:
+        """Returns what this batch adds to each running mean, and the scalars of its own that the step logs."""
+        trackers, logs = self._trackers, _internals.logs_of(result)
+        logs = logs if isinstance(logs, Mapping) else {}
+        names = trackers.names_in(logs)
+        sums: dict[keras.Metric, Array] = {}
+        for update in trackers.updates:
+            # The loss of Keras's own step is found anyway.
+            if id(update) not in self._nested and not update.by_keras:
+                if (terms := _terms(update)) is None:
+                    self._lost.add(update.mean)
+                else:
+                    sums[update.mean] = sums[update.mean] + terms if update.mean in sums else terms
+        unusable = self._lost | trackers.non_loss_means
+        keys = {mean: names.get(mean, mean.name) for mean in sums}
+        found = {
+            MEANS + key: sums[mean]
+            for mean, key in keys.items()
+            if mean not in unusable and (mean in names or list(keys.values()).count(key) == 1)
+        }
+        renamed = {mean.name: key for mean, key in names.items()}
+        for key, terms in written.items():
+            if (name := key.removeprefix(INNER_MEANS)) != key and all(mean.name != name for mean in unusable):
+                found[INNER_MEANS + renamed.get(name, name)] = terms
+        if self._is_custom and self._replicas == 1:
+            tracked = {*names.values(), *(metric.name for metric in self._model.metrics if trackers.has_results)}
+            for key, shown in logs.items():
+                if key not in tracked and self._is_own_scalar(str(key), shown, result):
+                    found[f"{MEANS}{key}"] = _vector([self._unscaled(shown), 1.0])
+        return found
+
+    def _is_own_scalar(self, key: str, shown: Tree, result: Tree) -> bool:
+        if not is_dense(shown) or rank(shown) or "float" not in str(getattr(shown, "dtype", "")):
+            return False
+        losses = [*self._differentiated, *self._shares]
+        # What is not called a loss may be made from a metric that no loss is ever given to, such as an accuracy.
+        may_be = "loss" in key or not self._trackers.has_results
+        return is_among(self._unscaled(shown), losses) or (
+            may_be and self._trace.is_of_this_batch(shown, result, losses)
+        )
+
     def _found(self, loss: Array, update: MeanUpdate | None = None) -> Observed:
         by_keras = update is not None and update.by_keras
         loss = self._unscaled(loss)
@@ -117,6 +168,9 @@ class LossFinder:
         if self._trace.is_nested():
             usable = update.mean.name == "loss" and holds_batch_loss(update)
             self._nested[id(update)] = usable and self._write(update)
+            terms = _terms(update)
+            if terms is None or not self._trace.add(INNER_MEANS + update.mean.name, terms):
+                self._lost.add(update.mean)
 
     def _write(self, update: MeanUpdate) -> bool:
         stated = {} if update.weight is None or update.by_keras else {LOSS_WEIGHTS: _vector([update.weight])}
@@ -159,6 +213,12 @@ class LossFinder:
         self._divisors.append(divisor if isinstance(divisor, float) or self._trace.can_return(divisor) else None)
         self._is_masked |= weights is not None
         return result
+
+
+def _terms(update: MeanUpdate) -> Array:
+    """Returns what an update adds to the total and the count of a plain mean, or else None."""
+    usable = is_plain_mean(update.mean) and is_dense(update.value)
+    return _internals.mean_terms(update.value, update.weight) if usable else None
 
 
 def _size(values: Array) -> Array:

@@ -10,6 +10,7 @@ from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
 from oscilloscope.adapters.keras._loss import NO_LOSS
+from oscilloscope.adapters.keras._optimizers import Optimizers
 from oscilloscope.arrays import Array, Tree
 
 # An observed step returns {"logs": logs, EXTRAS: a sequence} in place of its logs.
@@ -39,10 +40,11 @@ class Runner:
     def __init__(self, model: keras.Model, function: Callable[..., Tree], reason: str | None = None) -> None:
         self.model = model
         self.function = function
-        self.reasons = {"loss": NO_LOSS, "grads": "the model's train_step did not hand gradients to model.optimizer."}
+        self.reasons = {"loss": NO_LOSS, "grads": "the model's train_step did not hand gradients to an optimizer."}
         if reason is not None:
             self.reasons["all"] = reason
         self.counter = UpdateCounter()
+        self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
         self._trainable: dict[str, keras.Variable] = {}
 
@@ -68,6 +70,10 @@ class Runner:
         self.counter.skip(count if 0 < count <= most else min(known_left or most, most))
         return self.logs
 
+    def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
+        """Stands in for the call of the train function that `train_on_batch` makes."""
+        return self.run(args, capture, 1)
+
     def _split_output(self, output: Tree) -> tuple[Tree, tuple[Tree, ...]]:
         """Returns the logs and the extras of a step that was to be observed."""
         if isinstance(output, dict) and EXTRAS in output:
@@ -84,7 +90,7 @@ class Runner:
 
     def entries(self) -> Entries:
         """Returns the state entries of the last update."""
-        return self.counter.last.entries(self.model, self.reasons)
+        return self.counter.last.entries(self.model, self.optimizers, self.reasons)
 
     def functions(self) -> Entries:
         """Returns the entries `loss_fun` and `acc_fun`, once the model is built."""

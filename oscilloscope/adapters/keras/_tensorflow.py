@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from oscilloscope import arrays
 from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._observe import observe
+from oscilloscope.adapters.keras._optimizers import BeforeApply
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
 from oscilloscope.adapters.keras._trace import Observed
 from oscilloscope.adapters.keras._update import MicroBatch
@@ -28,16 +29,8 @@ from oscilloscope.arrays.backends._wrappers import unwrap
 Data: TypeAlias = Any
 
 
-class _Slots:
-    """The variables that a model's inner graphs assign to, and for each counter, the keys that were last traced."""
-
-    def __init__(self) -> None:
-        self.variables: dict[str, tf.Variable] = {}
-        self.keys: dict[str, list[str]] = {}
-
-
 # A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
-_SLOTS: weakref.WeakKeyDictionary[keras.Model, _Slots] = weakref.WeakKeyDictionary()
+_SLOTS: weakref.WeakKeyDictionary[keras.Model, Slots] = weakref.WeakKeyDictionary()
 
 
 def runner_for(model: keras.Model, function: Callable[..., Tree], reason: str | None) -> Runner:
@@ -50,70 +43,6 @@ def runner_for(model: keras.Model, function: Callable[..., Tree], reason: str | 
             "capturing would restart the stream. Compile it again, or give the first fit the callback too."
         )
     return TensorFlowRunner(model) if reason is None else PlainRunner(model, function, reason)
-
-
-class _Trace:
-    """A `Trace` whose inner graphs assign to variables. Replicas have none."""
-
-    def __init__(self, slots: _Slots | None) -> None:
-        self._graph = tf.compat.v1.get_default_graph()
-        self._slots = slots
-        self._written: dict[str, list[str]] = {}
-
-    def is_nested(self) -> bool:
-        return tf.compat.v1.get_default_graph() is not self._graph
-
-    def can_return(self, value: Array) -> bool:
-        return not self.is_nested()
-
-    def write(self, values: Observed, counter: str) -> bool:
-        # Branches that write different keys would each leave the other's values of an earlier step.
-        if self._slots is None or set(self._written.setdefault(counter, list(values))) != set(values):
-            return False
-        values = {key: tf.convert_to_tensor(value) for key, value in values.items()}
-        if not all(value.shape.is_fully_defined() for value in values.values()):
-            return False
-        variables = self._slots.variables
-        for key, like in {**values, counter: tf.TensorSpec(())}.items():
-            if key not in variables:
-                with tf.init_scope():
-                    variables[key] = tf.Variable(tf.zeros(like.shape, like.dtype), trainable=False)
-        for key, value in values.items():
-            variables[key].assign(value)
-        variables[counter].assign_add(1.0)
-        self._slots.keys[counter] = [*values, counter]
-        return True
-
-    def read(self) -> Observed:
-        slots = self._slots or _Slots()
-        written = {key: slots.variables[key].read_value() for keys in slots.keys.values() for key in keys}
-        for counter in slots.keys:
-            slots.variables[counter].assign(0.0)
-        return written
-
-    def is_of_this_batch(self, value: Array, result: Tree, losses: Sequence[Array]) -> bool:
-        # In a graph, it must be made of what went into the losses. Eagerly there is only its value to go by.
-        if tf.executing_eagerly():
-            losses = [loss for loss in losses if isinstance(loss, tf.Tensor) and not tf.is_symbolic_tensor(loss)]
-            means = [np.mean(loss) for loss in losses]
-            known = [*means, *map(np.sum, losses), *([sum(means)] if means else [])]
-            return bool(np.isclose(np.mean(value), known, rtol=1e-6, atol=0, equal_nan=True).any())
-        if not tf.is_symbolic_tensor(value):
-            return False
-        forward = _operations_behind([loss for loss in losses if getattr(loss, "graph", None) is self._graph], set())
-        inputs = [tensor for operation in _operations_behind([value], forward) for tensor in operation.inputs]
-        reads_variables = any(tensor.dtype == tf.resource for tensor in inputs)
-        return not reads_variables and any(tensor.op in forward for tensor in (value, *inputs))
-
-
-def _operations_behind(tensors: Sequence[Array], stop: set[tf.Operation]) -> set[tf.Operation]:
-    """Returns the operations that the tensors are computed by, as far back as those in `stop`."""
-    found, pending = set(), [tensor.op for tensor in tensors]
-    while pending:
-        if (operation := pending.pop()) not in found and operation not in stop:
-            found.add(operation)
-            pending += [tensor.op for tensor in operation.inputs]
-    return found
 
 
 def updates_between(before: dict[str, Array], after: dict[str, Array]) -> Callable[[], dict[str, Array]] | None:
@@ -145,8 +74,8 @@ class TensorFlowRunner(PlainRunner):
         super().__init__(model, self._plain_function())
         self._strategy = model.distribute_strategy
         self._replicas = self._strategy.num_replicas_in_sync
-        self._slots = _SLOTS.setdefault(model, _Slots()) if self._replicas == 1 else None
-        self._before_apply: Callable[[], None] = lambda: None
+        self._slots = _SLOTS.setdefault(model, Slots()) if self._replicas == 1 else None
+        self._before_apply: BeforeApply | None = None
         self._step = model.train_step
         self._eager = model.run_eagerly
         self._traces = 0
@@ -174,10 +103,10 @@ class TensorFlowRunner(PlainRunner):
         shared.append({})
         if len(shared) == self._replicas:
             self._shared = []
-        step, trace = lambda: self._step(data), _Trace(self._slots)
+        step, trace = lambda: self._step(data), GraphTrace(self._slots)
         try:
             logs, shared[index] = observe(
-                self.model, step, data, trace, self.reasons, self._replicas, self._before_apply
+                self.model, step, data, trace, self.optimizers, self.reasons, self._replicas, self._before_apply
             )
         except BaseException:
             self._shared = []
@@ -233,6 +162,17 @@ class TensorFlowRunner(PlainRunner):
             raise StopIteration
         return self.logs
 
+    def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
+        data = next(args[0])
+        before = self._weights_before(self._only_traced, data) if capture is Capture.ALL else None
+        self.counter.add(self._micro_batch(self._run_batch(data), data, before), bool(capture))
+        return self.logs
+
+    def _micro_batch(self, output: Tree, data: Tree, before: dict[str, Array] | None) -> MicroBatch:
+        self.logs, observed = output
+        parts = [data] if self._replicas == 1 else self._strategy.experimental_local_results(data)
+        return MicroBatch(parts, observed, None if before is None else updates_between(before, self.params(True)))
+
     def _advance(
         self, iterator: Data, limit: int, with_updates: bool, expected: bool = False
     ) -> tuple[int, MicroBatch]:
@@ -262,9 +202,7 @@ class TensorFlowRunner(PlainRunner):
             note_compilation(time.perf_counter() - start)
         if not count:
             return 0, MicroBatch()
-        self.logs, observed = output
-        parts = [data] if self._replicas == 1 else self._strategy.experimental_local_results(data)
-        return count, MicroBatch(parts, observed, updates_between(before, self.params(True)) if with_updates else None)
+        return count, self._micro_batch(output, data, before if with_updates else None)
 
     def _weights_before(self, function: tf.types.experimental.PolymorphicFunction, *args: Tree) -> dict[str, Array]:
         """Returns the weights before `function(*args)`, even if the model creates them during that step."""
@@ -276,8 +214,8 @@ class TensorFlowRunner(PlainRunner):
             return self.params(True)
         before = self.params(True)
 
-        def read_new_weights() -> None:
-            self._before_apply = lambda: None
+        def read_new_weights(*_: object) -> None:
+            self._before_apply = None
             self.prepare()
             if tf.executing_eagerly():
                 before.update(self.params(True) | before)

@@ -1,5 +1,6 @@
 """The values that are observed in one replica's `train_step`, and what a backend provides to bring them out."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -14,6 +15,35 @@ LOSS_WEIGHTS = "loss_weights"
 # How often an inner trace applied the optimizer, and how often it updated the loss metric.
 APPLIED = "times_applied"
 TRACKED = "times_tracked"
+# Followed by the name of an optimizer. The rate of the model's own is "learning_rate".
+RATES = "rates/"
+# Followed by the name of a mean: the total and the weight that the batch adds to it, in the step or in inner traces.
+MEANS = "means/"
+INNER_MEANS = "inner_means/"
+
+_OF_AN_OPTIMIZER = (GRADS, RATES, "learning_rate", "scale", APPLIED)
+_groups = itertools.count()
+
+
+def new_group(accumulation_steps: int) -> str:
+    """Returns a prefix for the keys of one optimizer and one list of weights. Those of the model's own have none."""
+    return f"@{next(_groups):09}*{accumulation_steps}/"
+
+
+def accumulation_of_group(prefix: str) -> int:
+    return int(prefix[prefix.index("*") + 1 : -1])
+
+
+def by_group(observed: Observed) -> dict[str, Observed]:
+    """Returns what was observed of optimizers by its prefix, in the order in which they were first traced."""
+    groups: dict[str, Observed] = {}
+    for key, x in observed.items():
+        if key[0] == "@":
+            cut = key.index("/") + 1
+            groups.setdefault(key[:cut], {})[key[cut:]] = x
+        elif key.startswith(_OF_AN_OPTIMIZER):
+            groups.setdefault("", {})[key] = x
+    return {prefix: groups[prefix] for prefix in sorted(groups)}
 
 
 class Trace(Protocol):
@@ -30,6 +60,9 @@ class Trace(Protocol):
 
     def write(self, values: Observed, counter: str) -> bool:
         """Stores the values and adds 1 to the counter, or returns False if it cannot."""
+
+    def add(self, key: str, value: Array) -> bool:
+        """Adds to a sum that begins each step at zero, or returns False if it cannot."""
 
     def read(self) -> Observed:
         """Returns what was written."""

@@ -50,7 +50,7 @@ class Trackers:
         yield Hook(keras.metrics.Mean, "update_state", self._update_state)
         yield Hook(keras.metrics.Mean, "result", self._result)
         for metric in dict.fromkeys(self._model.metrics):
-            if not _is_plain_mean(metric):
+            if not is_plain_mean(metric):
                 yield Hook(metric, "result", functools.partial(self._result, metric=metric))
 
     def call_hook(self) -> Hook:
@@ -64,6 +64,15 @@ class Trackers:
         return {metric for metric, result in self._results if result is shown} or {
             mean for mean in used if mean.name == "loss"
         }
+
+    def names_in(self, logs: Mapping[str, Tree]) -> dict[keras.Metric, str]:
+        """Returns the metrics whose results are logged as they are, each with its key."""
+        return {metric: key for metric, result in self._results for key, shown in logs.items() if shown is result}
+
+    @property
+    def has_results(self) -> bool:
+        """Whether the step has read any metric."""
+        return bool(self._results)
 
     def _call(self, call: Call, *_: object, **__: object) -> Tree:
         outputs = call()
@@ -89,10 +98,10 @@ class Trackers:
 
 def holds_batch_loss(update: MeanUpdate) -> bool:
     """Returns whether the mean of the update's values is what its metric would show of this batch alone."""
-    return _is_plain_mean(update.mean) and not rank(update.weight) and is_dense(update.value)
+    return is_plain_mean(update.mean) and not rank(update.weight) and is_dense(update.value)
 
 
-def _is_plain_mean(metric: keras.Metric) -> bool:
+def is_plain_mean(metric: keras.Metric) -> bool:
     return type(metric).result is keras.metrics.Mean.result
 
 

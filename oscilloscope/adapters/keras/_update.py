@@ -1,6 +1,7 @@
 """Turns the micro-batches of one optimizer update, and the replicas' parts of them, into state entries."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,19 @@ from oscilloscope._scope.state import MissingState, Unavailable, lazy
 from oscilloscope.adapters._accumulate import join_rows, scaled, weighted_sum
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
 from oscilloscope.adapters.keras._loss import has_summed_loss
-from oscilloscope.adapters.keras._trace import APPLIED, GRADS, LOSS_WEIGHTS, TRACKED, Observed
+from oscilloscope.adapters.keras._optimizers import Optimizers
+from oscilloscope.adapters.keras._trace import (
+    APPLIED,
+    GRADS,
+    INNER_MEANS,
+    LOSS_WEIGHTS,
+    MEANS,
+    RATES,
+    TRACKED,
+    Observed,
+    accumulation_of_group,
+    by_group,
+)
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, map_values
 
@@ -25,6 +38,14 @@ _NOT_ONCE = (
     "the model's train_step did not {} exactly once on this batch. If it accumulates gradients, give its factor "
     "as KerasCallback(scope, accumulation_steps=...)."
 )
+_NONE_APPLIED = "the step applied no optimizer on this batch. If it accumulates gradients, pass accumulation_steps=."
+_UNORDERED = (
+    "the step updates one weight in two places, at least one of them in a branch, a loop or an inner compiled "
+    "function, so it is unknown which came last."
+)
+_SEVERAL_RATES = Unavailable("the step has several optimizers. Read 'learning_rates'.")
+_NO_MEANS = Unavailable("the model's train_step gives no value to a keras.metrics.Mean, and logs none of this batch.")
+_KEYS = ("loss", "batch_logs", "grads", "updates", "learning_rate", "learning_rates", "batch")
 _ACTIONS = {APPLIED: "apply the optimizer", TRACKED: "update its loss metric"}
 _UNWEIGHTED = (
     "it is unknown how to weight the micro-batches or replicas of this update, because {}. In train_step, give the "
@@ -55,46 +76,89 @@ class Update:
     grads: Mapping[str, Array] | None = None
     is_aligned: bool = True
 
-    def keep(self, batch: MicroBatch, averaged_over: int | None) -> None:
-        """Keeps a micro-batch, and adds its gradient to the mean if the optimizer averages over so many."""
-        if averaged_over and batch.observed and _gradients(batch.observed[0]):
-            self.grads = _add_gradients(self.grads or {}, list(batch.observed), 1 / averaged_over)
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of its micro-batches were kept."""
+        return self.is_aligned and 0 < self.count == len(self.batches)
+
+    def keep(self, batch: MicroBatch, per_update: int, by_optimizer: bool) -> None:
+        """Keeps a micro-batch, and adds to the mean the gradients of each optimizer that averages over the update."""
+        averaged = [
+            group
+            for observed in batch.observed
+            for prefix, group in by_group(observed).items()
+            if (accumulation_of_group(prefix) == per_update and _has_run(group) if prefix else by_optimizer)
+        ]
+        if any(map(_gradients, averaged)):
+            self.grads = _add_gradients(self.grads or {}, averaged, 1 / per_update)
         # Only the last batch's arrays of the model's size are needed, so memory does not grow with their number.
         self.batches[-1:] = [*map(_without_gradients, self.batches[-1:]), batch]
 
-    def entries(self, model: keras.Model, reasons: Mapping[str, str]) -> dict[str, Tree]:
+    def entries(self, model: keras.Model, optimizers: Optimizers, reasons: Mapping[str, str]) -> dict[str, Tree]:
         """Returns the state entries. `reasons` says why a key, or "all", cannot be supplied."""
         batches = self.batches
-        is_whole = self.is_aligned and 0 < self.count == len(batches)
-        if is_whole and all(batch.observed for batch in batches):
-            last = batches[-1].observed[0]
+        if self.is_whole and all(batch.observed for batch in batches):
             has_loss = all("loss" in batch.observed[0] for batch in batches)
-            has_grads = self.grads is not None or any(key.startswith(GRADS) for key in last)
-            no_grads = Unavailable(reasons["grads"])
+            read_loss = functools.partial(self._loss, model, reasons) if has_loss else None
+            has_means = has_loss or any(key.startswith((MEANS, INNER_MEANS)) for key in batches[-1].observed[0])
             found = {
-                "loss": lazy(lambda: self._loss(model, reasons)) if has_loss else Unavailable(reasons["loss"]),
-                "grads": lazy(self._grads) if has_grads else no_grads,
-                "learning_rate": lazy(self._learning_rate) if "learning_rate" in last else no_grads,
+                "loss": lazy(read_loss) if read_loss else Unavailable(reasons["loss"]),
+                "batch_logs": lazy(lambda: self._batch_logs(read_loss)) if has_means else _NO_MEANS,
+                **self.optimizer_entries(optimizers, Unavailable(reasons["grads"])),
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
             }
         else:
             reason = reasons.get("all", NOT_CAPTURED) if self.count else "no update has been made yet."
-            found = dict.fromkeys(("loss", "grads", "updates", "learning_rate", "batch"), Unavailable(reason))
-        if is_whole and all(batch.data for batch in batches):
+            found = dict.fromkeys(_KEYS, Unavailable(reason))
+        if self.is_whole and all(batch.data for batch in batches):
             found["batch"] = lazy(self._batch)
         return found
 
-    def _grads(self) -> Tree:
-        replicas = self.batches[-1].observed
-        _check_once(replicas[0], APPLIED, "grads")
-        if self.grads is not None:
-            return dict(self.grads)
-        is_plain = len(replicas) == 1 and "scale" not in replicas[0]
-        return _gradients(replicas[0]) if is_plain else _add_gradients({}, list(replicas), 1.0)
+    def optimizer_entries(self, optimizers: Optimizers, missing: Unavailable) -> dict[str, Tree]:
+        """Returns `grads`, `learning_rate` and `learning_rates`, of an update that is whole."""
+        replicas = [by_group(observed) for observed in self.batches[-1].observed] or [{}]
+        keys = [key for group in replicas[0].values() for key in group]
+        rates = {key for key in keys if key == "learning_rate" or key.startswith(RATES)}
+        has_grads = self.grads is not None or any(key.startswith(GRADS) for key in keys)
+        found = {
+            "grads": lazy(lambda: self._grads(replicas, optimizers)) if has_grads else missing,
+            "learning_rates": lazy(lambda: _rates(replicas[0], optimizers)) if rates else missing,
+        }
+        # A hand-written step may apply its optimizers in turn, and their rates must not make one series.
+        is_one = len(rates) == 1 and not (optimizers.main is None and optimizers.are_several)
+        if "learning_rate" in rates or is_one:
+            key = "learning_rate" if "learning_rate" in rates else rates.pop()
+            return found | {"learning_rate": lazy(lambda: _rate(replicas[0], key))}
+        return found | {"learning_rate": _SEVERAL_RATES if rates else missing}
 
-    def _learning_rate(self) -> Array:
-        _check_once(last := self.batches[-1].observed[0], APPLIED, "learning_rate")
-        return last["learning_rate"]
+    def _grads(self, replicas: list[dict[str, Observed]], optimizers: Optimizers) -> Tree:
+        ran = _that_ran(replicas[0], "grads")
+        if list(replicas[0]) == [""] and self.grads is not None:
+            return dict(self.grads)
+        parts = [groups[prefix] for groups in replicas for prefix in ran if prefix in groups]
+        if len(replicas) == 1 and not any("scale" in part for part in parts):
+            grads = {path: x for part in parts for path, x in _gradients(part).items()}
+        else:
+            grads = _add_gradients({}, parts, 1.0)
+        if len(ran) > 1 and len(grads) < sum(len(_gradients(replicas[0][prefix])) for prefix in ran):
+            raise _unavailable("grads", _UNORDERED)
+        grads |= self.grads or {}
+        return (
+            grads
+            if list(ran) == [""]
+            else {path: grads[path] for path in optimizers.paths.named if path in grads} | grads
+        )
+
+    def _batch_logs(self, read_loss: Callable[[], Array] | None) -> dict[str, Array]:
+        """Returns what each running mean would show if it had been given only this update's batches."""
+        terms: dict[str, list[Array]] = {}
+        for part in (part for batch in self.batches for part in batch.observed):
+            for key, x in part.items():
+                # An inner trace may not have run.
+                if key.startswith(MEANS) or (key.startswith(INNER_MEANS) and arrays.to_numpy(x)[1]):
+                    terms.setdefault(key.partition("/")[2], []).append(x)
+        logs = _means(terms) if terms else {}
+        return {"loss": read_loss(), **logs} if read_loss and "loss" not in logs else logs
 
     def _loss(self, model: keras.Model, reasons: Mapping[str, str]) -> Array:
         """Returns the mean of the parts' losses, each weighted by what it is a mean over."""
@@ -141,19 +205,57 @@ def _check_once(observed: Observed, counter: str, key: str) -> None:
         raise _unavailable(key, _NOT_ONCE.format(_ACTIONS[counter]))
 
 
+def _has_run(group: Observed) -> bool:
+    """Waits for the device if the optimizer is applied in an inner trace."""
+    return APPLIED not in group or bool(arrays.to_numpy(group[APPLIED]))
+
+
+def _that_ran(groups: dict[str, Observed], key: str) -> dict[str, Observed]:
+    """Returns the groups that were applied in this step."""
+    if list(groups) == [""]:
+        _check_once(groups[""], APPLIED, key)
+        return groups
+    if ran := {prefix: group for prefix, group in groups.items() if _has_run(group)}:
+        return ran
+    raise _unavailable(key, _NONE_APPLIED)
+
+
+def _rate(groups: dict[str, Observed], key: str) -> Array:
+    if rates := [group[key] for group in _that_ran(groups, "learning_rate").values() if key in group]:
+        return rates[-1]
+    raise _unavailable("learning_rate", "model.optimizer was not applied on this batch. Read 'learning_rates'.")
+
+
+def _rates(groups: dict[str, Observed], optimizers: Optimizers) -> dict[str, Array]:
+    return {
+        optimizers.name(optimizers.main) if key == "learning_rate" else key.removeprefix(RATES): x
+        for group in _that_ran(groups, "learning_rates").values()
+        for key, x in group.items()
+        if key == "learning_rate" or key.startswith(RATES)
+    }
+
+
+@arrays.jit
+def _means(terms: dict[str, list[Array]]) -> dict[str, Array]:
+    return {name: ops.divide_no_nan(*ops.unstack(sum(parts[1:], parts[0]), 2)) for name, parts in terms.items()}
+
+
 def _gradients(observed: Observed) -> dict[str, Array]:
     return {key.removeprefix(GRADS): x for key, x in observed.items() if key.startswith(GRADS)}
 
 
 def _without_gradients(batch: MicroBatch) -> MicroBatch:
-    return MicroBatch(batch.data, [{k: x for k, x in one.items() if not k.startswith(GRADS)} for one in batch.observed])
+    def is_gradient(key: str) -> bool:
+        return (key.partition("/")[2] if key[0] == "@" else key).startswith(GRADS)
+
+    return MicroBatch(batch.data, [{k: x for k, x in one.items() if not is_gradient(k)} for one in batch.observed])
 
 
 @arrays.jit
-def _add_gradients(total: Mapping[str, Array], replicas: list[Observed], share: float) -> dict[str, Array]:
-    """Returns `total` plus a share of the replicas' unscaled gradients, which the optimizer sums with equal weights."""
+def _add_gradients(total: Mapping[str, Array], groups: list[Observed], share: float) -> dict[str, Array]:
+    """Returns `total` plus a share of the groups' unscaled gradients. An optimizer sums those of its replicas."""
     total = dict(total)
-    for observed in replicas:
+    for observed in groups:
         for path, grad in _gradients(observed).items():
             if (scale := observed.get("scale")) is not None:
                 grad = map_values(lambda x: x / ops.cast(scale, x.dtype), grad)

@@ -13,7 +13,9 @@ from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters._watching import FunctionOrMethod
 from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
+from oscilloscope.adapters.tensorflow._functions import step_tensor, unwrapped
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._skeleton import Skeleton
@@ -73,7 +75,7 @@ def instrument(
         raise ValueError("run_eagerly=True leaves the step uncompiled, so it takes no jit_compile or input_signature.")
 
     def build(function: TrainStep, own_scope: MetricCallback) -> _Step:
-        function, options = _unwrapped(function, jit_compile=jit_compile or None, input_signature=input_signature)
+        function, options = unwrapped(function, jit_compile=jit_compile or None, input_signature=input_signature)
         signature = inspect.signature(function)
         replicas = None if strategy is None else Replicas(strategy, reductions, size, named=isinstance(reduce, Mapping))
         function = function if replicas is None else replicas.distribute(function)
@@ -81,43 +83,9 @@ def instrument(
         return _Step(function, graph, replicas, own_scope, keep, averaged, size, accumulation_steps, start_step)
 
     def decorate(function: TrainStep) -> TrainStep:
-        if not callable(function):
-            raise TypeError(f"The train step must be callable, not {function!r}.")
-        return _FunctionOrMethod(function, scope, build)
+        return FunctionOrMethod(function, scope, build)
 
     return decorate if train_step is None else decorate(train_step)
-
-
-def _unwrapped(function: TrainStep, **options: object) -> tuple[TrainStep, dict[str, Any]]:
-    """Returns the Python function and its options, since a `tf.function` would return copies of variables."""
-    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        return function, options
-    own = {name: getattr(function, f"_{name}") for name in ("jit_compile", "reduce_retracing", "autograph")}
-    own["input_signature"] = function.input_signature
-    return function.python_function, own | {name: value for name, value in options.items() if value is not None}
-
-
-class _FunctionOrMethod:
-    """Called, it is one step. Looked up on an instance, it gives that instance a step of its own."""
-
-    def __init__(self, function: TrainStep, scope: Any, build: Callable[..., "_Step"]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._scope, self._build = function, scope, build
-        self._name = f"_instrumented_{id(self)}"
-        self._step = None if callable(scope) else build(function, scope)
-
-    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
-        if self._step is None:
-            raise TypeError("The scope is a function of an instance, so the step must be called as a method.")
-        return self._step(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        if instance is None:
-            return self
-        if self._name not in vars(instance):
-            scope = self._scope(instance) if callable(self._scope) else self._scope
-            vars(instance)[self._name] = self._build(self._function.__get__(instance, owner), scope)
-        return vars(instance)[self._name]
 
 
 class _Step:
@@ -208,10 +176,6 @@ class _Step:
         if self._accumulating:
             return self._local_accumulator.result(self._accumulator.result(last))
         return {**last} | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
-
-
-def step_tensor(step: int) -> Array:
-    return tf.constant(step, tf.int64)
 
 
 def _state(replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Array]) -> Entries:

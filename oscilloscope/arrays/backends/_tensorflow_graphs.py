@@ -27,8 +27,15 @@ def is_computed(x: object) -> bool:
     return bool(tf.is_tensor(x)) and not is_wrapper(x) and not isinstance(x, tf.Variable)
 
 
+class AsReturned:
+    """A part of a graph's result that comes back as a `tf.function` gives it, as one item among the tensors."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+
+
 def _signature(node: Tree) -> object:
-    """Returns a key that is equal for arguments that share a trace. Only dense arrays in plain containers have one."""
+    """Returns a key that is equal for arguments that share a trace. Only dense arrays and flags have one."""
     cls = type(node)
     if cls is tuple or cls is list or cls is dict:
         parts = tuple(map(_signature, node.values() if cls is dict else node))
@@ -36,6 +43,8 @@ def _signature(node: Tree) -> object:
     if cls.__name__ == "EagerTensor":
         dtype = node.dtype
         return (dtype.name, tuple(node.shape)) if dtype.is_numpy_compatible else None
+    if cls is bool or cls is str or node is None:
+        return (cls, node)
     return (cls, node.dtype, node.shape) if cls is np.ndarray and node.dtype.kind in "fiub" else None
 
 
@@ -51,11 +60,11 @@ class GraphFunction:
         skeletons: dict[str, Skeleton] = {}
 
         def keyed(result: Tree) -> dict[str, list[Array]]:
-            tensors, skeleton = split(result, is_computed)
+            tensors, skeleton = split(result, lambda x: type(x) is AsReturned or is_computed(x))
             # The key comes back with each result, and tells which trace made it.
             key = "eager" if tf.executing_eagerly() else str(len(skeletons))
             skeletons[key] = skeleton
-            return {key: tensors}
+            return {key: [x.tree if type(x) is AsReturned else x for x in tensors]}
 
         unconverted = tf.autograph.experimental.do_not_convert(keyed)
 

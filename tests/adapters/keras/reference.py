@@ -53,5 +53,25 @@ def train(data, *, rate=lambda step: RATE, parts=1, frozen=(), weights=WEIGHTS):
     return states
 
 
+def train_in_turns(data, repeats):
+    """The state after each batch, which updates "hidden" `repeats` times at rate 0.2 and then "out" at 0.1."""
+    states, weights = {}, dict(WEIGHTS)
+    for step, batch in enumerate(data, start=1):
+        before, grads, losses = dict(weights), {}, {}
+        for layer, rate in [("hidden", 0.2)] * repeats + [("out", 0.1)]:
+            loss, of_all = loss_and_grads(weights, *batch)
+            losses.setdefault(f"{layer}_loss", []).append(loss)
+            for path in (f"{layer}/kernel", f"{layer}/bias"):
+                grads[path] = of_all[path]
+                weights[path] = weights[path] - rate * grads[path]
+        states[step] = {
+            "grads": grads,
+            "updates": {path: weights[path] - before[path] for path in weights},
+            "params": dict(weights),
+            "batch_logs": {name: np.mean(values) for name, values in losses.items()},
+        }
+    return states
+
+
 def norm(tree):
     return np.sqrt(sum(np.sum(leaf**2) for leaf in tree.values()))

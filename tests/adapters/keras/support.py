@@ -1,5 +1,7 @@
 """The reference network in Keras, and a scope whose records can be compared with the reference."""
 
+import pathlib
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import oscilloscope as osc
 from oscilloscope.adapters.keras import KerasCallback
 from tests.adapters.keras.reference import RATE, WEIGHTS, X, Y
 
+ROOT = pathlib.Path(__file__).parents[3]
 ON_JAX = keras.config.backend() == "jax"
 KEYS = ("loss", "grads", "updates", "params", "learning_rate")
 only_tensorflow = pytest.mark.skipif(ON_JAX, reason="needs the TensorFlow backend")

@@ -251,7 +251,7 @@ def test_a_root_mean_square_is_not_recorded_as_its_square():
 
 
 @only_tensorflow
-def test_two_optimizers_give_logs_and_weights_but_no_loss():
+def test_two_optimizers_give_gradients_but_no_one_loss_or_rate():
     class Adversarial(keras.Model):
         def compile(self, *args, **kwargs):
             super().compile()
@@ -269,8 +269,8 @@ def test_two_optimizers_give_logs_and_weights_but_no_loss():
             return losses
 
     fit(network(Adversarial), scope := watch(on_error="warn"))
-    assert_recorded(scope, train(batches(4)), keys=["params", "updates"])
-    assert scope.failures == {"loss": 6, "grads": 6, "learning_rate": 6}
+    assert_recorded(scope, train(batches(4)), keys=["grads", "params", "updates"])
+    assert scope.failures == {"loss": 6, "learning_rate": 6}
 
 
 def evaluated(cls, batch_size):

@@ -1,0 +1,170 @@
+"""Measures a TensorFlow step as it is."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.state import Entries, Lazy, Unavailable
+from oscilloscope._values.steps import as_count
+from oscilloscope.adapters._accumulate import Accumulator
+from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED
+from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters._watching import (
+    Arguments,
+    BatchOption,
+    FunctionOrMethod,
+    LossOption,
+    Step,
+    as_returned,
+    check_loss_option,
+    find_loss,
+)
+from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of
+from oscilloscope.adapters.tensorflow._functions import is_tf_function, step_tensor, unwrapped
+from oscilloscope.adapters.tensorflow._readers import UpdateReaders
+from oscilloscope.arrays import Tree
+from oscilloscope.arrays.backends._tensorflow_graphs import AsReturned, GraphFunction
+
+_OWN = ("outputs", "args", "loss", "batch")
+
+
+def watch(
+    step: Step,
+    scope: MetricCallback | Callable[[Any], MetricCallback],
+    *,
+    loss: LossOption = None,
+    batch: BatchOption = None,
+    start_step: int | None = None,
+    accumulation_steps: int | None = None,
+) -> Step:
+    """Returns a training step that also records what is due. It takes and returns what `step` does.
+
+    Measurements can read `grads`, `updates`, `params`, `opt_state`, `learning_rate` and `learning_rates`, which come
+    from the Keras optimizers that the step applies, and `outputs`, `args`, `loss` and `batch`.
+
+    Args:
+        step: A function or a method, plain or a `tf.function`, that has not been called yet.
+        scope: The measurements. For a method it may be a function from the instance to its scope.
+        loss: The key or index of the loss in what the step returns, or a function of that. By default it is the
+            entry "loss" of a returned mapping, or else the only floating scalar.
+        batch: The name of the argument that is the batch, a list of names, or a function of the arguments by name.
+            By default it is the argument called `batch`.
+        start_step: How many steps were already taken. By default, the scope's or the run's last step.
+        accumulation_steps: The calls in an update, if the step itself accumulates gradients. An optimizer's
+            `gradient_accumulation_steps` need not be given.
+
+    Example:
+        train_step = watch(train_step, scope)
+    """
+    check_loss_option(loss)
+    per_update = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
+
+    def build(function: Step, own_scope: MetricCallback) -> Step:
+        return _WatchedStep(function, own_scope, loss, batch, start_step, per_update)
+
+    return FunctionOrMethod(step, scope, build)
+
+
+class _WatchedStep:
+    """Runs a step, counts its calls as micro-batches or updates, and records what is due."""
+
+    def __init__(
+        self,
+        function: Step,
+        scope: MetricCallback,
+        loss: LossOption,
+        batch: BatchOption,
+        start_step: int | None,
+        per_update: int | None,
+    ) -> None:
+        # Only now, since `instrument` and `Probe` do without Keras.
+        from oscilloscope.adapters.keras._tape import TapeObserver
+
+        python_function, options = unwrapped(function)
+        self._arguments, self._loss = Arguments(python_function, batch), loss
+        self._driver = TracingDriver(scope, start_step, step_array=step_tensor, weak=True)
+        self._readers = UpdateReaders(self._driver)
+        self._observer = observer = TapeObserver(per_update)
+        self._function: Step = function
+        self._graph: GraphFunction | None = None
+        if is_tf_function(function) and observer.may_trace_again(function):
+
+            def observed(*args: Tree, **kwargs: Tree) -> Tree:
+                with observer.observing() as seen:
+                    outputs = python_function(*args, **kwargs)
+                return AsReturned(outputs), seen
+
+            self._graph = GraphFunction(observed, inspect.signature(python_function), **options)
+        self._accumulator = Accumulator(("loss",))
+        self._captures, self._added = False, 0
+
+    def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
+        if not tf.executing_eagerly():
+            raise TypeError(
+                "A watched step decides on the host what is due, so it cannot run inside a tf.function. Watch the "
+                "outermost function that the loop calls; for a whole loop in one function, use Probe."
+            )
+        driver, observer = self._driver, self._observer
+        if not (observer.is_mid_update and driver.continue_step()):
+            self._begin_update()
+        observer.begin_call(self._captures, self._readers.may_read(driver.planned))
+        if self._graph is None:
+            outputs, read_seen = observer.run(self._function, args, kwargs)
+        else:
+            tensors, skeleton = self._graph.call_flat(*args, **kwargs)
+            outputs, read_seen = tensors[0], lambda: skeleton.fill(tensors)[1]
+        read_own: Callable[[], Entries] = functools.partial(self._own_entries, as_returned(outputs), args, kwargs)
+        read_update = observer.end_call(read_seen)
+        if observer.per_update > 1:
+            read_own = self._accumulated(read_own(), completes=read_update is not None)
+        if read_update is not None:
+            self._complete(lambda: {**read_own(), **read_update()})
+        return outputs
+
+    def _begin_update(self) -> None:
+        driver = self._driver
+        if self._observer.per_update == 1:
+            driver.replace_last_state(self._only_variables)  # Frees the last gradients before the next are made.
+        else:
+            self._accumulator.clear()
+            self._added = 0
+        self._captures = driver.plan() or self._readers.has_events
+
+    def _complete(self, read_state: Callable[[], dict[str, Tree]]) -> None:
+        if (plan := self._driver.advance(read_state)) is not None:
+            self._readers.record(plan, read_state)
+        self._readers.examine_events(read_state)
+
+    def _own_entries(self, outputs: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> dict[str, Tree]:
+        named, arguments, loss = self._arguments.by_name(args, kwargs), self._arguments, self._loss
+        return {
+            "outputs": outputs,
+            "args": named,
+            "loss": Lazy(lambda: loss(outputs)) if callable(loss) else find_loss(outputs, loss),
+            "batch": arguments.batch_in(named),
+        }
+
+    def _accumulated(self, own: Entries, completes: bool) -> Callable[[], Entries]:
+        """Adds a micro-batch, and returns what gives the entries of its update."""
+        parts = {key: own[key] for key in ("loss", "batch") if type(own[key]) is not Unavailable}
+        if self._captures and not self._observer.was_withheld:
+            self._accumulator.add(parts, functools.partial(_size, parts.get("batch", own["args"])))
+            self._added += 1
+        if completes and self._added == self._observer.per_update:
+            own = self._accumulator.result(own)
+        else:
+            own = {**own, **dict.fromkeys(parts, NOT_ACCUMULATED)}
+        return lambda: own
+
+    def _only_variables(self) -> Entries:
+        return dict.fromkeys((*_OWN, "grads", "updates", "learning_rate"), FREED) | self._observer.variables()
+
+
+def _size(batch: Tree) -> PartSize:
+    if any(isinstance(x, tf.data.Iterator | tf.distribute.DistributedValues) for x in tf.nest.flatten(batch)):
+        raise UnknownWeights("their examples cannot be counted", "Use `instrument`, which takes size= and strategy=.")
+    return size_of(batch)
