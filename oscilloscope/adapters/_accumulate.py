@@ -11,7 +11,7 @@ from oscilloscope.adapters._weighting import PartSize, UnknownWeights, share_of,
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, concatenate, map_values
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays.backends._objects import is_ragged
+from oscilloscope.arrays.backends._objects import is_ragged, is_sparse_matrix
 
 AVERAGED = ("loss", "grads")
 
@@ -93,7 +93,16 @@ class Accumulator:
         return {**last, **self._means, **batch}
 
 
+def check_joinable(batch: Tree) -> None:
+    """Refuses a JAX sparse matrix, whose values and indices would be joined as if they were rows."""
+    if any(map(is_sparse_matrix, arrays.example_arrays(batch))):
+        raise ValueError(
+            'The micro-batches hold a sparse matrix, and cannot be joined into one `batch`. Return a dense "batch".'
+        )
+
+
 def _joined(join: Callable[..., Array], batches: list[Tree]) -> Tree:
+    check_joinable(batches[-1])
     with arrays.transfers_allowed():
         # `map_arrays` passes over ragged tensors.
         _, skeleton = split(arrays.map_arrays(join, *batches), is_ragged)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from oscilloscope.adapters._accumulate import join_rows, weighted_tree_sum
+from oscilloscope._scope.state import Unavailable
+from oscilloscope.adapters._accumulate import check_joinable, join_rows, weighted_tree_sum
 from oscilloscope.adapters._weighting import Size, batch_of
 from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
@@ -135,8 +136,12 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
         )
         # The last is outside the loop, so that its weights are seen to be the carry's.
         carry, state, share, rows = micro_step(unwrap_static(wrapped), last)
-        joined = jax.tree.map(lambda xs, x: join(*xs, x) if x.ndim else x, earlier, rows)
+        try:
+            check_joinable(rows.unpack())
+            joined = jax.tree.map(lambda xs, x: join(*xs, x) if x.ndim else x, earlier, rows).unpack()
+        except ValueError as error:  # It concerns only a measurement that reads the batch.
+            joined = {"batch": Unavailable(str(error))}
         sums, weight = jax.tree.map(jnp.add, total, share).unpack()
-        return carry, state | (sums if size is None else weighted_tree_sum([sums], [1 / weight])) | joined.unpack()
+        return carry, state | (sums if size is None else weighted_tree_sum([sums], [1 / weight])) | joined
 
     return update

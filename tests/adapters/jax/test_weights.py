@@ -7,7 +7,7 @@ import pytest
 
 import measurements
 import oscilloscope as osc
-from oscilloscope.adapters.jax import instrument
+from oscilloscope.adapters.jax import instrument, scan
 from tests.support import Recorded
 
 # Nothing but padding, then 2 real tokens of loss 1, padding again, and 8 tokens of loss 3.
@@ -90,3 +90,24 @@ def test_complex_gradients_keep_their_imaginary_part(loop):
     recorded.add("norm", osc.every(1), measurements.norm("grads"))
     loop(lambda w, x: (w, {"grads": x}), recorded.scope, 0.0, np.complex64([[6], [8j]]), accumulation_steps=2)
     assert recorded.series("norm") == pytest.approx({1: 5})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_scan", [False, True])
+def test_sparse_micro_batches_are_averaged_and_not_joined(by_scan, caplog):
+    from jax.experimental.sparse import BCOO
+
+    def step(w, x):
+        matrix = BCOO.fromdense(x, nse=2)
+        return w, {"loss": (matrix @ w).mean(), "batch": matrix}
+
+    recorded, xs = Recorded(on_error="warn"), jnp.stack([jnp.eye(2), 3 * jnp.eye(2)])
+    recorded.add("loss", osc.every(1), measurements.value("loss"))
+    recorded.add("batch", osc.every(1), lambda state: state["batch"].todense())
+    if by_scan:
+        scan(step, recorded.scope, jnp.ones(2), xs, accumulation_steps=2)
+    else:
+        instrumented = instrument(step, recorded.scope, accumulation_steps=2)
+        instrumented(instrumented(jnp.ones(2), xs[0]), xs[1])
+    assert (recorded.series("loss"), recorded.steps("batch")) == ({1: 2}, [])
+    assert "hold a sparse matrix" in caplog.text
