@@ -19,7 +19,7 @@ from measurements._evaluation import evaluate
 from measurements._health import nonfinite, norm, param_count, update_ratio, value, zero_fraction
 from measurements._machine import device_memory, overhead, process_cpu, process_memory
 from measurements._noise import gradient_noise_scale, gradient_snr, inner_product_test, norm_test, orthogonality_test
-from measurements._rates import examples_per_second, steps_per_second
+from measurements._rates import examples_per_second, flop_utilization, steps_per_second, tokens_per_second
 from measurements._starter import add_starter_set
 from measurements._windows import moving_average, window
 
@@ -29,6 +29,7 @@ __all__ = [
     "distance",
     "evaluate",
     "examples_per_second",
+    "flop_utilization",
     "gradient_noise_scale",
     "gradient_snr",
     "hessian_trace",
@@ -52,6 +53,7 @@ __all__ = [
     "steps_per_second",
     "successive_cosine",
     "summary",
+    "tokens_per_second",
     "update_ratio",
     "value",
     "window",

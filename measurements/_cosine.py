@@ -62,6 +62,12 @@ class _SuccessiveCosine(osc.Stateful):
             )
         return None, memory
 
+    def save(self, memory: _Memory) -> Tree:
+        return memory._asdict()
+
+    def load(self, saved: Tree) -> _Memory:
+        return _Memory(**saved)
+
 
 def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Paths = None) -> osc.Stateful:
     """Measures the cosine between a tree on this step and on the step before. The arguments are those of `norm`.

@@ -1,5 +1,6 @@
 """What the factories share: checks of their arguments, and the mark that a function may be traced."""
 
+import math
 import numbers
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -49,3 +50,10 @@ def check_count(count: object, what: str, least: int = 1) -> None:
         raise TypeError(f"`{what}` must be an integer, not {count!r}.")
     if int(count) < least:
         raise ValueError(f"`{what}` must be {least} or more, not {count}.")
+
+
+def check_positive(number: object, what: str) -> None:
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"`{what}` must be a number, not {number!r}.")
+    if not 0 < float(number) < math.inf:
+        raise ValueError(f"`{what}` must be finite and above 0, not {number}.")

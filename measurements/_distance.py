@@ -92,6 +92,12 @@ class _DistanceFromStart(osc.Stateful):
         reference = at_same_paths(memory.latest, memory.reference, repr(self._key), "the reference")
         return self._distance(memory.latest, reference), memory
 
+    def save(self, memory: _Memory) -> Tree:
+        return memory._asdict()
+
+    def load(self, saved: Tree) -> _Memory:
+        return _Memory(**saved)
+
     def _initial_weights(self, step: int, params: dict[str, Array], updates: dict[str, Array]) -> dict[str, Array]:
         if step > 1:
             if self._file is not None and self._file.exists():

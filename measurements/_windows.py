@@ -11,6 +11,7 @@ from measurements._define import Measurement, check_choice, jit_formula
 from measurements._formulas import check_shapes, update_mean
 from measurements._health import value
 from measurements._layers import as_numbers
+from measurements._rates import Throughput
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Ops, Tree
 
@@ -26,16 +27,15 @@ class _Names(NamedTuple):
 
 
 def _flatten(result: Tree, keys: _Keys = ()) -> _Flat:
+    if result is None:
+        return {}
     if isinstance(result, arrays.Scalars):
         return {(*keys, _Names(result.names)): result.vector}
     if isinstance(result, Mapping):
         return {path: x for key, child in result.items() for path, x in _flatten(child, (*keys, key)).items()}
     if (array := as_numbers(result)) is not None:
         return {keys: array}
-    raise TypeError(
-        f"A window combines numbers and arrays, but its measurement gave a {type(result).__name__}. "
-        "Rates need no window: they cover the steps since their last report already."
-    )
+    raise TypeError(f"A window combines numbers and arrays, but its measurement gave a {type(result).__name__}.")
 
 
 def _nest(keys: list[_Keys], values: list[Array]) -> Tree:
@@ -82,13 +82,13 @@ class _Memory(NamedTuple):
 
 
 class _Window(osc.Stateful):
-    def __init__(self, source: Source, fold: _Fold, decay: float, restart: bool) -> None:
+    def __init__(self, source: Source, reduce: str, decay: float, restart: bool) -> None:
         source = value(source) if isinstance(source, str) else source
         if not isinstance(source, osc.Stateful) and not callable(source):
             raise TypeError(f"Expected a measurement or the name of a state entry, not {source!r}.")
         self._inner = source if isinstance(source, osc.Stateful) else None
         self._sample = source.sample if isinstance(source, osc.Stateful) else source
-        self._fold = fold
+        self._reduce, self._fold = reduce, _FOLDS[reduce]
         self._decay = decay
         self._restart = restart
         self.compiled = getattr(source, "compiled", False) is True
@@ -104,8 +104,8 @@ class _Window(osc.Stateful):
         inner = memory.inner
         if self._inner is not None:
             sample, inner = self._inner.read(self._inner.update(inner, step, sample))
-            if sample is None:
-                return memory._replace(inner=inner)
+        if sample is None:
+            return memory._replace(inner=inner)
         flat = _flatten(sample)
         if not memory.total_weight:
             return _Memory(inner, list(flat), _start(list(flat.values())), 1.0)
@@ -122,6 +122,19 @@ class _Window(osc.Stateful):
         result = _nest(memory.keys, [result for result, _ in memory.running])
         return result, _Memory(memory.inner, [], [], 0.0) if self._restart else memory
 
+    def save(self, memory: _Memory) -> Tree:
+        # The names of `Scalars` are a list, which no key of a mapping can be.
+        keys = [[list(key.names) if isinstance(key, _Names) else key for key in path] for path in memory.keys]
+        inner = None if self._inner is None else self._inner.save(memory.inner)
+        return self._reduce, inner, keys, memory.running, memory.total_weight
+
+    def load(self, saved: Tree) -> _Memory:
+        reduce, inner, keys, running, total_weight = saved
+        if reduce != self._reduce:
+            raise ValueError(f"it was a window's {reduce!r}, and is now its {self._reduce!r}")
+        paths = [tuple(_Names(tuple(key)) if isinstance(key, list) else key for key in path) for path in keys]
+        return _Memory(None if self._inner is None else self._inner.load(inner), paths, running, total_weight)
+
 
 def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
     """Measures the "mean", "min" or "max" of a measurement over the steps since its last report.
@@ -131,16 +144,25 @@ def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
     Cost: the measurement on every step, and one more dispatch. Memory does not grow with the window.
     """
     check_choice(reduce, _FOLDS, "reduce")
-    return _Window(measurement, _FOLDS[reduce], 1.0, True)
+    if not isinstance(measurement, Throughput):
+        return _Window(measurement, reduce, 1.0, True)
+    if reduce != "mean":
+        raise ValueError(
+            f"A rate has no {reduce!r} over single steps, whose times a device does not tell. Report it more often."
+        )
+    return measurement  # It is the work over the time of those steps already.
 
 
 def moving_average(measurement: Source, decay: float = 0.99, *, restart: bool = False) -> osc.Stateful:
     """Measures the exponential moving average of a measurement. With `restart`, it begins afresh after each report.
 
-    Formula: Σ decayᵏ·xₜ₋ₖ / Σ decayᵏ, so early values are not biased towards zero.
+    Formula: Σ decayᵏ·xₜ₋ₖ / Σ decayᵏ, so early values are not biased towards zero. Of a rate, it is that average of
+        the work over that of the time.
     Reads: what `measurement` reads, on every step. A string stands for that state entry.
     Cost: the measurement on every step, and one more dispatch.
     """
     if not isinstance(decay, numbers.Real) or not 0 < float(decay) < 1:
         raise ValueError(f"`decay` must be a number above 0 and below 1, not {decay!r}.")
-    return _Window(measurement, update_mean, float(decay), restart)
+    if isinstance(measurement, Throughput):
+        return measurement.averaged(float(decay), restart)
+    return _Window(measurement, "mean", float(decay), restart)

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from oscilloscope._reporting.reporter import Reporter
+from oscilloscope._scope import checkpoint
 from oscilloscope._scope.engine import Engine, Measured
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.measurement import Stateful, definition
@@ -17,7 +18,7 @@ from oscilloscope._scope.state import Entries, State
 from oscilloscope._util.logging import logging
 from oscilloscope._values.steps import MAX_STEP, as_step
 from oscilloscope.alarms._alarm import Action, Condition, define_alarm
-from oscilloscope.arrays import Array
+from oscilloscope.arrays import Array, Tree
 
 # An integer of Python or of any framework.
 Step = int | Array
@@ -172,6 +173,25 @@ class MetricCallback:
         """Goes back to `step`: windows, timers and alarms start afresh, and the reporter is rewound."""
         self._engine.between_steps("rewind", functools.partial(self._engine.reporter.rewind, as_step(step)))
 
+    def state_dict(self) -> dict[str, Array]:
+        """Returns the step and the memory of windows, averages and alarms, to be saved with a checkpoint.
+
+        It is a dict with one NumPy array of bytes. It waits for the device, and every process of a job must call it.
+        """
+        self._refuse_in_step("state_dict")
+        saved = self._engine.between_steps("state_dict", functools.partial(checkpoint.save, self._engine))
+        if saved is None:
+            raise TimeoutError("state_dict is made between two steps, and another thread's step has not ended.")
+        return saved
+
+    def load_state_dict(self, tree: Tree) -> None:
+        """Goes on from what `state_dict` returned. Register the measurements and alarms first.
+
+        A reporter that holds later steps is rewound.
+        """
+        self._refuse_in_step("load_state_dict")
+        self._engine.between_steps("load_state_dict", functools.partial(checkpoint.load, self._engine, tree))
+
     def copy(self, *, reporter: Reporter | None = None) -> "MetricCallback":
         """A scope with the same static state, measurements and alarms, fresh memory, and the given reporter."""
         evaluator = self._engine.evaluator
@@ -182,6 +202,12 @@ class MetricCallback:
         for alarm in self._engine.monitor.alarms:
             scope._engine.registry.add_alarm(alarm)
         return scope
+
+    def _refuse_in_step(self, name: str) -> None:
+        calls = self._engine.calls
+        is_measuring = getattr(calls.open_plan, "committed", False) and not calls.loop_is_elsewhere()
+        if is_measuring or self._engine.monitor.is_judging_here():
+            raise RuntimeError(f"Call {name} between two steps: in a measurement or an action, a step is half done.")
 
     def _on_step(self, step: Step, state: Entries | None, names: Iterable[str] | None, report: bool) -> Measured:
         engine, schedule = self._engine, self._schedule

@@ -89,7 +89,7 @@ class Engine:
 
     def restart(self) -> None:
         """Forgets what was remembered of steps that no longer count."""
-        self._drain()
+        self.drain()
         self.restarts += 1
         self.registry.restart()
         self.last_state.read = None
@@ -158,7 +158,7 @@ class Engine:
 
     def finish(self, state: Entries | None) -> None:
         """Waits for all work in the background, makes the calls that it has left, and flushes the reporter."""
-        self._drain()
+        self.drain()
         self._serve(state)
         self._finished = True
         self.last_state.forget_scalars()
@@ -168,7 +168,7 @@ class Engine:
         if self.step is not None:
             self.reporter._reached(self.step)
         self.reporter.flush()
-        self.evaluator.failures.summarize()
+        self.evaluator.summarize()
         self.calls.failures.summarize()
         self._remote.raise_error()
 
@@ -235,11 +235,14 @@ class Engine:
             if lends:
                 last.read = None
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
+        """Waits for the steps that are measured or judged in the background."""
         # A reporter may flush itself in the middle of a report, and the workers may be waiting to report next.
         if self.reporter.holder != threading.get_ident():
             self._remote.drain()
             self.monitor.drain()
+
+    _drain = drain
 
     def _rewound(self, step: int) -> None:
         def go_back() -> None:

@@ -10,11 +10,10 @@ from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.state import Entries, Members, State
 from oscilloscope._util.failures import Failures
+from oscilloscope._util.logging import logging
 from oscilloscope._values.points import Point, names_of, points_of
 from oscilloscope._values.snapshot import Snapshot
 from oscilloscope.arrays import Array, Scalars, Tree
-
-_NO_VALUE = object()
 
 
 class Outcome(NamedTuple):
@@ -69,6 +68,7 @@ class Evaluator:
         self._last_failures: dict[str, tuple[int, str]] = {}
         self._owners: dict[str, str] = {}
         self._last_names: dict[str, object] = {}
+        self._returned_none: set[str] = set()
 
     def state(self, step: int | Array, dynamic_state: Entries, reader: str = "") -> State:
         """Returns what the measurement `reader` gets: the dynamic state over the static one."""
@@ -91,6 +91,8 @@ class Evaluator:
         failed_at, error = self._last_failures.get(name, (None, None))
         if failed_at == step:
             return f"the measurement failed with {error}.", True
+        if name in self._returned_none and name not in self._last_names and name not in self._missing:
+            return "the measurement returns None. Does the function lack a return?", True
         looked_for = f" It looked for {self._missing[name]}" if name in self._missing else ""
         return f"the measurement gives no value.{looked_for}", False
 
@@ -100,6 +102,13 @@ class Evaluator:
                 self._owners.pop(flat, None)
         for known in (self._costs, self._last_names, self._missing, self._last_failures):
             known.pop(name, None)
+        self._returned_none.discard(name)
+
+    def summarize(self) -> None:
+        """Logs the failures' counts, and the functions that have returned nothing but None."""
+        self.failures.summarize()
+        if names := sorted(self._returned_none - self._last_names.keys()):
+            logging.warning("These measurements only ever returned None. Does a function lack a return? %s", names)
 
     def run(
         self, plan: Plan, dynamic_state: Entries, computed: Computed
@@ -121,7 +130,9 @@ class Evaluator:
                         value = _sample(entry, state, computed)
                     else:
                         value = _update_and_read(entry, plan, state, computed)
-                    if value is _NO_VALUE:
+                    if value is None:
+                        if entry.stateful is None:
+                            self._returned_none.add(name)
                         continue
                     own = points_of(name, value)  # Now, before another measurement changes the value.
                 names = own[0][0] if len(own) == 1 and type(own[0][2]) is not Scalars else names_of(own)
@@ -182,7 +193,7 @@ def _update_and_read(entry: Entry, plan: Plan, state: State | Members, computed:
         if not plan.peek:
             entry.sampled_step = plan.step
     if not is_due and entry not in plan.selection.judged:
-        return _NO_VALUE
+        return None
     values = {}
     for member, memory in list(memories.items()):
         value, memory = stateful.read(memory)
@@ -190,7 +201,7 @@ def _update_and_read(entry: Entry, plan: Plan, state: State | Members, computed:
             memories[member] = memory
         if value is not None:
             values[member] = value
-    return values.get(None, values or _NO_VALUE)
+    return values.get(None, values or None)
 
 
 def _sample(entry: Entry, state: State | Members, computed: Computed) -> object:

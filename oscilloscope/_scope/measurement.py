@@ -64,6 +64,14 @@ class Stateful(abc.ABC):
     def read(self, memory: Memory) -> tuple[Value, Memory]:
         """Returns the value to record, or None if there is none yet, and the memory to go on with."""
 
+    def save(self, memory: Memory) -> Tree:
+        """Returns the memory for `state_dict`: arrays, numbers and text, in containers or dataclasses."""
+        return memory
+
+    def load(self, saved: Tree) -> Memory:
+        """Undoes `save`. The arrays are now NumPy's."""
+        return saved
+
 
 def definition(spec: Any, trigger: object, function: object, compiled: bool | None) -> Mapping[str, Any]:
     """Returns a checked, read-only definition, from either form of `add_measurement`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from oscilloscope._util.checks import did_you_mean
 from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays._paths import NoSuchPath, subtree
 
 # Static or dynamic state, as a user or an adapter gives it.
 Entries = Mapping[str, Any]
@@ -43,7 +44,11 @@ class Unavailable:
 
 
 class MissingState(KeyError):
-    """A measurement read a key that the state lacks."""
+    """A measurement read a key that the state lacks. `cause` says so without naming the measurement or the step."""
+
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or message
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would show the message in quotes, escaped.
@@ -55,6 +60,8 @@ def _describe_missing(key: str, found: Unavailable | None) -> str:
 
 class State(Mapping[str, Any]):
     """What a measurement function receives: dynamic state over static state, plus "step". It is read-only.
+
+    A key may reach into an entry, as `state["outputs/accuracy"]` does.
 
     Attributes:
         costs: The seconds that each measurement has so far taken on the training thread.
@@ -81,17 +88,30 @@ class State(Mapping[str, Any]):
                 missing = missing or entry
         return missing
 
+    def _find(self, key: str) -> tuple[Tree] | Unavailable | None:
+        """Like `_entry`, but a key that no layer has may be a path into an entry."""
+        found, head = self._entry(key), key
+        while found is None and "/" in head:
+            found = self._entry(head := head.rpartition("/")[0])
+        if head == key or not isinstance(found, tuple):
+            return found
+        try:
+            return (subtree(self[head], key[len(head) + 1 :]),)
+        except NoSuchPath as error:
+            return Unavailable(f"in {head!r}, {error}")
+
     def __getitem__(self, key: str) -> Tree:
         if key == "step":
             return self._step
         top = self._layers[0] if self._layers else NO_STATE
         if key in top and type(entry := top[key]) is not Lazy and type(entry) is not Unavailable:
             return entry
-        found = self._entry(key)
+        found = self._find(key) if isinstance(key, str) else self._entry(key)
         if not isinstance(found, tuple):
             at = f" at step {self._step}" if isinstance(self._step, int) else ""
-            hint = "" if found else f" {did_you_mean(key, self)}"
-            raise MissingState(f"Measurement {self._reader!r}{at} read {_describe_missing(key, found)}{hint}")
+            hint, missing = "" if found else f" {did_you_mean(key, self)}", _describe_missing(key, found)
+            cause = found.reason if found else f"{key!r} is not in the state."
+            raise MissingState(f"Measurement {self._reader!r}{at} read {missing}{hint}", cause)
         [entry] = found
         if type(entry) is not Lazy:
             return entry
@@ -102,7 +122,7 @@ class State(Mapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         if not isinstance(key, str):
             return False
-        if key == "step" or isinstance(found := self._entry(key), tuple):
+        if key == "step" or isinstance(found := self._find(key), tuple):
             return True
         if self._missing is not None:
             self._missing[self._reader] = _describe_missing(key, found)

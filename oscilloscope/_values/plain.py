@@ -36,7 +36,7 @@ _MAX_DESCRIPTION = 1000
 _MAX_NOTES_SHOWN = 5
 _UNREADABLE = "<unreadable: "
 # Whoever puts a client in a config does not mean to publish the credentials inside it.
-_SECRET = re.compile(
+SECRET_NAME = re.compile(
     r"(?i)(password|passwd|secret|credentials?|(api|access|secret|private)_?key|(^|auth_?|access_?|api_?)token)$"
 )
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+|,? ?\b0x[0-9a-fA-F]{9,16}(?=>)")
@@ -203,7 +203,7 @@ class _Converter:
                 text = _ADDRESS.sub("", str(item)).replace(str(id(item)), "")
                 return self._text(text, path, _MAX_DESCRIPTION)
             fields = [
-                (name, (lambda: "***") if _SECRET.search(name) else read) for name, read in public_attributes(item)
+                (name, (lambda: "***") if SECRET_NAME.search(name) else read) for name, read in public_attributes(item)
             ]
         if not fields:
             return _name_of(cls)

@@ -78,6 +78,8 @@ def _flatten(parents: Keys, values: Mapping[str, Value], points: list[Point], ch
     start = len(points)
     for key, value in values.items():
         name, keys = _child(parents, key)
+        if value is None and parents:
+            continue
         if is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
             points.append((name, keys, check(name, value)))
         else:

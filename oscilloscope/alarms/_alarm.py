@@ -13,14 +13,25 @@ from oscilloscope.arrays._types import HostArray
 
 # What is wrong in a value, by the ending of its name: "" for the whole, "/2" for an entry, "/max" of a histogram.
 Faults = dict[str, Value]
-# Judges one series, sample by sample, from its step and its value.
-Detector = Callable[[int, Value], Faults]
 Action = str | Callable[[dict[str, Value]], object]
 
 _ACTIONS = ("warn", "stop")
 _DEFAULT_AFTER = 5
 # The most entries of an array that are told apart, each with a name and a memory of its own.
 MAX_ENTRIES = 4096
+
+
+class Detector:
+    """Judges one series, sample by sample: `detect(step, value)` gives its faults. One with memory can save that."""
+
+    def __init__(self, detect: Callable[[int, Value], Faults]) -> None:
+        self.detect = detect
+
+    def save(self) -> dict[str, Value]:
+        return {}
+
+    def load(self, saved: dict[str, Value]) -> None:
+        pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,4 +129,4 @@ def _as_condition(name: str, condition: object) -> Condition:
     def detect(step: int, value: Value) -> Faults:
         return faults_of(value, condition(value))
 
-    return Condition(label if label.isidentifier() else "condition", lambda: detect)
+    return Condition(label if label.isidentifier() else "condition", lambda: Detector(detect))

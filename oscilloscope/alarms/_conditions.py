@@ -1,9 +1,10 @@
 """The built-in conditions."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -20,8 +21,15 @@ _WARM_UP = 40
 # Without a floor, the smallest rise of a smooth series would be a spike.
 _MIN_NOISE = 0.05
 
-# Judges one number, sample by sample: (step, number) -> whether the condition holds.
-_Test = Callable[[int, Value], bool]
+
+class _Test(Protocol):
+    """Judges one number, sample by sample."""
+
+    def __call__(self, step: int, value: Value) -> bool: ...
+
+    def save(self) -> list[Value]: ...
+
+    def load(self, saved: list[Value]) -> None: ...
 
 
 def _not_numbers(value: Value) -> str | None:
@@ -30,18 +38,37 @@ def _not_numbers(value: Value) -> str | None:
     return "the value is an empty array." if is_array(value) and 0 in tuple(value.shape) else None
 
 
-def _or_histograms(detect: Detector, statistic: str | None) -> Detector:
+def _judge(detect: Callable[[int, Value], Faults], statistic: str | None, step: int, value: Value) -> Faults:
     """Judges a histogram by one of the numbers in its summary. Values that are in no bin are always wrong."""
+    if not isinstance(value, Histogram):
+        return detect(step, value)
+    faults = {"/nonfinite": value.nonfinite} if value.nonfinite else {}
+    if statistic is not None and (number := value.summary().get(statistic)) is not None and detect(step, number):
+        faults[f"/{statistic}"] = number
+    return faults
 
-    def detect_any(step: int, value: Value) -> Faults:
-        if not isinstance(value, Histogram):
-            return detect(step, value)
-        faults = {"/nonfinite": value.nonfinite} if value.nonfinite else {}
-        if statistic is not None and (number := value.summary().get(statistic)) is not None and detect(step, number):
-            faults[f"/{statistic}"] = number
-        return faults
 
-    return detect_any
+class _EachEntry(Detector):
+    """Follows each entry of an array with a test of its own."""
+
+    def __init__(self, start: Callable[[], _Test], statistic: str, why_never: Callable[[Value], str | None]) -> None:
+        super().__init__(functools.partial(_judge, self._detect, statistic))
+        self._tests: dict[str, _Test] = collections.defaultdict(start)
+        self._why_never = why_never
+
+    def _detect(self, step: int, value: Value) -> Faults:
+        if not isinstance(value, np.ndarray):
+            return faults_of(value, self._tests[""](step, value))
+        if (why := self._why_never(value)) is not None:
+            raise ValueError(why)
+        return {ending: x for ending, x in entries_of(value).items() if self._tests[ending](step, x)}
+
+    def save(self) -> dict[str, Value]:
+        return {ending: test.save() for ending, test in self._tests.items()}
+
+    def load(self, saved: dict[str, Value]) -> None:
+        for ending, memory in saved.items():
+            self._tests[ending].load(memory)
 
 
 def _elementwise(
@@ -54,7 +81,7 @@ def _elementwise(
         verdict = healthy(value)
         return {} if verdict is True else faults_of(value, np.logical_not(verdict))
 
-    return Condition(name, lambda: _or_histograms(detect, statistic), why_never)
+    return Condition(name, lambda: Detector(functools.partial(_judge, detect, statistic)), why_never)
 
 
 def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condition:
@@ -67,19 +94,7 @@ def _with_memory(name: str, start: Callable[[], _Test], statistic: str) -> Condi
             return f"{name}() judges a histogram by its mean, which this one does not state."
         return _not_numbers(value)
 
-    def start_each() -> Detector:
-        tests: dict[str, _Test] = collections.defaultdict(start)
-
-        def detect(step: int, value: Value) -> Faults:
-            if not isinstance(value, np.ndarray):
-                return faults_of(value, tests[""](step, value))
-            if (why := why_never(value)) is not None:
-                raise ValueError(why)
-            return {ending: x for ending, x in entries_of(value).items() if tests[ending](step, x)}
-
-        return _or_histograms(detect, statistic)
-
-    return Condition(name, start_each, why_never)
+    return Condition(name, lambda: _EachEntry(start, statistic, why_never), why_never)
 
 
 def nonfinite() -> Condition:
@@ -137,6 +152,15 @@ class _Spike:
             self._add_to_noise(self._unjudged.popleft())
         return bool(spiked)
 
+    def save(self) -> list[Value]:
+        return [self._count, list(self._recent), list(self._unjudged), list(self._peaks)]
+
+    def load(self, saved: list[Value]) -> None:
+        self._count, recent, unjudged, peaks = saved
+        self._recent.extend(recent)
+        self._unjudged.extend(unjudged)
+        self._peaks.extend(peaks)
+
     def _add_to_noise(self, deviation: float) -> None:
         peaks = self._peaks
         while peaks and peaks[-1][1] <= deviation:
@@ -159,6 +183,30 @@ def spike(factor: float = 6.0, *, window: int = 500, direction: Literal["up", "d
     return _with_memory("spike", lambda: _Spike(factor, window, sign), "max" if sign > 0 else "min")
 
 
+class _Plateau:
+    def __init__(self, patience: int, min_delta: float, sign: int, smooth: int) -> None:
+        self._patience, self._min_delta, self._sign, self._smooth = patience, min_delta, sign, smooth
+        self._recent: collections.deque[float] = collections.deque(maxlen=smooth)
+        self._best, self._best_step = math.inf, -1
+
+    def __call__(self, step: int, value: Value) -> bool:
+        self._recent.append(self._sign * float(value))
+        if len(self._recent) < self._smooth:
+            return False
+        if (mean := sum(self._recent) / self._smooth) < self._best - self._min_delta:
+            self._best, self._best_step = mean, step
+        elif self._best_step < 0:
+            self._best_step = step
+        return step - self._best_step >= self._patience
+
+    def save(self) -> list[Value]:
+        return [self._best, self._best_step, list(self._recent)]
+
+    def load(self, saved: list[Value]) -> None:
+        self._best, self._best_step, recent = saved
+        self._recent.extend(recent)
+
+
 def plateau(
     patience: int, *, min_delta: float = 0.0, mode: Literal["min", "max"] = "min", smooth: int = 1
 ) -> Condition:
@@ -170,22 +218,4 @@ def plateau(
     patience, smooth = as_count(patience, "patience of plateau()"), as_count(smooth, "smooth of plateau()")
     min_delta = abs(as_real(min_delta, "min_delta of plateau()"))
     sign = _sign(mode, "mode of plateau()", {"min": 1, "max": -1})
-
-    def start() -> _Test:
-        recent: collections.deque[float] = collections.deque(maxlen=smooth)
-        best, best_step = math.inf, -1
-
-        def detect(step: int, value: Value) -> bool:
-            nonlocal best, best_step
-            recent.append(sign * float(value))
-            if len(recent) < smooth:
-                return False
-            if (mean := sum(recent) / smooth) < best - min_delta:
-                best, best_step = mean, step
-            elif best_step < 0:
-                best_step = step
-            return step - best_step >= patience
-
-        return detect
-
-    return _with_memory("plateau", start, "mean")
+    return _with_memory("plateau", lambda: _Plateau(patience, min_delta, sign, smooth), "mean")

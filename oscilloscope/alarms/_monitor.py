@@ -49,6 +49,19 @@ class _History:
         self.last_wrong: dict[str, int] = {}
         self.still_to_store = 0
 
+    def save(self) -> dict[str, Value]:
+        return {
+            "recent": [(x.step, x.time, x.points, sorted(x.stored)) for x in self.recent],
+            "detectors": {name: detector.save() for name, detector in self.detectors.items()},
+            "counts": (self.samples, self.quiet_until, self.still_to_store, self.last_wrong),
+        }
+
+    def load(self, saved: dict[str, Value]) -> None:
+        self.recent.extend(_Sample(step, at, points, frozenset(stored)) for step, at, points, stored in saved["recent"])
+        for name, memory in saved["detectors"].items():
+            self.detectors[name].load(memory)
+        self.samples, self.quiet_until, self.still_to_store, self.last_wrong = saved["counts"]
+
 
 class Monitor:
     """Queues samples and judges them. `stop` is called when an alarm asks training to stop."""
@@ -75,6 +88,26 @@ class Monitor:
         self.checks.set_alarms(alarms)
         kept = {history.alarm: history for history in self._histories if keep_memory}
         self._histories = [kept.get(alarm) or _History(alarm) for alarm in alarms]
+
+    def save(self) -> dict[str, Value]:
+        """Returns what each alarm remembers, by a name that another process will give it too."""
+        return {name: history.save() for name, history in self._by_name().items()}
+
+    def load(self, saved: dict[str, Value]) -> set[str]:
+        """Gives fresh alarms what `save` returned, and returns the names of all that are armed."""
+        histories = self._by_name()
+        for name in histories.keys() & saved.keys():
+            histories[name].load(saved[name])
+        return set(histories)
+
+    def _by_name(self) -> dict[str, _History]:
+        named: dict[str, _History] = {}
+        for history in self._histories:
+            name = f"alarm/{history.alarm.measurement}/{history.alarm.condition.name}"
+            while name in named:
+                name += "'"
+            named[name] = history
+        return named
 
     def rearm(self) -> None:
         """Lets a fault that has not ended fire again."""
@@ -138,7 +171,7 @@ class Monitor:
         alarm, wrong, judged = history.alarm, {}, False
         for name, _, value in points:
             try:
-                for ending, found in history.detectors[name](step, value).items():
+                for ending, found in history.detectors[name].detect(step, value).items():
                     wrong[name + ending] = found
                 judged = True
             except Exception as error:

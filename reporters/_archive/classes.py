@@ -143,7 +143,8 @@ def _arrays_for(
     arrays = {path: x for path, x in arrays.items() if path not in tied}
     for path, array in arrays.items():
         shape = tuple(wanted[path].shape) if path in wanted else ()
-        if shape != array.shape:
+        # The bytes that a scope's `state_dict` gives grow with what it remembers.
+        if shape != array.shape and path.rpartition("/")[2] != "packed_scope":
             raise ValueError(f"{path!r} has shape {array.shape} in {file}, but {shape} in `like`.")
         arrays[path] = frameworks.array_for(held.get(path), array)
     boxed = {path: saved[path] for path in numbers if osc.arrays.is_array(others[path]) and path in saved}

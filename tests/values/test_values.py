@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
+import measurements
 import oscilloscope as osc
 from tests.support import Recorded
 
@@ -79,6 +80,20 @@ def test_futures_are_awaited_and_one_that_fails_costs_no_other(caplog):
     assert "'m/bad' could not be computed" in caplog.text
 
 
+def test_none_records_nothing_and_a_function_that_gives_nothing_else_is_named(caplog):
+    recorded = Recorded()
+    recorded.add("even", osc.every(1), lambda s: None if s["step"] % 2 else {"a": s["step"], "b": None})
+    recorded.add("mean", osc.at(4), measurements.window(lambda s: None if s["step"] == 4 else s["step"]))
+    recorded.add("forgot", osc.every(1), lambda s: None)
+    assert [recorded.scope.record(step, {}) for step in (1, 2, 3)] == [None, {"even": {"a": 2}}, None]
+    recorded.scope.record(4, {})
+    recorded.scope.finish()
+    assert {name: recorded.series(name) for name in recorded.store} == {"even/a": {2: 2, 4: 4}, "mean": {4: 2}}
+    assert "only ever returned None. Does a function lack a return? ['forgot']" in caplog.text
+    with pytest.raises(TypeError, match="'x' is a NoneType"):
+        recorded.memory.report(5, "x", None)
+
+
 def cycle():
     value = {}
     value["again"] = value
@@ -89,7 +104,6 @@ def cycle():
     ("value", "message"),
     [
         (object(), "'m' is a object, which cannot be stored"),
-        (None, "lack a return"),
         (1j, "complex"),
         (np.ones(2, complex), "dtype complex128"),
         ([[1], [1, 2]], "ragged"),

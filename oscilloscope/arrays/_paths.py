@@ -1,0 +1,37 @@
+"""Finds the part of a tree that a "/"-joined path leads to."""
+
+import inspect
+from collections.abc import Mapping
+
+from oscilloscope._util.checks import did_you_mean
+from oscilloscope.arrays._containers import open_container
+from oscilloscope.arrays._types import Tree
+from oscilloscope.arrays.backends._registry import is_array
+
+
+class NoSuchPath(LookupError):
+    """The tree has nothing at the path. The message says what it has instead."""
+
+
+def subtree(tree: Tree, path: str) -> Tree:
+    """Returns what lies at a path of keys, indices and attributes.
+
+    A key may itself hold "/", as a Keras weight's does. A path that ends inside such keys gives a dict of their rests.
+    """
+    head, _, rest = path.partition("/")
+    if not isinstance(tree, Mapping) and not is_array(tree) and not head.startswith("_") and hasattr(tree, head):
+        child = getattr(tree, head)
+        if not (inspect.ismethod(child) or inspect.isbuiltin(child)):
+            return subtree(child, rest) if rest else child
+    opened = (list(tree), list(tree.values())) if isinstance(tree, Mapping) else open_container(tree)
+    if opened is None:
+        raise NoSuchPath(f"a {type(tree).__name__} has no {head!r}.")
+    children = {str(key): child for key, child in zip(opened[0], opened[1], strict=True)}
+    if path in children:
+        return children[path]
+    for key in sorted(children, key=len, reverse=True):
+        if path.startswith(f"{key}/"):
+            return subtree(children[key], path[len(key) + 1 :])
+    if below := {key[len(path) + 1 :]: child for key, child in children.items() if key.startswith(f"{path}/")}:
+        return below
+    raise NoSuchPath(f"there is no {path!r}. {did_you_mean(path, children)}")
