@@ -21,7 +21,18 @@ MAY_NAME_FRAMEWORKS = (
 )
 # A folder may import only those before it. The files beside them may import all.
 LAYERS = {
-    "oscilloscope": ["_util", "arrays", "_values", "_reporting", "_triggers", "alarms", "_scope", "adapters", "cli"],
+    "oscilloscope": [
+        "_util",
+        "arrays",
+        "_values",
+        "_reporting",
+        "_triggers",
+        "alarms",
+        "_scope",
+        "adapters",
+        "auto",
+        "cli",
+    ],
     "reporters": [
         *("_common", "_log", "_archive", "_console", "_tensorboard", "_views", "_mlflow"),
         *("_memory", "_read", "_run", "_mlflow_reporter", "_config", "_commands"),
@@ -54,17 +65,17 @@ def layer(module: str) -> int:
 
 def fault(importer: str, module: str, name: str | None) -> str | None:
     own, other = importer.partition(".")[0], module.partition(".")[0]
-    is_command = importer.startswith("oscilloscope.cli")
+    is_top = importer.startswith(("oscilloscope.auto", "oscilloscope.cli"))
     if other in PLUG_INS and other != own:
-        if not is_command:
-            return f"only oscilloscope.cli may import {other}"
+        if not is_top:
+            return f"only oscilloscope.auto and oscilloscope.cli may import {other}"
         # The bare package is refused too, since what is then taken from it would go unchecked.
         public = module == other and name in importlib.import_module(other).__all__
-        return None if public else f"oscilloscope.cli may use only public names, as in `from {other} import name`"
+        return None if public else f"use only public names, as in `from {other} import name`"
     if own in PLUG_INS and other == "oscilloscope":
         public = module in PUBLIC and name in (None, *importlib.import_module(module).__all__)
         return None if public else f"a plug-in may use only the core's public names, not {module}.{name}"
-    if own == other and not is_command and layer(module) > layer(importer):
+    if own == other and not is_top and layer(module) > layer(importer):
         return f"{module} is in a later layer"
     return None
 

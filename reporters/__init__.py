@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from reporters._memory import MemoryReporter
     from reporters._mlflow_reporter import MLFlowReporter, MLflowReporter, sync
     from reporters._read import RunLog, read_run
-    from reporters._run import Run, start_run
+    from reporters._run import Run, open_runs, start_run
     from reporters._tensorboard.reporter import TensorBoardReporter
 else:
     # A script uses few of these, so each module is loaded when one of its names is first asked for.
@@ -27,7 +27,7 @@ else:
         "_common.params": ("flatten",),
         "_log.reader": ("History",),
         "_read": ("RunLog", "read_run"),
-        "_run": ("Run", "start_run"),
+        "_run": ("Run", "open_runs", "start_run"),
         "_tensorboard.reporter": ("TensorBoardReporter",),
     }
 
@@ -56,6 +56,7 @@ __all__ = [
     "build_reporters",
     "flatten",
     "load_dict",
+    "open_runs",
     "read_run",
     "report_params",
     "save_config",

@@ -1,6 +1,5 @@
 """Reports to MLflow from outside `start_run`, and delivers a run afterwards."""
 
-import re
 from collections.abc import Mapping
 from types import TracebackType
 
@@ -21,7 +20,7 @@ from reporters._mlflow.settings import (
     store_for_sync,
     workspace_for,
 )
-from reporters._run import DEFAULT_TIMEOUT, MLflowOptions, Run, enclosing_run, new_directory, open_run
+from reporters._run import DEFAULT_TIMEOUT, MLflowOptions, Run, check_run_id, enclosing_run, new_directory, open_run
 
 
 def _is_same_run(run: Run, run_id: str | None, tracking_uri: PathLike | None) -> bool:
@@ -52,8 +51,7 @@ class MLflowReporter(osc.ForwardingReporter):
         *,
         mlflow_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w-]+", run_id)):
-            raise ValueError("run_id must be the id of an MLflow run. A store is given as tracking_uri.")
+        check_run_id(run_id, "run_id")
         options, run = MLflowOptions(tracking_uri, mlflow_timeout), enclosing_run()
         self._owns_run = run is None or not _is_same_run(run, run_id, tracking_uri)
         if run is None or self._owns_run:

@@ -126,9 +126,18 @@ class Run(LogReporter):
                 self._replica.close()
 
 
+def open_runs() -> list[Run]:
+    """Returns the runs that `start_run` has opened around the caller and that are not closed, the innermost first."""
+    return [run for run in enclosing.around() if isinstance(run, Run)]
+
+
 def enclosing_run() -> Run | None:
-    run = enclosing.current()
-    return run if isinstance(run, Run) else None
+    return next(iter(open_runs()), None)
+
+
+def check_run_id(run_id: object, argument: str) -> None:
+    if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w-]+", run_id)):
+        raise ValueError(f"{argument} must be the id of an MLflow run. A store is given as tracking_uri.")
 
 
 def new_directory(name: str | None) -> Path:
@@ -211,6 +220,7 @@ def start_run(
     resume_from: ResumeFrom = None,
     per_worker: bool = False,
     mlflow_timeout: float = DEFAULT_TIMEOUT,
+    mlflow_run_id: str | None = None,
 ) -> Run:
     """Opens a run, without waiting for MLflow. On a process that is not the chief, the run writes nothing.
 
@@ -226,7 +236,11 @@ def start_run(
         resume_from: Continues the run in `directory`, from "last" or from a step, which supersedes later ones.
         per_worker: Whether every process of a job keeps a run of its own, in `directory/worker-<rank>`.
         mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
+        mlflow_run_id: An MLflow run of your own to feed, whose name and status stay yours.
     """
+    check_run_id(mlflow_run_id, "mlflow_run_id")
+    if mlflow_run_id is not None and per_worker:
+        raise ValueError("With per_worker, each process has an MLflow run of its own. Give yours as `parent`.")
     resume_from, options = as_resume_from(resume_from), MLflowOptions(tracking_uri, mlflow_timeout, mlflow)
     if directory is None and resume_from not in (None, 0):
         raise ValueError("resume_from needs the directory of the run to resume.")
@@ -234,6 +248,7 @@ def start_run(
         "name": _as_label(run_name, "run_name"),
         "experiment": _as_label(experiment_name, "experiment_name"),
         "tags": {key: str(value) for key, value in flatten(storable_params({} if tags is None else tags)).items()},
+        "mlflow_run_id": mlflow_run_id,
         **_parent_fields(parent),
     }
     settings = None if params is None else storable_params(params)

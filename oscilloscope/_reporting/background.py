@@ -9,6 +9,7 @@ from typing import Any
 from oscilloscope._reporting import shutdown
 from oscilloscope._reporting.reporter import Reporter, ReportRefused, as_reporter, send_snapshot
 from oscilloscope._util.checks import as_name
+from oscilloscope._util.logging import logging
 from oscilloscope._util.worker import Worker
 from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.plain import as_plain
@@ -34,6 +35,7 @@ class BackgroundReporter(Reporter):
         self._reporter = as_reporter(reporter)
         self.per_worker = reporter.per_worker
         self._pid = os.getpid()
+        self._last_calls: list[Callable[[], None]] = []
         self._last_step = reporter.last_step
         self._worker = Worker(as_count(capacity, "capacity"), shutdown.register_worker, reporter)
         reporter._add_upstream(self)
@@ -87,6 +89,10 @@ class BackgroundReporter(Reporter):
         self._end(lambda: self._reporter.__exit__(kind, error, traceback))
         self.close()
 
+    def _before_closing(self, call: Callable[[], None]) -> None:
+        """Has `call` made when it is closed, while it still takes reports. A signal does not wait for that."""
+        self._last_calls.append(call)
+
     def _reached(self, step: int) -> None:
         self._last_step = max(step, self._last_step or 0)
         self._reporter._reached(step)
@@ -122,6 +128,11 @@ class BackgroundReporter(Reporter):
         if not worker.can_wait:
             return
         try:
+            while self._last_calls and not shutdown.is_terminating():
+                try:
+                    self._last_calls.pop()()
+                except Exception:
+                    logging.exception("The final measurements failed.")
             self._drain_upstreams()
             self._closed = True
             worker.drain()

@@ -74,6 +74,11 @@ def _terminate() -> None:
 _signals = Signals(lambda: _flush_all(_FLUSH_SECONDS), _terminate)
 
 
+def is_terminating() -> bool:
+    """Returns whether a signal is ending the process."""
+    return messenger.defers_all
+
+
 def halt_if_terminating() -> None:
     """Stops a user's thread that a signal would have ended by now, before it can fail on a closed reporter."""
     if not threading.current_thread().name.startswith(THREAD_PREFIX):

@@ -20,13 +20,11 @@ def remove(run: LogReporter) -> None:
                 _started.remove(entry)
 
 
-def current() -> LogReporter | None:
-    """Returns the newest open run that this thread started, or else the newest of the one thread that has any."""
-    entries = list(_started)
+def around() -> list[LogReporter]:
+    """Returns the open runs that this thread started, or else those of the one thread that has any, newest first."""
+    entries = _started[::-1]
     own = [run for thread, run in entries if thread is threading.current_thread()]
-    if not own and len({thread for thread, _ in entries}) == 1:
-        return entries[-1][1]
-    return own[-1] if own else None
+    return own or ([run for _, run in entries] if len({thread for thread, _ in entries}) == 1 else [])
 
 
 if hasattr(os, "register_at_fork"):

@@ -107,7 +107,10 @@ class MetricPoints:
         if record["kind"] == "event":
             yield self._keys.key_for(f"events/{record['name']}", "event"), float(record["step"])
             return
+        # Beside autolog, whose series of these names count epochs.
+        by_step = str(self._scan.metadata.get("tags", {}).get("oscilloscope.by_step", "")).split(",")
         for name, value in record["values"].items():
+            name = f"step/{name}" if name in by_step else name
             summary = {"": value} if type(value) is float else osc.summarize_value(value)
             for statistic, number in summary.items():
                 key = (f"{name}/{statistic}", type(value).__name__.lower()) if statistic else (name,)

@@ -135,7 +135,7 @@ class _EventWriter(osc.Reporter):
 
 def _step_to_resume(folder: Path, last_step: int | None, resume_from: ResumeFrom) -> int | None:
     """Returns the step to continue from, given the last that the folder holds."""
-    if resume_from is not None or (run := enclosing.current()) is None:
+    if resume_from is not None or (run := next(iter(enclosing.around()), None)) is None:
         return resume_step("last" if resume_from is None else resume_from, last_step)
     if run.last_step is None and last_step is not None and osc.current_process().is_chief:
         raise FileExistsError(

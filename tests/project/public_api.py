@@ -15,6 +15,7 @@ MODULES = [
     "oscilloscope.adapters.jax",
     "oscilloscope.adapters.keras",
     "oscilloscope.adapters.tensorflow",
+    "oscilloscope.auto",
     "oscilloscope.cli",
     "measurements",
     "reporters",

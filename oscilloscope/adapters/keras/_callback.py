@@ -1,5 +1,6 @@
 """`KerasCallback`: the hooks of `fit`, and the step that it starts from."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -120,16 +121,16 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_end(self, logs: Entries | None = None) -> None:
         fit = self._started()
         self._fit, self._peers = None, ()
-
-        def finish() -> None:
-            with fit.measuring():
-                self._scope.finish(fit.step)
-
+        finish = functools.partial(self._finish, fit)
         # Callbacks further down the list, such as EarlyStopping, may yet change the weights.
         if (callbacks := _internals.running_callbacks()) is None:
             finish()
         else:
             callbacks.append(_RunLast(finish, callbacks))
+
+    def _finish(self, fit: Fit) -> None:
+        with fit.measuring():
+            self._scope.finish(fit.step)
 
     def _started(self) -> Fit:
         """Returns the fit, starting it on first use, which comes after every on_train_begin."""
@@ -212,7 +213,8 @@ class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
 
 def _may_stop_on_a_batch(callback: object) -> bool:
     harmless = _internals.callback_types("ProgbarLogger", "ModelCheckpoint", "BackupAndRestore", "TensorBoard")
-    if type(callback) in (*harmless, KerasCallback):
+    if type(callback) in harmless:
         return False
-    defaults = [getattr(base, hook) for base in _internals.callback_types("Callback") for hook in _BATCH_HOOKS]
+    bases = (*_internals.callback_types("Callback"), KerasCallback)
+    defaults = [getattr(base, hook) for base in bases for hook in _BATCH_HOOKS]
     return any(getattr(getattr(callback, hook, None), "__func__", None) not in defaults for hook in _BATCH_HOOKS)

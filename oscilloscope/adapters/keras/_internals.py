@@ -96,6 +96,15 @@ def running_callbacks() -> list[keras.callbacks.Callback] | None:
     return None
 
 
+def fit_arguments() -> dict[str, object]:
+    """Returns the settings that the running `fit` was called with, without its data. Keras tells callbacks few."""
+    frame = inspect.currentframe()
+    while frame is not None and not (frame.f_code.co_name == "fit" and "validation_freq" in frame.f_code.co_varnames):
+        frame = frame.f_back
+    names = ("batch_size", "epochs", "initial_epoch", "shuffle", "class_weight", "validation_split", "validation_freq")
+    return {} if frame is None else {name: frame.f_locals.get(name) for name in names}
+
+
 def keras_caller() -> str | None:
     """Returns the name of the function that called into this package, if it is one of Keras's own."""
     frame: types.FrameType | None = sys._getframe(1)

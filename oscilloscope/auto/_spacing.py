@@ -1,0 +1,20 @@
+"""Spaces measurements for a run whose length is not known."""
+
+from oscilloscope._triggers.builtin import OnSteps
+from oscilloscope._triggers.trigger import Trigger
+
+
+def thinning(ratio: int) -> Trigger:
+    """Fires on round steps, at an interval of 1, 2, 5, 10, 20 and so on: the largest that is at most step / `ratio`.
+
+    That is every step at first, and then 3.5 × `ratio` steps for each tenfold growth of the run.
+    """
+
+    def next_from(step: int) -> int:
+        most = max(1, step // ratio)
+        power = 10 ** (len(str(most)) - 1)
+        interval = power * max(digit for digit in (1, 2, 5) if digit * power <= most)
+        found = step + -step % interval
+        return found if found == step else next_from(found)  # The interval may have grown on the way.
+
+    return OnSteps(f"thinning({ratio})", next_from)

@@ -1,0 +1,146 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oscilloscope as osc
+import reporters
+from oscilloscope import auto
+from tests import loops
+from tests.processes import run_script
+
+pytestmark = pytest.mark.slow
+PROGRAM = """
+import keras, numpy as np
+from oscilloscope import auto
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+model.compile(keras.optimizers.SGD(0.01), lambda y, predicted: (predicted - y) ** 2 / 2)
+x = np.ones((6, 1), "float32")
+"""
+
+
+def line(**options):
+    """The problem of `tests.loops`."""
+    import keras
+
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name="only")
+    model = keras.Sequential([keras.Input((1,)), layer], name="line")
+
+    model.compile(keras.optimizers.SGD(1 - loops.DECAY), lambda y, out: (out - y) ** 2 / 2, metrics=["mae"], **options)
+    return model
+
+
+def fit(model, callback, steps, **options):
+    x = np.ones((steps, 1), "float32")
+    return model.fit(x, 0 * x, batch_size=1, verbose=0, callbacks=[callback], **options).history
+
+
+def series(log, name):
+    return dict(zip(*(column.tolist() for column in log.series(name)), strict=True))
+
+
+@pytest.mark.oldest
+def test_one_line_records_the_panel_and_closes_the_run(caplog):
+    callback, one = auto.keras_callback(mlflow=False, params={"seed": 3}), np.ones((2, 1), "float32")
+    history = fit(line(), callback, 51, epochs=3, validation_data=(one, 0 * one))
+    log = reporters.read_run(callback.run.directory)
+    steps = [*range(1, 101), *range(102, 153, 2), 153]
+    assert log.status == "finished"
+    assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
+    assert series(log, "grad_norm") == pytest.approx({step: loops.weight(step - 1) for step in steps}, rel=1e-4)
+    last = {
+        name: series(log, name)[153] for name in ("learning_rate", "param_norm", "layer_param_norm/line/only/kernel")
+    }
+    assert list(last.values()) == pytest.approx([0.01, loops.weight(153), loops.weight(153)], rel=1e-4)
+    assert series(log, "update_ratio")[153] == pytest.approx(0.01, rel=0.02)
+    for name in ("loss", "mae", "val_loss", "val_mae"):
+        assert series(log, f"epoch/{name}") == pytest.approx(dict(zip((51, 102, 153), history[name], strict=True)))
+    for name in ("steps_per_second", "system/cpu_percent", "system/memory_bytes"):
+        assert max(series(log, name).values()) > 0
+    params = reporters.flatten(log.params)
+    assert (params["fit/batch_size"], params["fit/epochs"], params["optimizer/momentum"], params["seed"]) == (
+        1,
+        3,
+        0,
+        3,
+    )
+    assert params["environment/packages/numpy"] == np.__version__
+    assert "only (Dense)" in (callback.run.directory / "artifacts" / "model_summary.txt").read_text(encoding="utf-8")
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+
+
+def test_a_second_fit_and_a_forced_measurement_continue_the_run():
+    model, callback = line(), auto.keras_callback(mlflow=False)
+    callback.scope.add_measurement("mine", osc.never(), lambda state: state["step"])
+    fit(model, callback, 3)
+    fit(model, callback, 2)
+    callback.scope.record(measurement_list=["mine"])
+    callback.run.close()
+    [directory] = Path("runs").iterdir()
+    log = reporters.read_run(directory)
+    assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in range(1, 6)}, rel=1e-5)
+    assert (series(log, "mine"), list(series(log, "epoch/loss")), log.status) == ({5: 5}, [3, 5], "finished")
+
+
+def test_it_uses_the_enclosing_run_and_leaves_it_open():
+    with reporters.start_run("mine", mlflow=False) as run:
+        fit(line(steps_per_execution=4), callback := auto.keras_callback(), 42)
+        run.report(42, "test", 1.0)
+    log = reporters.read_run("mine")
+    assert callback.run is run and not Path("runs").exists()
+    steps = [*range(4, 41, 4), 42]
+    assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
+
+
+def test_a_loss_that_is_not_finite_is_caught_with_its_layers():
+    x, callback = np.ones((200, 1), "float32"), auto.keras_callback(mlflow=False)
+    x[131] = np.nan
+    line().fit(x, 0 * x, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
+    [event] = reporters.read_run(callback.run.directory).events
+    assert (event["step"], event["details"]["layers"]) == (132, ["layer_grad_norm/line/only/kernel"])
+
+
+def test_an_unknown_option_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"no 'experiment'\. Did you mean 'experiment_name'"):
+        auto.keras_callback(experiment="x")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="It needs git.")
+def test_the_command_line_and_the_commit_are_recorded_without_secrets():
+    Path("train.py").write_text(
+        "from oscilloscope import auto\nauto.keras_callback(directory='run', mlflow=False).run\n"
+    )
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "train.py"], ["commit", "-m", "Train"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    arguments = ["--lr", "0.1", "--api-key", "abc", "--hf_token=def", "--db=postgresql://ada:ghi@host/db"]
+    subprocess.run([sys.executable, "train.py", *arguments], check=True, capture_output=True)
+    environment = reporters.read_run("run").params["environment"]
+    assert environment["git_commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    assert environment["git_dirty"] is False
+    assert "train.py --lr 0.1 --api-key" in environment["command"]
+    assert not any(secret in environment["command"] for secret in ("abc", "def", "ghi"))
+
+
+def test_beside_autolog_there_is_one_mlflow_run_and_no_series_is_mixed():
+    import mlflow
+
+    source = """
+import mlflow
+mlflow.autolog(log_models=False, log_datasets=False)
+callback = auto.keras_callback()
+callback.run.report_params({"early": 1})
+model.fit(x, 0 * x, batch_size=2, epochs=2, verbose=0, callbacks=[callback])
+"""
+    uri = f"sqlite:///{Path.cwd()}/mlflow.db"
+    status, _, errors = run_script(PROGRAM + source, env={"MLFLOW_TRACKING_URI": uri})
+    assert status == 0, errors
+    client = mlflow.MlflowClient(uri)
+    [run] = client.search_runs(["0"])
+    ours = {point.step: point.value for point in client.get_metric_history(run.info.run_id, "step/loss")}
+    assert ours == pytest.approx({step: loops.loss(step) for step in range(1, 7)}, rel=1e-5)
+    assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "loss")) == [0, 1]
+    assert (run.info.status, run.data.params["early"], "grad_norm" in run.data.metrics) == ("FINISHED", "1", True)

@@ -1,0 +1,127 @@
+"""`auto` around a JAX or TensorFlow step, on the problem of `tests.loops`."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+import reporters
+from oscilloscope import auto
+from tests import loops
+from tests.auto.test_keras import series
+from tests.processes import run_script
+
+pytestmark = pytest.mark.slow
+
+
+def jax_training(**options):
+    """Returns the watched step, and a function that calls it a number of times."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+    from flax.training.train_state import TrainState
+
+    @jax.jit
+    def train_step(state):
+        loss, grads = jax.value_and_grad(lambda params: params["w"][0] ** 2 / 2)(state.params)
+        return state.apply_gradients(grads=grads), {"loss": loss, "double": 2 * loss}
+
+    step = auto.jax_step(train_step, **options)
+    state = TrainState.create(apply_fn=None, params={"w": jnp.ones(1)}, tx=optax.sgd(1 - loops.DECAY))
+
+    def train(steps):
+        nonlocal state
+        for _ in range(steps):
+            state, _ = step(state)
+
+    return step, train
+
+
+def tensorflow_training(**options):
+    import keras
+    import tensorflow as tf
+
+    w, optimizer = keras.Variable([1.0], name="w"), keras.optimizers.SGD(1 - loops.DECAY)
+
+    @tf.function
+    def train_step():
+        with tf.GradientTape() as tape:
+            loss = w[0] ** 2 / 2
+        optimizer.apply_gradients(zip(tape.gradient(loss, [w]), [w], strict=True))
+        return {"loss": loss, "double": 2 * loss}
+
+    step = auto.tensorflow_step(train_step, **options)
+    return step, lambda steps: [step() for _ in range(steps)]
+
+
+both = pytest.mark.parametrize("training", [jax_training, tensorflow_training])
+
+
+def losses(steps):
+    return pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
+
+
+@both
+@pytest.mark.oldest
+def test_the_panel_has_the_true_numbers_and_the_last_step(training):
+    step, train = training(mlflow=False)
+    train(103)
+    step.close()
+    log = reporters.read_run(step.run.directory)
+    steps = [*range(1, 101), 102, 103]
+    assert (log.status, series(log, "loss")) == ("finished", losses(steps))
+    assert series(log, "outputs/double")[103] == pytest.approx(2 * loops.loss(103), rel=1e-4)
+    for name in ("grad_norm", "layer_grad_norm/w"):
+        assert series(log, name)[100] == pytest.approx(loops.weight(99), rel=1e-4)
+    assert series(log, "param_norm")[103] == pytest.approx(loops.weight(103), rel=1e-4)
+    assert series(log, "update_ratio")[100] == pytest.approx(0.01, rel=0.02)
+    assert {"steps_per_second", "system/memory_bytes"} <= set(log.names)
+
+
+@both
+def test_an_enclosing_run_gets_the_last_step_as_it_closes(training):
+    with reporters.start_run("mine", mlflow=False):
+        training()[1](101)
+    assert series(reporters.read_run("mine"), "loss") == losses(range(1, 102))
+
+
+def test_two_steps_side_by_side_in_one_run_keep_their_own_series():
+    with reporters.start_run("mine", mlflow=False):
+        trainings = [jax_training()[1], jax_training()[1]]
+        for train in itertools.islice(itertools.cycle(trainings), 6):
+            train(1)
+    log = reporters.read_run("mine")
+    assert (series(log, "loss"), series(log, "train_step/loss")) == (losses([1, 2, 3]), losses([1, 2, 3]))
+
+
+def test_each_trial_of_a_sweep_has_a_run_which_the_next_closes():
+    first, train_first = jax_training(mlflow=False)
+    train_first(2)
+    second, train_second = jax_training(mlflow=False)
+    assert reporters.read_run(first.run.directory).status == "finished"
+    train_second(3)
+    train_first(1)
+    first.close(), second.close()
+    found = [series(reporters.read_run(step.run.directory), "loss") for step in (first, second)]
+    assert found == [losses([1, 2, 3])] * 2 and len(list(Path("runs").iterdir())) == 2
+
+
+def test_what_a_step_cannot_supply_is_named_once_and_the_rest_is_recorded(caplog):
+    import jax
+
+    step = auto.jax_step(jax.jit(lambda w: (w * loops.DECAY, w[0] ** 2 / 2)), mlflow=False)
+    w = jax.numpy.ones(1)
+    for _ in range(30):
+        w, _ = step(w)
+    step.close()
+    assert series(reporters.read_run(step.run.directory), "loss") == losses(range(1, 31))
+    [warning] = [record.getMessage() for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+    assert "observe" in warning
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", "finished"), ("1 / 0", "failed")])
+def test_the_end_of_the_process_records_the_last_step(ending, status):
+    source = "from tests.auto.test_steps import jax_training\njax_training(directory='run', mlflow=False)[1](101)\n"
+    run_script(source + ending, env={"PYTHONPATH": str(Path(__file__).parents[2])})
+    log = reporters.read_run("run")
+    assert (log.status, series(log, "loss")) == (status, losses(range(1, 102)))
