@@ -13,6 +13,7 @@ RUNS = [
     ("keras_fit", {"KERAS_BACKEND": "tensorflow"}),
     ("keras_fit", {"KERAS_BACKEND": "jax"}),
     ("keras_peers", {"KERAS_BACKEND": "tensorflow"}),
+    ("auto_loops", {"KERAS_BACKEND": "tensorflow"}),
     ("host_loop", {}),
     ("scaling", {}),
     ("release", {}),

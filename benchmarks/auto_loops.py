@@ -1,7 +1,6 @@
 """What `auto` costs the deep model, as the median over a run of some thousands of steps."""
 
 import itertools
-import sys
 
 import reporters
 from benchmarks import harness, workloads
@@ -58,8 +57,6 @@ def under_keras() -> None:
         layers = [*(keras.layers.Dense(width, "tanh") for width in hidden), keras.layers.Dense(last)]
         model = keras.Sequential([keras.Input((784,)), *layers])
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        epochs = []
-        timer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: epochs.append(harness.time.perf_counter()))
 
         def trial() -> None:
             model.fit(x.reshape(-1, 784), y.ravel(), workloads.BATCH, shuffle=False, verbose=0, callbacks=callbacks)
@@ -71,9 +68,9 @@ def under_keras() -> None:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ("jax", "tensorflow", "keras"):
+    for benchmark in (under_jax, under_tensorflow, under_keras):
         with reporters.start_run(mlflow=False):
-            globals()[f"under_{name}"]()
+            benchmark()
 
 
 if __name__ == "__main__":

@@ -30,9 +30,9 @@ class ScopeReporter(ForwardingReporter):
         self._each_here(lambda reporter: send_snapshot(reporter, step, snapshot))
 
     def _each_here(self, call: Callable[[Reporter], object]) -> None:
-        if self._is_for_here is None:
-            self._is_for_here = not self._reporters or self.per_worker or current_process().is_chief
-        if self._is_for_here:
+        if (is_for_here := self._is_for_here) is None:
+            is_for_here = self._is_for_here = not self._reporters or self.per_worker or current_process().is_chief
+        if is_for_here:
             with self._lock:
                 outer, self.holder = self.holder, threading.get_ident()
                 try:

@@ -12,7 +12,7 @@ from oscilloscope._triggers.trigger import Trigger, as_trigger
 # How many steps ahead a `Stateful` is asked which it wants.
 _LOOKAHEAD = 1024
 _NO_STEPS = (0, -1)
-_EVERY_STEP = every(1)._key
+_EVERY_STEP = every(1)._builtin_schedule
 
 
 class Entry:
@@ -69,7 +69,7 @@ class Entry:
             return step + 1 if self.next_step(step) <= step else self.next_step(step)
         changes = math.inf
         for trigger in (self.trigger, self.alarm_trigger):
-            if trigger is not None and trigger._key != _EVERY_STEP:
+            if trigger is not None and trigger._builtin_schedule != _EVERY_STEP:
                 changes = min(changes, max(step + 1, trigger._earliest(step)))
         return changes
 
@@ -95,23 +95,23 @@ class Entry:
     def schedule_key(self) -> Hashable:
         """Equal for entries that are certainly due, and judged, on the same steps."""
         alarm = self.alarm_trigger
-        keys = (self.trigger._key, "" if alarm is None else alarm._key)
+        keys = (self.trigger._builtin_schedule, "" if alarm is None else alarm._builtin_schedule)
         return self if self.stateful is not None or None in keys else keys
 
     @property
     def run_key(self) -> Hashable:
         """Equal for entries that certainly run on the same steps, whatever for."""
         trigger, alarm = self.trigger, self.alarm_trigger
-        if self.stateful is None and _EVERY_STEP in (trigger._key, None if alarm is None else alarm._key):
+        if self.stateful is None and _EVERY_STEP in (trigger._builtin_schedule, None if alarm is None else alarm._builtin_schedule):
             return _EVERY_STEP
-        if self.stateful is None and alarm is None and trigger._key is None and not trigger.uses_clock:
+        if self.stateful is None and alarm is None and trigger._builtin_schedule is None and not trigger.uses_clock:
             return id(self.spec["trigger"])
         return self.schedule_key
 
     def changes_by_running(self, due: bool, judged: bool) -> bool:
         """Whether it has memory, or a trigger that fires and keeps state."""
         firing = [self.trigger] * due + [self.alarm_trigger] * judged
-        return self.stateful is not None or any(x is not None and (x._key is None or x._wants_last) for x in firing)
+        return self.stateful is not None or any(x is not None and (x._builtin_schedule is None or x._wants_last) for x in firing)
 
     @property
     def can_run_in_step(self) -> bool:

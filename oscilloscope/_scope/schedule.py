@@ -1,7 +1,6 @@
 """Decides which measurements run on which step."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -10,6 +9,7 @@ from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.plan import Plan, Selection
 from oscilloscope._triggers.trigger import Event, Moment
 from oscilloscope._util.checks import did_you_mean
+from oscilloscope._values.steps import MAX_STEP
 
 # Entries with one schedule, of which only the first is asked.
 _Group = tuple[Entry, ...]
@@ -148,7 +148,7 @@ class Schedule:
         return self.idle_until if self.idle_from <= step < self.idle_until else step
 
     def _ask_those_awake(self, moment: Moment, first: int) -> tuple[_Answer, ...]:
-        answers, idle_until = [], math.inf
+        answers, idle_until = [], float(MAX_STEP)
         for group in self._groups:
             wakes = group[0].next_step(first)
             if wakes <= moment.step and (answer := self._ask(group, moment, first)):

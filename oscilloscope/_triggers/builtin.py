@@ -15,7 +15,7 @@ class OnSteps(Trigger):
     uses_clock = False
 
     def __init__(self, label: str, next_from: Callable[[int], float]) -> None:
-        self._label = self._key = label
+        self._label = self._builtin_schedule = label
         self._next_from = next_from
 
     def due(self, moment: Moment) -> bool:
@@ -81,7 +81,7 @@ class _OnEvent(Trigger):
     uses_clock = False
 
     def __init__(self, label: str, *events: Event) -> None:
-        self._label = self._key = label
+        self._label = self._builtin_schedule = label
         self.events = frozenset(events)
 
     def due(self, moment: Moment) -> bool:
@@ -111,7 +111,7 @@ class _LastStep(Trigger):
     events = frozenset()
     uses_clock = False
     _wants_last = True
-    _key = "at_last_step()"
+    _builtin_schedule = "at_last_step()"
 
     def start(self) -> None:
         self._recorded: int | None = None

@@ -40,7 +40,7 @@ class Trigger(abc.ABC):
     # Whether the scope should time the measurement on the device, and tell `_spent`.
     _timed = False
     # Equal for built-in triggers that fire on the same steps, whatever the clock says; None for all others.
-    _key: Hashable = None
+    _builtin_schedule: Hashable = None
     # Whether `at_last_step()` is a part of it.
     _wants_last = False
 
@@ -134,8 +134,8 @@ class _Combined(Trigger):
         self.uses_clock = any(trigger.uses_clock for trigger in triggers)
         self._timed = any(trigger._timed for trigger in triggers)
         self._wants_last = any(trigger._wants_last for trigger in triggers)
-        keys = [trigger._key for trigger in triggers]
-        self._key = None if None in keys else (type(self), *keys)
+        keys = [trigger._builtin_schedule for trigger in triggers]
+        self._builtin_schedule = None if None in keys else (type(self), *keys)
 
     def start(self) -> None:
         self._triggers = tuple(trigger._fresh() for trigger in self._triggers)

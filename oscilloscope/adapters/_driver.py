@@ -93,14 +93,13 @@ class Driver:
         if step < self.step:
             engine.restart()
         engine.step = step
-        self._completed = start
-        self._planned = self._plan = self._now = None
+        self._completed = self._planned = self._plan = self._now = None
 
     def _plan_numbered(self, step: int) -> None:
         engine, step = self._engine, as_step(step)
-        # Steps count as skipped only if no other loop has taken them.
-        since = self._completed if (self._completed or 0) >= self.step else None
-        is_repeated = step == since == self.step
+        completed, is_repeated = self._completed, step == self._completed == self.step
+        # A loop may count on after the scope was rewound. Otherwise the scope knows best which steps were taken.
+        since = completed if completed is not None and self.step <= completed < step else self.step
         if step < self.step:
             engine.move_to(step)
         self._plan = None if is_repeated else engine.schedule.plan(step, since, self._now)

@@ -160,6 +160,7 @@ class TracingDriver(Driver):
         for entry in plan.selection.entries:
             if entry.compiled and entry not in functions and entry not in computed.points:
                 if entry not in self._separate:
+                    self._separate = {known: x for known, x in self._separate.items() if known in self.entries}
                     make_state = functools.partial(self._engine.evaluator.state, reader=entry.name)
                     self._separate[entry] = SeparateFunction(entry.sample, make_state, step_array)
                 functions[entry] = functools.partial(self._separate[entry], plan.step, state)

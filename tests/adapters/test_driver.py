@@ -45,18 +45,36 @@ def test_a_step_that_failed_is_begun_again():
 
 def test_what_was_due_on_skipped_steps_is_due_on_the_next_that_is_shown():
     recorded = recording(osc.every(10))
-    driver = Driver(recorded.scope, start_step=0)
+    driver = Driver(recorded.scope)
     for planned, taken in [(4, 4), (8, 8), (12, 12), (16, 21), (31, 29), (33, 33)]:
         driver.plan(planned)
         driver.complete({"x": 1.0}, taken)
     assert recorded.steps("x") == [12, 21, 33]
 
 
+def test_skipped_steps_count_from_the_start_and_from_a_rewind():
+    recorded = recording(osc.at(0, 1, 10))
+    driver = Driver(recorded.scope)
+    for step in (4, 8, 12):
+        driver.complete({"x": 1.0}, step)
+    recorded.scope.rewind(8)
+    driver.complete({"x": 2.0}, 12)
+    assert [(point["step"], point["value"]) for point in recorded.store["x"]] == [(4, 1), (12, 1), (12, 2)]
+
+
+def test_a_loop_may_count_from_zero():
+    recorded = recording(osc.every(1))
+    driver = Driver(recorded.scope)
+    for step in (0, 0, 1):
+        driver.complete({"x": 1.0}, step)
+    assert recorded.steps("x") == [0, 1]
+
+
 def test_a_window_refuses_skipped_steps():
     recorded = Recorded()
     recorded.add("mean", osc.every(4), measurements.window("x"))
     with pytest.raises(ValueError, match="must sample step 1"):
-        Driver(recorded.scope, start_step=0).plan(4)
+        Driver(recorded.scope).plan(4)
 
 
 def test_the_count_follows_a_rewind():

@@ -174,3 +174,21 @@ def test_a_scope_runs_each_measurement_on_exactly_its_own_steps_whatever_runs_be
             assert (scope.record(step, {}) or {}) == expected
             if step == 20:
                 scope.remove_measurement("window")
+
+
+def test_a_users_trigger_may_have_a_key_of_its_own():
+    class Doubling(osc.Trigger):
+        uses_clock = False
+
+        def start(self):
+            self._key, self._next = [], 1
+
+        def due(self, moment):
+            return moment.step >= self._next
+
+        def fired(self, moment):
+            self._next *= 2
+
+    scope = osc.MetricCallback()
+    scope.add_measurement("x", Doubling(), lambda state: 1)
+    assert [step for step in range(1, 20) if scope.record(step, {})] == [1, 2, 4, 8, 16]

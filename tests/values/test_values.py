@@ -150,3 +150,8 @@ def test_configs_become_plain_data():
 def test_a_histogram_that_the_first_release_pickled_still_loads():
     state = pickle.dumps({"counts": [1], "edges": [0, 1], "nonfinite": 0, "mean": None, "std": None}, 0)[:-1]
     assert pickle.loads(b"coscilloscope._histogram\nHistogram\n)\x81" + state + b"b.") == osc.Histogram([1], [0, 1])
+
+
+def test_the_helpers_for_reporters_take_numpy_scalars():
+    assert osc.encode_value([np.float32("nan"), np.int8(2)]) == [{"$float": "NaN"}, 2]
+    assert osc.summarize_value(np.float32(0.5)) == {"": 0.5}

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from oscilloscope._values.kinds.array import ARRAY
 from oscilloscope._values.kinds.contract import Json, Kind, Value
 from oscilloscope._values.kinds.histogram import HISTOGRAM
@@ -33,6 +35,7 @@ def encode_value(value: Value) -> Json:
 
     NaN, arrays and histograms become dicts with a key that starts with "$", so a user's own leading "$" is doubled.
     """
+    value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, dict):
         return {"$" + key if key.startswith("$") else key: encode_value(child) for key, child in value.items()}
     if isinstance(value, list):
@@ -66,4 +69,5 @@ def summarize_value(value: Value) -> Mapping[str, float]:
 
     A number gives `{"": number}`, and a histogram its `summary()`. Text and arrays give none.
     """
+    value = value.item() if isinstance(value, np.generic) else value
     return {} if (kind := _host_kind(value)) is None else kind.summarize(value)

@@ -27,7 +27,7 @@ from oscilloscope.adapters.jax._static import has_static, unwrap_static, wrap_st
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowed
 
-# A chunk aims to last this long: short enough to report promptly, long enough to wrap_static the host's work.
+# A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
 _CHUNK_SECONDS = 0.1
 _FIRST_LENGTH = 8
 # The longest chunk while an alarm is armed, and the fixed one where several processes must agree.

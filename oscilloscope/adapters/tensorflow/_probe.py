@@ -38,6 +38,7 @@ class Probe:
         self._hold_state = hold_state
         self._driver = TracingDriver(scope, None, step_array=step_tensor, weak=True)
         self._error: BaseException | None = None
+        self._is_new = True
 
     def __enter__(self) -> Self:
         self._error = None
@@ -57,7 +58,7 @@ class Probe:
         """Records what is due at `step`, and returns a boolean tensor: whether an alarm has asked to stop."""
         state = as_state(dynamic_state)
         if tf.executing_eagerly():
-            self._driver.plan(as_step(step))
+            self._plan(step)
             return tf.constant(self._complete(state))
         _refuse_unsupported_graph()
         step = tf.convert_to_tensor(step)
@@ -75,7 +76,7 @@ class Probe:
 
         def decide(step: Array, *values: Array) -> tuple[Array, Array]:
             """Returns whether the host needs the whole state, and whether to stop. If not, the step ends here."""
-            if not (needs_state := self._driver.plan(step) or self._hold_state):
+            if not (needs_state := self._plan(step) or self._hold_state):
                 copies = list(map(np.array, values))
                 self._driver.complete(lambda: lasting | dict(zip(names, copies, strict=True)))
             return np.bool_(needs_state), np.bool_(self._driver.should_stop)
@@ -105,6 +106,13 @@ class Probe:
                 raise RuntimeError(f"{error!r}. Run the loop inside `with probe:` to get this as itself.") from error
 
         return call  # type: ignore[no-any-return]
+
+    def _plan(self, step: Array) -> bool:
+        step = as_step(step)
+        if self._is_new and step > self._driver.step + 1:  # The graph's counter may start anywhere.
+            self._driver.begin(step - 1)
+        self._is_new = False
+        return self._driver.plan(step)
 
     def _complete(self, state: Entries) -> bool:
         self._driver.complete(state)
