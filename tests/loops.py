@@ -68,6 +68,26 @@ def _jax_scan(scope, steps, with_loss):
     scan(lambda w, _: _update(w, with_loss), scope, jnp.ones(1), jnp.zeros(steps))
 
 
+def _jax_watch(scope, steps, with_loss):
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    from oscilloscope.adapters.jax import watch
+
+    optimizer = optax.sgd(_RATE)
+
+    def train_step(params, opt_state):
+        value, grads = jax.value_and_grad(lambda params: params["w"][0] ** 2 / 2)(params)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state, value if with_loss else None
+
+    step, params = watch(jax.jit(train_step, donate_argnums=0), scope), {"w": jnp.ones(1)}
+    opt_state = optimizer.init(params)
+    for _ in range(steps):
+        params, opt_state, _ = step(params, opt_state)
+
+
 def _tensorflow_step(with_loss):
     import tensorflow as tf
 
@@ -154,7 +174,10 @@ def _params(runs, marks=()):
 
 
 ADAPTERS = _params([_numpy_instrument]) + _params(
-    [_jax_instrument, _jax_donating, _jax_scan, _tensorflow_instrument, _tensorflow_watch, _tensorflow_probe, _keras],
+    [
+        *(_jax_instrument, _jax_donating, _jax_scan, _jax_watch),
+        *(_tensorflow_instrument, _tensorflow_watch, _tensorflow_probe, _keras),
+    ],
     [pytest.mark.slow, pytest.mark.oldest],
 )
 LOOPS = _params([_record]) + ADAPTERS

@@ -10,7 +10,7 @@ from oscilloscope._reporting.abandon import abandon_job_if_fatal
 from oscilloscope._reporting.reporter import Reporter
 from oscilloscope._reporting.scope_reporter import ScopeReporter
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, Outcome
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, MeasuredState, Outcome
 from oscilloscope._scope.last_state import LastState
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.registry import Registry
@@ -117,6 +117,8 @@ class Engine:
     ) -> Measured:
         """Evaluates a plan, and reports what is due. A measurement's error is raised after the rest is reported."""
         calls, remote, values = self.calls, self._remote, None
+        if type(state) is MeasuredState:
+            computed = state.computed
         try:
             if calls.open_plan is plan and calls.loop_id != threading.get_ident():
                 calls.note_loop()  # A compiled loop may plan and run a step on different threads.
@@ -151,7 +153,7 @@ class Engine:
             read = self.last_state.read
             state = read() if read is not None and step == self.step else self.last_state.scalars(step)
             if given is not None:
-                state = {**state, **given} if type(state) is type(given) is dict else given
+                state = {**state, **given} if type(state) in (dict, MeasuredState) and type(given) is dict else given
             self.run(plan, state, returns=False)
         except Exception as error:
             logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)

@@ -7,14 +7,14 @@ from typing import Any
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, MeasuredState
 from oscilloscope._scope.plan import Plan, Selection
 from oscilloscope._scope.state import Entries, Lazy, Members, State
 from oscilloscope.adapters._driver import Driver
 from oscilloscope.adapters._separate import SeparateFunction
 from oscilloscope.arrays import Array
 
-__all__ = ["Computed", "Entry", "Plan", "Selection", "TracingDriver", "cache_of", "step_reached"]
+__all__ = ["Computed", "Entry", "MeasuredState", "Plan", "Selection", "TracingDriver", "cache_of", "step_reached"]
 
 
 def step_reached(scope: MetricCallback) -> int | None:

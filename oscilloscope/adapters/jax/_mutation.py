@@ -20,7 +20,8 @@ def refuse_opaque_nnx(tree: Tree) -> None:
     for node in filter(_is_mutable, jax.tree.leaves(tree)):
         raise TypeError(
             f"The {type(node).__name__} is not a pytree in Flax {sys.modules['flax'].__version__}, so the step "
-            "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step."
+            "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step. Or use "
+            "`watch` on your own nnx.jit step."
         )
 
 
@@ -62,5 +63,5 @@ class MutationCheck:
                     f"The train step changes its argument, a {type(node).__name__}, in place. The change would be "
                     "lost, and training would go wrong. Put all that changes in the carry, as a pytree, and return "
                     "it: `def train_step(carry, batch): model, optimizer = carry; ...; return (model, optimizer), "
-                    "state`. Or keep your own nnx.jit step, and call scope.record after it."
+                    "state`. Or keep your own nnx.jit step as it is, and use `watch` in place of `instrument`."
                 )

@@ -72,6 +72,16 @@ def _is_float_array(x: Array) -> bool:
     return is_jax_array(x) and x.ndim > 0 and jax.numpy.issubdtype(x.dtype, jax.numpy.floating)
 
 
+def times_one(tree: Tree, one: Array) -> Tree:
+    """Multiplies the floating arrays of a tree by a 1 that the compiler cannot see.
+
+    A norm has a branch for extreme values, whose operands XLA must store. Storing the gradients themselves would
+    change how the update is fused, and so how it rounds. Where nothing needs them stored, the copies fuse away.
+    """
+    floats, skeleton = split(tree, _is_float_array)
+    return skeleton.fill([x * one.astype(x.dtype) for x in floats])
+
+
 def _refuse_pmap(key: str) -> None:
     raise ValueError(
         f"{key!r} comes from jax.pmap with a row for each device, and every copy would be counted. Return one from "
@@ -201,13 +211,9 @@ class Program:
         return outputs._replace(results=self.inline.trace(state, step, mask, some_due=not with_state))
 
     def _with_copies(self, carry: Tree, args: Tree, state: Packed, new_carry: Tree, one: Array) -> Packed:
-        """The state, with what is not in the carry multiplied by a 1 that the compiler cannot see.
-
-        A norm has a branch for extreme values, whose operands XLA must store. Storing the gradients themselves would
-        change how the update is fused, and so how it rounds. Where nothing needs them stored, the copies fuse away.
-        """
-        floats, skeleton = split(self._state_without_carry(carry, args, state), _is_float_array)
-        return pack(fill_from_carry(skeleton.fill([x * one.astype(x.dtype) for x in floats]), new_carry), is_jax_array)
+        """The state, with `times_one` of what is not in the carry."""
+        copies = times_one(self._state_without_carry(carry, args, state), one)
+        return pack(fill_from_carry(copies, new_carry), is_jax_array)
 
     def replay(self, carry: Tree, args: Tree, step: int) -> Outputs:
         """Runs a step for its state alone."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -48,6 +48,12 @@ class Results:
         if layout.spans_processes:
             vectors = [gathered(x) if is_jax_array(x) else x for x in vectors]
         return Computed(functions, layout.points, vectors, layout.outcomes)
+
+    def computed_for(self, entries: Collection[Entry]) -> Computed:
+        """Returns the results of the entries that were turned on. The others are zeros."""
+        functions, points, vectors, _ = self.computed()
+        functions = {entry: function for entry, function in functions.items() if entry in entries}
+        return Computed(functions, {entry: own for entry, own in points.items() if entry in entries}, vectors)
 
 
 jax.tree_util.register_pytree_node(Results, lambda x: ((x._vectors, x._others), x._layout), Results)

@@ -1,0 +1,76 @@
+"""Counts a step's floating-point operations with the compiler's cost analysis."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+
+from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope.arrays.backends._jax_tap import Collected, equations_in, inner_jaxprs, sites_in
+
+_PRODUCTS = frozenset(["dot_general", "conv_general_dilated", "ragged_dot_general"])
+_MISCOUNTED = {
+    **dict.fromkeys(("scan", "while"), "XLA counts the body of a loop once"),
+    **dict.fromkeys(("shard_map", "xla_pmap"), "XLA counts one device's share of a shard_map or pmap"),
+    **dict.fromkeys(("pallas_call", "ffi_call", "custom_partitioning"), "XLA does not count a custom kernel"),
+}
+_ADVICE = "Give the count yourself, as 'flops' in the scope's static state."
+_counts: "weakref.WeakKeyDictionary[ClosedJaxpr, float]" = weakref.WeakKeyDictionary()
+_surveys: "weakref.WeakKeyDictionary[ClosedJaxpr, tuple[str | None, bool]]" = weakref.WeakKeyDictionary()
+
+
+def _has_products(equations: Iterable[JaxprEqn]) -> bool:
+    return any(equation.primitive.name in _PRODUCTS for equation in equations)
+
+
+def _why_miscounted(equation: JaxprEqn) -> str | None:
+    name = equation.primitive.name
+    if name == "cond" and any(_has_products(equations_in(branch)) for branch in inner_jaxprs(equation.params)):
+        return "XLA counts the costliest branch of a cond, whichever is taken"
+    return _MISCOUNTED.get("ffi_call" if name.startswith("dot_product_attention") else name)
+
+
+def _survey(program: ClosedJaxpr) -> tuple[str | None, bool]:
+    """Returns why the count would be wrong, if it would, and whether the program multiplies matrices."""
+    if program not in _surveys:
+        equations = list(equations_in(program.jaxpr))
+        _surveys[program] = next(filter(None, map(_why_miscounted, equations)), None), _has_products(equations)
+    return _surveys[program]
+
+
+def _count(program: ClosedJaxpr) -> float:
+    if program not in _counts:
+        traced = jax.jit(jaxpr_as_fun(program)).trace(*program.in_avals)
+        # Before it is compiled, the program is not yet divided among devices.
+        lowered = traced.lower(lowering_platforms=(jax.default_backend(),))
+        costs = lowered.cost_analysis()
+        if costs is None and jax.device_count() == 1:
+            costs = lowered.compile().cost_analysis()
+        if costs is None:
+            raise ValueError(f"XLA gives no cost analysis of the whole step on {jax.default_backend()}. {_ADVICE}")
+        _counts[program] = float(costs.get("flops", 0.0))
+    return _counts[program]
+
+
+def _total(programs: Sequence[ClosedJaxpr]) -> float:
+    return sum(map(_count, programs))
+
+
+def flops_of(programs: Sequence[ClosedJaxpr]) -> Lazy | Unavailable:
+    """Returns the state entry for a step that runs these programs."""
+    for reason in filter(None, (_survey(program)[0] for program in programs)):
+        return Unavailable(f"{reason}. {_ADVICE}")
+    return Lazy(functools.partial(_total, programs))
+
+
+def flops_of_call(collected: Collected, is_compiled: bool) -> Lazy | Unavailable:
+    """Returns the entry for a call that was collected. Of a Python step, the jitted calls that do the work count."""
+    if is_compiled:
+        return flops_of(collected.programs)
+    programs = [x for x in collected.programs if sites_in(x.jaxpr) or any(_survey(x))]
+    updates = sum(len(sites_in(x.jaxpr)) for x in programs)
+    if not 0 < updates == len(collected.taps) or not collected.others.isdisjoint({*_PRODUCTS, *_MISCOUNTED}):
+        return Unavailable(f"part of the step's work is not compiled. {_ADVICE}")
+    return flops_of(programs)

@@ -1,0 +1,147 @@
+"""All that watching a step needs of JAX beyond its public interface, and all that differs between its versions."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src.sharding_impls import UNSPECIFIED
+from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec
+
+from oscilloscope.arrays._types import Array, Tree
+
+Params = Mapping[str, Any]
+# Is given each operation, and returns its results.
+Handler = Callable[[Primitive, Sequence[Array], Params], Tree]
+JIT_NAMES = ("jit", "pjit")
+
+_user_context = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
+
+
+def trace_cache(key: str | None) -> contextlib.AbstractContextManager[object]:
+    """Returns a context whose traces JAX keeps apart from those under any other key. None is the usual one."""
+    if _user_context is not None:
+        return _user_context(key)  # type: ignore[no-any-return]
+    # Older versions have no such context, but a setting that is part of the cache key, and may match nothing.
+    pattern = None if key is None else f"(?!){re.escape(key)}"
+    return _config.hlo_source_file_canonicalization_regex(pattern)  # type: ignore[no-any-return]
+
+
+class _Interceptor:
+    """Stands in for the current trace. It is the same trace to all who ask, or NNX would refuse to change a module."""
+
+    def __init__(self, trace: object, handler: Handler) -> None:
+        self.intercepted, self._handler = trace, handler
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.intercepted, name)
+
+    def process_primitive(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Tree:
+        with _core.set_current_trace(self.intercepted):
+            return self._handler(primitive, args, params)
+
+
+def intercept(handler: Handler) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which each operation goes to `handler`. A call of a jitted function is one operation."""
+    return _core.set_current_trace(_Interceptor(_core.trace_ctx.trace, handler))  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def not_intercepted() -> Iterator[None]:
+    """Suspends `intercept`, if no transformation has begun since."""
+    trace = _core.trace_ctx.trace
+    with _core.set_current_trace(trace.intercepted if isinstance(trace, _Interceptor) else trace):
+        yield
+
+
+def is_tracing() -> bool:
+    """Returns whether the caller is inside a transformation, such as `jit`."""
+    return not _core.trace_state_clean()
+
+
+def bind(primitive: Primitive, args: Sequence[Array], params: Params) -> list[Array]:
+    """Runs an equation of a jaxpr."""
+    given = primitive.get_bind_params(dict(params))
+    functions, given = given if isinstance(given, tuple) else ((), given)
+    results = primitive.bind(*functions, *args, **given)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def with_more_outputs(params: Params, jaxpr: _core.ClosedJaxpr) -> Params:
+    """Returns the parameters of a `jit` equation for a jaxpr that has further outputs."""
+    more = len(jaxpr.out_avals) - len(params["out_shardings"])
+    return {
+        **params,
+        "jaxpr": jaxpr,
+        "out_shardings": (*params["out_shardings"], *[UNSPECIFIED] * more),
+        "out_layouts": (*params["out_layouts"], *[None] * more),
+    }
+
+
+class JitOptions(NamedTuple):
+    """What `jax.jit` was told about a function's arguments."""
+
+    static_argnums: tuple[int, ...]
+    static_argnames: tuple[str, ...]
+    donate_argnums: tuple[int, ...]
+    donate_argnames: tuple[str, ...]
+
+
+def jit_options(function: object) -> JitOptions | None:
+    """Returns the options of a function from `jax.jit`. None for any other, or if it cannot run in another `jit`."""
+    if not isinstance(function, jax.stages.Wrapped) or type(function).__name__ != "PjitFunction":
+        return None
+    info = getattr(function, "_jit_info", None)
+    if info is None or info.compiler_options_kvs or info.device or info.backend:
+        return None
+    if any(layout is not None for layout in (*info.in_layouts_leaves, *info.out_layouts_leaves)):
+        return None
+    return JitOptions(*(tuple(getattr(info, name)) for name in JitOptions._fields))
+
+
+class ShardMap(NamedTuple):
+    """A `shard_map` equation.
+
+    Attributes:
+        axes: The axes of the mesh that it maps over.
+        is_checked: Whether the type of each value says along which axes it varies.
+        apply: Maps a function of the same arguments, which returns the same results and a list of replicated ones.
+    """
+
+    in_specs: tuple[PartitionSpec, ...]
+    axes: frozenset[str]
+    is_checked: bool
+    apply: Callable[[Callable[..., Tree]], Callable[..., Tree]]
+
+
+def shard_map_of(params: Params) -> ShardMap:
+    mesh = params["mesh"]
+    if "in_specs" in params:
+        shard_map, in_specs, out_specs = jax.shard_map, params["in_specs"], params["out_specs"]
+        axes, is_checked = params.get("newly_manual_axes") or params["manual_axes"], params["check_vma"]
+        options = {"axis_names": axes, "check_vma": is_checked}
+    else:
+        from jax.experimental.shard_map import shard_map  # type: ignore[no-redef]
+
+        in_specs, out_specs = (
+            [PartitionSpec(*map(names.get, range(max(names, default=-1) + 1))) for names in params[key]]
+            for key in ("in_names", "out_names")
+        )
+        axes, is_checked = frozenset(mesh.axis_names) - params["auto"], params["check_rep"]
+        options = {"auto": params["auto"], "check_rep": is_checked}
+
+    def apply(body: Callable[..., Tree]) -> Callable[..., Tree]:
+        specs = (list(out_specs), PartitionSpec())
+        return shard_map(body, mesh=mesh, in_specs=tuple(in_specs), out_specs=specs, **options)  # type: ignore[no-any-return]
+
+    return ShardMap(tuple(in_specs), frozenset(axes), is_checked, apply)
+
+
+def varies_by_type(x: Array) -> bool:
+    """Returns whether a value inside a checked `shard_map` may differ between devices."""
+    aval = jax.typeof(x)
+    return bool(aval.mat.varying or aval.mat.unreduced if hasattr(aval, "mat") else aval.vma)
