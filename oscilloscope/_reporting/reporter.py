@@ -124,7 +124,8 @@ class Reporter(abc.ABC):
         return [upstream for ref in vars(self).get("_upstream_refs", ()) if (upstream := ref()) is not None]
 
     def _add_upstream(self, upstream: Upstream) -> None:
-        vars(self)["_upstream_refs"] = [weakref.ref(known) for known in (*self._upstreams(), upstream)]
+        others = [known for known in self._upstreams() if known is not upstream]
+        vars(self)["_upstream_refs"] = [weakref.ref(known) for known in (*others, upstream)]
 
     def _drain_upstreams(self) -> None:
         for upstream in self._upstreams():

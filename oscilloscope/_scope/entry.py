@@ -102,7 +102,10 @@ class Entry:
     def run_key(self) -> Hashable:
         """Equal for entries that certainly run on the same steps, whatever for."""
         trigger, alarm = self.trigger, self.alarm_trigger
-        if self.stateful is None and _EVERY_STEP in (trigger._builtin_schedule, None if alarm is None else alarm._builtin_schedule):
+        if self.stateful is None and _EVERY_STEP in (
+            trigger._builtin_schedule,
+            None if alarm is None else alarm._builtin_schedule,
+        ):
             return _EVERY_STEP
         if self.stateful is None and alarm is None and trigger._builtin_schedule is None and not trigger.uses_clock:
             return id(self.spec["trigger"])
@@ -111,7 +114,9 @@ class Entry:
     def changes_by_running(self, due: bool, judged: bool) -> bool:
         """Whether it has memory, or a trigger that fires and keeps state."""
         firing = [self.trigger] * due + [self.alarm_trigger] * judged
-        return self.stateful is not None or any(x is not None and (x._builtin_schedule is None or x._wants_last) for x in firing)
+        return self.stateful is not None or any(
+            x is not None and (x._builtin_schedule is None or x._wants_last) for x in firing
+        )
 
     @property
     def can_run_in_step(self) -> bool:

@@ -17,7 +17,7 @@ from oscilloscope.auto._session import Session
 from reporters import Run
 
 # The steps between two looks of the alarm, each of which has to capture a step.
-_ALARM_EVERY = 20
+_ALARM_EVERY = 100
 # Autolog uses these names for series by epoch. The tag has them reach MLflow as "step/<name>".
 _BESIDE_AUTOLOG = {"oscilloscope.by_step": "loss,learning_rate"}
 

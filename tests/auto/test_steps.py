@@ -125,3 +125,11 @@ def test_the_end_of_the_process_records_the_last_step(ending, status):
     run_script(source + ending, env={"PYTHONPATH": str(Path(__file__).parents[2])})
     log = reporters.read_run("run")
     assert (log.status, series(log, "loss")) == (status, losses(range(1, 102)))
+
+
+def test_a_run_can_be_closed_and_continued_many_times():
+    step, train = jax_training(mlflow=False)
+    for _ in range(25):
+        train(1)
+        step.close()
+    assert series(reporters.read_run(step.run.directory), "loss") == losses(range(1, 26))
