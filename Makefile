@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-oldest test-databases lint bench
+.PHONY: demo test test-quick test-oldest test-hub test-databases lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/oscilloscope demo
@@ -15,6 +15,9 @@ test-quick: .venv/dev.installed
 
 test-oldest: .venv/oldest/installed
 	.venv/oldest/bin/pytest -n 2 --dist loadscope -m "oldest or not slow"
+
+test-hub: .venv/hub/installed
+	.venv/hub/bin/pytest tests/real_world/keras -k keras_hub
 
 test-databases: .venv/dev.installed .venv/databases.installed .venv/servers/bin/mysqld
 	for store in postgresql mysql; do \
@@ -43,6 +46,11 @@ $(BIN)/uv:
 .venv/oldest/installed: setup.cfg constraints-oldest.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --constraint constraints-oldest.txt --editable '.[test]'
+	touch $@
+
+.venv/hub/installed: setup.cfg constraints-hub.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint constraints-hub.txt --editable '.[hub]'
 	touch $@
 
 .venv/servers/bin/mysqld: | $(BIN)/uv

@@ -9,7 +9,7 @@ import tensorflow as tf
 import measurements
 import oscilloscope as osc
 from benchmarks import harness, workloads
-from oscilloscope.adapters.tensorflow import Probe, instrument
+from oscilloscope.adapters.tensorflow import Probe, instrument, watch
 
 
 def make_step(model: str) -> Any:
@@ -42,20 +42,24 @@ def nothing_due(model: str, jit_compile: bool) -> None:
             step(*batch)
 
     plain = tf.function(lambda x, y: train_step(x, y)["loss"], jit_compile=jit_compile, autograph=False)
-    step = instrument(train_step, idle_scope(), jit_compile=jit_compile)
-    label = f"TensorFlow `instrument`, nothing due, {model}{', XLA' * jit_compile}"
-    harness.compare(label, lambda: loop(plain), lambda: loop(step), at_most=1.03)
+    steps = {
+        "instrument": instrument(train_step, idle_scope(), jit_compile=jit_compile),
+        "watch": watch(plain, idle_scope()),
+    }
+    for name, step in steps.items():
+        label = f"TensorFlow `{name}`, nothing due, {model}{', XLA' * jit_compile}"
+        harness.compare(label, lambda: loop(plain), lambda step=step: loop(step), at_most=1.03)
 
 
 def probe() -> None:
     train_step, counter = make_step("MLP"), tf.Variable(0, dtype=tf.int64)
     data = tf.data.Dataset.from_tensor_slices(workloads.batches(150))
 
-    def whole_loop(watch: Any) -> Any:
+    def whole_loop(look: Any) -> Any:
         @tf.function
         def loop() -> None:
             for x, y in data:
-                if watch(counter.assign_add(1), train_step(x, y)):
+                if look(counter.assign_add(1), train_step(x, y)):
                     break
 
         return loop

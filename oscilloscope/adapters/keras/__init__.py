@@ -1,4 +1,4 @@
-"""Measures a plain `model.fit`, on the TensorFlow and JAX backends of Keras."""
+"""Measures a plain `model.fit` or a loop over `train_on_batch`, on the TensorFlow and JAX backends of Keras."""
 
 from oscilloscope._util.optional import require
 
@@ -12,7 +12,8 @@ if _internals.VERSION < (3, 10):
         "Upgrade it. Models written for Keras 2 go on working with the tf-keras package beside it."
     )
 
+from oscilloscope.adapters.keras._batches import watch  # noqa: E402
 from oscilloscope.adapters.keras._callback import KerasCallback  # noqa: E402
 from oscilloscope.adapters.keras._evaluate import evaluate  # noqa: E402
 
-__all__ = ["KerasCallback", "evaluate"]
+__all__ = ["KerasCallback", "evaluate", "watch"]

@@ -26,9 +26,9 @@ _PHASES: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Runs a scope's measurements during `model.fit`.
 
-    They can read `loss`, `grads`, `params`, `updates`, `batch`, `learning_rate`, `epoch`, `logs`, `model`,
-    `loss_fun` and `acc_fun`. A step is one optimizer update. A model of Keras 2 (`tf_keras`) gives no `loss`,
-    `grads`, `batch`, `loss_fun` or `acc_fun`.
+    They can read `loss`, `grads`, `params`, `updates`, `batch`, `learning_rate`, `learning_rates`, `epoch`, `logs`,
+    `batch_logs`, `model`, `loss_fun` and `acc_fun`. A step is one optimizer update, or with several optimizers one
+    batch. A model of Keras 2 (`tf_keras`) gives no `loss`, `grads`, `batch`, `batch_logs`, `loss_fun` or `acc_fun`.
 
     Args:
         scope: The measurements, and where they go.

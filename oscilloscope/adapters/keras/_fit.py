@@ -7,7 +7,7 @@ from typing import Any
 from absl import logging
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Lazy, MissingState, lazy
+from oscilloscope._scope.state import Lazy, MissingState, Unavailable, lazy
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import isolated_evaluation
@@ -25,7 +25,7 @@ class Fit:
 
     def __init__(self, scope: MetricCallback, runner: Runner, step: int, batches: int | None, may_stop: bool) -> None:
         self.runner = runner
-        self.epoch = 0
+        self.epoch: int | Unavailable = 0
         self.left = 0
         self.batches = batches
         self._ends_unforeseen = may_stop or not batches

@@ -157,7 +157,7 @@ class Update:
                 # An inner trace may not have run.
                 if key.startswith(MEANS) or (key.startswith(INNER_MEANS) and arrays.to_numpy(x)[1]):
                     terms.setdefault(key.partition("/")[2], []).append(x)
-        logs = _means(terms) if terms else {}
+        logs = dict(sorted(_means(terms).items())) if terms else {}
         return {"loss": read_loss(), **logs} if read_loss and "loss" not in logs else logs
 
     def _loss(self, model: keras.Model, reasons: Mapping[str, str]) -> Array:

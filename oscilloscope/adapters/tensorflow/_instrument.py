@@ -16,6 +16,7 @@ from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._watching import FunctionOrMethod
 from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
 from oscilloscope.adapters.tensorflow._functions import step_tensor, unwrapped
+from oscilloscope.adapters.tensorflow._names import naming_weights
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._skeleton import Skeleton
@@ -45,6 +46,7 @@ def instrument(
     accumulation_steps: int = 1,
     averaged: Iterable[str] = AVERAGED,
     size: Size = None,
+    name_weights: bool = False,
 ) -> Callable[..., Any]:
     """Makes `train_step(*args) -> dynamic_state` a `tf.function` that counts steps and records what is due.
 
@@ -67,6 +69,8 @@ def instrument(
         averaged: The state keys to average over the calls of one update.
         size: Gives the weight of a batch in these averages, such as its number of real tokens. It gets the state's
             "batch", or else the step's only argument, or else the tuple of them. By default, examples are counted.
+        name_weights: Whether to key the state's lists of variables by their paths, such as "dense/kernel". Lists of
+            "grads" and "updates" get the paths of "params".
     """
     keep, averaged = as_keys(keep, "keep"), as_keys(averaged, "averaged")
     reductions = as_reductions(reduce)
@@ -77,6 +81,7 @@ def instrument(
     def build(function: TrainStep, own_scope: MetricCallback) -> _Step:
         function, options = unwrapped(function, jit_compile=jit_compile or None, input_signature=input_signature)
         signature = inspect.signature(function)
+        function = naming_weights(function) if name_weights else function
         replicas = None if strategy is None else Replicas(strategy, reductions, size, named=isinstance(reduce, Mapping))
         function = function if replicas is None else replicas.distribute(function)
         graph = None if run_eagerly else GraphFunction(function, signature, **options)

@@ -12,6 +12,7 @@ import tf_keras
 import measurements
 import oscilloscope as osc
 import reporters
+from oscilloscope.adapters import keras as adapter
 from oscilloscope.adapters.keras import evaluate
 from tests.adapters.keras import reference
 from tests.adapters.keras.reference import RATE, WEIGHTS, X, Y, batches, train
@@ -44,6 +45,13 @@ def network(cls=tf_keras.Model, optimizer=None, **options):
 
 def on_batch_end(action):
     return tf_keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: action(batch))
+
+
+def test_train_on_batch():
+    train_on_batch = adapter.watch(network().train_on_batch, scope := watch())
+    losses = [train_on_batch(*batch) for batch in batches(8)]
+    assert_close(losses, [state["loss"] for state in train(batches(8)).values()])
+    assert_recorded(scope, train(batches(8)), keys=KEYS)
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}])

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import measurements
 import oscilloscope as osc
-from oscilloscope.adapters.tensorflow import watch
+from oscilloscope.adapters.tensorflow import instrument, watch
 from tests.adapters.keras import support
 from tests.adapters.keras.reference import RATE, WEIGHTS, batches, loss_and_grads, norm, train, train_in_turns
 from tests.adapters.keras.support import KEYS, assert_close, assert_recorded, assert_unavailable
@@ -334,6 +334,28 @@ def test_a_step_that_is_given_its_weights_and_its_optimizer():
     step = tf.function(lambda optimizer, w: optimizer.apply([w * 1], [w]))
     watch(step, scope := support.watch(keys=["grads", "params"]))(optimizer, w)
     assert scope.reporter.values == {"grads": {1: {"w": 1}}, "params": {1: {"w": 0.5}}}
+
+
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
+def test_instrument_names_lists_of_variables_on_request(options):
+    model, unused = support.network(), keras.Variable(1.0, name="unused")
+
+    def step(x, y, order=1):
+        weights = [*model.weights, unused]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        return {"params": weights, "grads": tape.gradient(loss, weights)[::order], "head": model.layers[-1].weights}
+
+    scope = support.watch(keys=["grads", "params", "head"])
+    named = instrument(step, scope, name_weights=True, **options)
+    run(named, DATA[:1])
+    assert_recorded(scope, EXPECTED, [1], ["grads"])
+    assert list(scope.reporter.values["params"][1]) == [*WEIGHTS, "unused"]
+    assert list(scope.reporter.values["head"][1]) == ["out/kernel", "out/bias"]
+    with pytest.raises(ValueError, match="'grads' cannot be named"):
+        named(*DATA[0], order=-1)
+    with pytest.raises(ValueError, match="its list of variables"):
+        instrument(lambda: {"loss": tf.ones([])}, scope, name_weights=True, **options)()
 
 
 def test_bad_arguments_are_refused():
