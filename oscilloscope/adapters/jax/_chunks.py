@@ -56,7 +56,7 @@ class Chunks:
     def refresh(self) -> None:
         self.program.refresh()
         if self._version != self.program.version:
-            self._version = self.program.version
+            self._version, self._inline = self.program.version, self.program.inline  # It outlives `measure`.
             self.measure = jax.jit(functools.partial(self._measure))
 
     def _advance(self, loop: Loop, batches: Tree, start: Array, stop: Array) -> Loop:

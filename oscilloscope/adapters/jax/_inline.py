@@ -13,7 +13,7 @@ from oscilloscope import arrays
 from oscilloscope._scope.state import Entries, Lazy, Members
 from oscilloscope.adapters._tracing_driver import Entry, Plan, Selection, TracingDriver
 from oscilloscope.adapters.jax._population import Population, member
-from oscilloscope.adapters.jax._results import Results, is_jax_array, pack_results
+from oscilloscope.adapters.jax._results import Layout, Results, is_jax_array, pack_results
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
@@ -54,6 +54,7 @@ class Inline:
                 groups.setdefault(entry.run_key, []).append(entry)
         self._groups = list(groups.values())
         self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups))
+        self._layouts: list[Layout] = []
         self.group_count = len(self._groups)
 
     def choose(self, plan: Plan | None) -> Choice:
@@ -73,7 +74,9 @@ class Inline:
             zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
             results += jax.lax.cond(mask[index], functools.partial(measure, state, step), zeros)
         entries = [entry for group in self._groups for entry in group]
-        return pack_results(dict(zip(entries, results, strict=True)), functools.partial(_value, self._population))
+        packed = pack_results(dict(zip(entries, results, strict=True)), functools.partial(_value, self._population))
+        self._layouts.append(packed.layout)
+        return packed
 
     def keys_read(self, entry: Entry, state: Packed) -> set[str] | None:
         """Returns the entries of the state that a compiled measurement reads, or None if it cannot be traced."""

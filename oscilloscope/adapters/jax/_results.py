@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -20,7 +21,7 @@ def is_jax_array(x: object) -> bool:
 
 
 @dataclasses.dataclass(eq=False)
-class _Layout:
+class Layout:
     """What one trace fixed: the places of the scalars, the entries with other results, and how to read those."""
 
     points: dict[Entry, list[Point]]
@@ -31,16 +32,16 @@ class _Layout:
 
 
 class Results:
-    """The measurements of one step, as a JAX tree."""
+    """The measurements of one step, as a JAX tree. Whoever traced them keeps their `layout` alive."""
 
-    __slots__ = ("_layout", "_others", "_vectors")
+    __slots__ = ("_others", "_vectors", "layout")
 
-    def __init__(self, layout: _Layout, children: tuple[list[Array], list[Packed]]) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, children: tuple[list[Array], list[Packed]]) -> None:
+        self.layout = layout
         self._vectors, self._others = children
 
     def computed(self) -> Computed:
-        layout = self._layout
+        layout = self.layout
         functions = {}
         for entry, result in zip(layout.others, self._others, strict=True):
             functions[entry] = functools.partial(layout.read, result)
@@ -56,12 +57,17 @@ class Results:
         return Computed(functions, {entry: own for entry, own in points.items() if entry in entries}, vectors)
 
 
-jax.tree_util.register_pytree_node(Results, lambda x: ((x._vectors, x._others), x._layout), Results)
+# JAX's caches keep a tree's structure for long, and must not keep the measurements alive with it.
+jax.tree_util.register_pytree_node(
+    Results,
+    lambda results: ((results._vectors, results._others), weakref.ref(results.layout)),
+    lambda layout, children: Results(layout(), children),
+)
 
 
 def pack_results(results: dict[Entry, Packed], read: Callable[[Packed], Tree]) -> Results:
     """Packs the traced results that hold only scalars. `read` turns a result into its value, or raises its error."""
-    layout, others = _Layout({}, [], read), []
+    layout, others = Layout({}, [], read), []
     pieces: dict[DType, list[Array]] = {}
     sizes: dict[DType, int] = {}
     for entry, result in results.items():

@@ -1,5 +1,8 @@
 """What the adapters compile, and that it leaves training as it was."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -158,3 +161,17 @@ def test_misuse():
         scan(train_step, scope, {"w": W}, (XS, YS), accumulation_steps=3)
     with pytest.raises(ValueError, match="keep names 'los'"):
         scan(train_step, scope, {"w": W}, (XS, YS), keep=["los"])
+
+
+def test_a_removed_measurement_is_not_kept_alive():
+    scope, carry = Recorded().add_usual(osc.every(1)).scope, {"w": W}
+    step, test_set = instrument(train_step, scope), np.ones(3)
+    scope.add_measurement("x", osc.every(1), lambda s, held=test_set: s["loss"] * len(held), compiled=True)
+    alive = weakref.ref(test_set)
+    del test_set
+    carry = step(carry, (XS[0], YS[0]))
+    scope.remove_measurement("x")
+    for index in (1, 2):
+        carry = step(carry, (XS[index], YS[index]))
+    gc.collect()
+    assert alive() is None
