@@ -13,7 +13,7 @@ import measurements
 import oscilloscope as osc
 import reporters
 from benchmarks import harness, workloads
-from oscilloscope.adapters.jax import instrument, scan
+from oscilloscope.adapters.jax import instrument, scan, watch
 
 _FIVE = ("params", "grads", "updates", "m", "v")
 
@@ -27,6 +27,23 @@ def nothing_due(model: str, work: workloads.JaxWorkload) -> None:
         harness.compare("Noise: the plain JAX step against itself", lambda: work.loop(plain), lambda: work.loop(plain))
     label = f"JAX `instrument`, nothing due, {model}"
     harness.compare(label, lambda: work.loop(plain), lambda: work.loop(step), at_most=1.03)
+
+
+def watch_with_nothing_due(model: str, work: workloads.JaxWorkload) -> None:
+    @jax.jit
+    def train_step(carry: Any, batch: Any) -> Any:
+        carry, state = work.train_step(carry, batch)
+        return carry, state["loss"]
+
+    scope = osc.MetricCallback()
+    scope.add_measurement("grad_norm", osc.every(10**9), measurements.norm("grads"))
+    watched = watch(train_step, scope)
+    harness.compare(
+        f"JAX `watch`, nothing due, {model}",
+        lambda: work.loop(lambda carry, batch: train_step(carry, batch)[0]),
+        lambda: work.loop(lambda carry, batch: watched(carry, batch)[0]),
+        at_most=1.03,
+    )
 
 
 def scan_with_norms(model: str, work: workloads.JaxWorkload, run: reporters.Run) -> None:
@@ -109,6 +126,7 @@ def main() -> None:
     for model in workloads.MODELS:
         work = workloads.JaxWorkload(model)
         nothing_due(model, work)
+        watch_with_nothing_due(model, work)
         for benchmark in (scan_with_norms, armed_alarm):
             with tempfile.TemporaryDirectory() as directory, reporters.start_run(directory, mlflow=False) as run:
                 benchmark(model, work, run)

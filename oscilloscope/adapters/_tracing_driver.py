@@ -77,6 +77,10 @@ class TracingDriver(Driver):
     def should_stop(self) -> bool:
         return self._engine.should_stop
 
+    def is_static(self, key: str) -> bool:
+        """Returns whether the user's static state has this entry."""
+        return key in self._engine.evaluator.static_state
+
     def state_for(self, entry: Entry, step: int | Array, dynamic_state: Entries) -> State:
         """Returns the state to call `entry.sample` with. The step and the entries may be traced."""
         return self._engine.evaluator.state(step, dynamic_state, entry.name)

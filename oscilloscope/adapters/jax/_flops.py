@@ -17,6 +17,8 @@ _MISCOUNTED = {
     **dict.fromkeys(("pallas_call", "ffi_call", "custom_partitioning"), "XLA does not count a custom kernel"),
 }
 _ADVICE = "Give the count yourself, as 'flops' in the scope's static state."
+# Reading an unavailable entry falls through to the static state.
+GIVEN = Unavailable("the static state has it.")
 _counts: "weakref.WeakKeyDictionary[ClosedJaxpr, float]" = weakref.WeakKeyDictionary()
 _surveys: "weakref.WeakKeyDictionary[ClosedJaxpr, tuple[str | None, bool]]" = weakref.WeakKeyDictionary()
 
@@ -54,15 +56,20 @@ def _count(program: ClosedJaxpr) -> float:
     return _counts[program]
 
 
-def _total(programs: Sequence[ClosedJaxpr]) -> float:
-    return sum(map(_count, programs))
+def _total(programs: Sequence[ClosedJaxpr], calls: int) -> float:
+    return calls * sum(map(_count, programs))
 
 
-def flops_of(programs: Sequence[ClosedJaxpr]) -> Lazy | Unavailable:
-    """Returns the state entry for a step that runs these programs."""
+def flops_of(programs: Sequence[ClosedJaxpr], calls: int = 1) -> Lazy | Unavailable:
+    """Returns the state entry for a step that runs these programs, `calls` times."""
     for reason in filter(None, (_survey(program)[0] for program in programs)):
         return Unavailable(f"{reason}. {_ADVICE}")
-    return Lazy(functools.partial(_total, programs))
+    return Lazy(functools.partial(_total, programs, calls))
+
+
+def first_outputs(program: ClosedJaxpr, count: int) -> ClosedJaxpr:
+    """Returns the program without its other outputs. The compiler drops what only those need."""
+    return jax.make_jaxpr(lambda *args: jaxpr_as_fun(program)(*args)[:count])(*program.in_avals)
 
 
 def flops_of_call(collected: Collected, is_compiled: bool) -> Lazy | Unavailable:

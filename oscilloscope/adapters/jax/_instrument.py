@@ -61,8 +61,9 @@ def instrument(
     averaged, names = as_keys(averaged, "averaged"), as_population(population)
     check_size(size)
     driver = TracingDriver(scope, start_step, step_array=step_array)
-    program = Program(train_step, driver, keep, names, donate, donate and not exact)
-    return _Step(program, driver, MicroBatches(driver, accumulation_steps), averaged, size, exact)
+    micro_batches = MicroBatches(driver, accumulation_steps)
+    program = Program(train_step, driver, keep, names, donate, donate and not exact, micro_batches.per_update)
+    return _Step(program, driver, micro_batches, averaged, size, exact)
 
 
 class _Frozen:

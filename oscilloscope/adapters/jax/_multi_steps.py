@@ -73,6 +73,8 @@ class MultiSteps:
             state = self._accumulator.result(state)
         else:
             state |= {key: _NOT_KEPT for key in _JOINED if type(state[key]) is not Unavailable}
+            if layout.entries["grads"] is None:
+                state["grads"] = _NOT_KEPT
             if not any(type(loss) is Unavailable for loss, _ in parts):
                 state["loss"] = Lazy(functools.partial(self._mean_loss, parts))
         if type(flops := state["flops"]) is Lazy:

@@ -121,9 +121,8 @@ class _Optimizer:
 def _optimizers_in(taps: Iterable[Tapped], before: Paths) -> list[_Optimizer]:
     chained: list[_Optimizer] = []
     for one in (_Optimizer.of(tapped) for tapped in taps if isinstance(tapped.site.label, Update)):
-        if chained and _is_same(chained[-1].updates, one.grads):
-            one = chained.pop().feeding(one)
-        chained.append(one)
+        source = next((i for i, x in enumerate(chained) if _is_same(x.updates, one.grads)), None)
+        chained.append(one if source is None else chained.pop(source).feeding(one))
     found: list[_Optimizer] = []
     for one in (x for x in chained if x.label.is_optimizer):
         is_first = root_of(one.old_params, before) is not None

@@ -10,6 +10,7 @@ from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.adapters._loop import FREED, as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters.jax._carry import CarryLeaf, fill_from_carry
+from oscilloscope.adapters.jax._flops import first_outputs, flops_of
 from oscilloscope.adapters.jax._inline import Inline
 from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_refs
 from oscilloscope.adapters.jax._mutation import MutationCheck
@@ -92,7 +93,8 @@ def _refuse_pmap(key: str) -> None:
 class Program:
     """The step compiled as `plain`, as `measuring` with a mask of what is due, and as `with_state`, which returns both.
 
-    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`.
+    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`. Given `calls_per_update`, the
+    state has "flops".
     """
 
     def __init__(
@@ -103,6 +105,7 @@ class Program:
         population: Population,
         donate: bool = False,
         donate_when_due: bool = False,
+        calls_per_update: int | None = None,
     ) -> None:
         if not callable(train_step):
             raise TypeError(f"The train step must be callable, not {train_step!r}.")
@@ -111,6 +114,7 @@ class Program:
         self._driver = driver
         self.keep = keep
         self.donate = donate
+        self.calls_per_update = calls_per_update
         self._donate_when_due = donate_when_due
         # Through jit, so that the user's Python runs once however many variants there are.
         self._own_step = jax.jit(self._traced_step, inline=True)
@@ -149,6 +153,7 @@ class Program:
     def _step_refusing_pmap(self, carry: Tree, args: Tree) -> tuple[Tree, Packed]:
         """The step, with an error in place of the weights and gradients that a `pmap` has replicated."""
         new_carry, state = self._own_step(carry, args)
+        state = self._with_flops(carry, args, state)
         if self.population is not None or jax.device_count() == 1:
             return new_carry, state
         jaxpr = self._own_step.trace(carry, args).jaxpr.jaxpr
@@ -159,6 +164,13 @@ class Program:
             if key not in self.keep and split(whole.get(key), lambda x: id(x) in copies)[0]:
                 whole[key] = Lazy(functools.partial(_refuse_pmap, key))
         return new_carry, pack(whole, is_jax_array)
+
+    def _with_flops(self, carry: Tree, args: Tree, state: Packed) -> Packed:
+        if self.calls_per_update is None or self.population is not None or self._driver.is_static("flops"):
+            return state
+        whole = self._own_step.trace(carry, args).jaxpr
+        plain = first_outputs(whole, len(whole.out_avals) - len(state.arrays))
+        return pack({"flops": flops_of([plain], self.calls_per_update), **state.unpack()}, is_jax_array)
 
     def can_run_twice(self, carry: Tree, args: Tree) -> bool:
         if self._writes_refs is None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import pickle
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,9 +14,9 @@ from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.adapters._loop import FREED
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
 from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, as_returned, find_loss
-from oscilloscope.adapters.jax._flops import flops_of_call
+from oscilloscope.adapters.jax._flops import GIVEN, flops_of_call
 from oscilloscope.adapters.jax._inline import Inline
-from oscilloscope.adapters.jax._jitted import Args, Callee, Function, Kwargs
+from oscilloscope.adapters.jax._jitted import Args, Callee, Compiler, Function, Kwargs
 from oscilloscope.adapters.jax._observe import optimizers_observed
 from oscilloscope.adapters.jax._optimizers import KEYS, read_optimizers
 from oscilloscope.adapters.jax._places import Paths, Place, argument_paths, paths_of
@@ -84,6 +86,18 @@ class _Traced(BaseException):
     """Ends a call once it is traced, before it is compiled. It is no Exception, so that nothing else catches it."""
 
 
+def _trace(compiler: Compiler, function: Callable[[Args, Kwargs], Tree], args: Args, kwargs: Kwargs) -> Tree:
+    """Returns what a function gives for the traced arguments. Nothing is compiled, donated or changed."""
+
+    def trace(*args: Tree, **kwargs: Tree) -> None:
+        raise _Traced(function(args, kwargs))
+
+    try:
+        compiler.jit(trace)(*args, **kwargs)
+    except _Traced as traced:
+        return traced.args[0]
+
+
 def _is_place(x: object) -> bool:
     return type(x) is Place
 
@@ -106,18 +120,17 @@ class WatchedStep:
 
     def probe(self, args: Args, kwargs: Kwargs) -> Layout | None:
         """Traces a call without making it. Returns None for a step that is not compiled."""
-        if self.callee.compiler is None:
+        if (compiler := self.callee.compiler) is None:
             return None
-
-        def trace(*args: Tree, **kwargs: Tree) -> None:
-            raise _Traced(self._watch(args, kwargs)[1])
-
         args, kwargs = self.callee.arguments(args, kwargs)
-        try:
-            self.callee.compiler.jit(trace)(*args, **kwargs)
-        except _Traced as traced:
-            return traced.args[0]  # type: ignore[no-any-return]
-        raise AssertionError("The step was not traced.")
+        generators = random.getstate(), np.random.get_state()
+        layout: Layout = _trace(compiler, lambda args, kwargs: self._watch(args, kwargs)[1], args, kwargs)
+        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
+            # What is drawn while tracing becomes a constant, so the plain step has to draw the same.
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])
+            _trace(compiler, lambda args, kwargs: self.callee.function(*args, **kwargs) is None, args, kwargs)
+        return layout
 
     def run(self, args: Args, kwargs: Kwargs, step: int, plan: Plan | None, keep: bool) -> tuple[Tree, Seen]:
         """Makes a call, with the plan's compiled measurements. With `keep`, the whole state can be read afterwards."""
@@ -190,7 +203,7 @@ class WatchedStep:
             "loss": find_loss(outputs, self._loss, layout.roots),
             "args": FREED if named is None else named,
             "batch": FREED if named is None else self._arguments.batch_in(named),
-            "flops": layout.flops,
+            "flops": GIVEN if self._driver.is_static("flops") else layout.flops,
         }
 
     def named(self, call: Call) -> dict[str, Tree] | None:
