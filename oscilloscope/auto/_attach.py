@@ -13,7 +13,7 @@ from reporters import Run
 
 Step = Callable[..., Any]
 # The steps between two looks of the alarm. JAX measures inside its step; elsewhere a look costs calls of its own.
-_ALARM_EVERY = {"jax": 1, "tensorflow": 100}
+_ALARM_EVERY = {"jax": 20, "tensorflow": 100}
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 

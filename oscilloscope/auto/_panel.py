@@ -83,9 +83,14 @@ class _System(Stateful):
         return {"cpu_percent": percent, **memory[1]}, (cpu, memory[1])
 
 
-def _first_of(key: str, several: str) -> Measurement:
-    """Reads `key`, or where a loop has several in its place, the mapping of those."""
-    return lambda state: state[several] if key not in state and state.get(several) else state[key]
+def _loss(state: State) -> Tree:
+    """Returns the loss, or where a model has several and no total, each of them."""
+    return state["batch_logs"] if "loss" not in state and state.get("batch_logs") else state["loss"]
+
+
+def _learning_rate(state: State) -> Tree:
+    rates = state.get("learning_rates", {})
+    return rates if len(rates) > 1 else state["learning_rate"]
 
 
 def _scalar_outputs(state: State) -> dict[str, Array]:
@@ -111,8 +116,8 @@ def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int]
     """
     gaps, often, seldom = _Gaps(), thinning(50), thinning(10)
     scalars: dict[str, Measurement] = {
-        "loss": _first_of("loss", "batch_logs"),
-        "learning_rate": _first_of("learning_rate", "learning_rates"),
+        "loss": _loss,
+        "learning_rate": _learning_rate,
         "grad_norm": norm("grads"),
         "param_norm": norm("params"),
         "update_ratio": update_ratio(),
@@ -128,6 +133,6 @@ def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int]
             scope.add_measurement(name, trigger | at_last_step(), gaps.optional(name, measurement))
     scope.add_measurement("steps_per_second", seldom, steps_per_second())
     scope.add_measurement("system", seldom, _System())
-    looks = every(1) if alarm_every == 1 else often | every(alarm_every)
+    looks = often | every(alarm_every)
     sample = looks if sees_step is None else looks & sees_step
     scope.add_alarm("loss", alarms.nonfinite(), before=_BEFORE, capture=["layer_grad_norm"], sample=sample)
