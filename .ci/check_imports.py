@@ -15,7 +15,7 @@ FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "optax", "tensorflow", "keras"
 LOOK_UPS = ("sys.modules.get", "is_a", "import_module", "require")
 MAY_NAME_FRAMEWORKS = (
     "oscilloscope/arrays/backends/",
-    "oscilloscope/adapters/",
+    *("oscilloscope/adapters/", "oscilloscope/auto/_keras.py"),
     *("oscilloscope/cli/_demo.py", "oscilloscope/cli/_digits.py"),  # An example program.
     "reporters/_archive/frameworks.py",  # Archives hold JAX's random keys and Flax's modules.
 )

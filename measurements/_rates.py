@@ -16,6 +16,8 @@ from oscilloscope.arrays import Array, Ops, Tree
 Clock = Callable[[], float]
 # How many counts stay on the device. A loop runs at most some tens of steps ahead, so the older half is ready.
 _MAX_COUNTS = 256
+# The most seconds that the first step is waited for. Beside a longer step, a late start does not matter.
+_FIRST_WAIT = 0.1
 
 
 class _Rate(Future[float | None]):
@@ -107,6 +109,10 @@ class Throughput(osc.Stateful):
         output, count = sample
         latest = _Sample(step, output, arrays.compile_seconds())
         if memory.latest is None:
+            # Compiling often follows the first step. It would delay the waiting thread, and be subtracted as well.
+            deadline = time.monotonic() + _FIRST_WAIT
+            while not arrays.is_ready(output) and time.monotonic() < deadline:
+                time.sleep(_FIRST_WAIT / 500)
             return _Memory(memory.waiter, latest, step, self._finish_time(memory.waiter, latest))
         # Steps that the loop did not show are taken to be like this one.
         total, counts, steps = memory.total, memory.counts, step - memory.latest.step

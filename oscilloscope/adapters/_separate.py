@@ -9,6 +9,10 @@ from oscilloscope import arrays
 from oscilloscope._scope.state import Entries, Lazy, Members, State, Unavailable
 from oscilloscope.arrays import Array, Tree
 
+_Keys = tuple[str, ...]
+# The entries that are unavailable, each with its reason.
+_Reasons = tuple[tuple[str, str], ...]
+
 
 class _EntryNeeded(BaseException):
     """Ends a trace that read an entry it was not given. It is no Exception, so that no measurement catches it."""
@@ -29,9 +33,10 @@ class SeparateFunction:
     ) -> None:
         errors: dict[str, ValueError] = {}
 
-        def measure(step: Array, given: dict[str, Tree], withheld: tuple[str, ...], failed: tuple[str, ...]) -> Tree:
+        def measure(step: Array, given: dict[str, Tree], withheld: _Keys, failed: _Keys, reasons: _Reasons) -> Tree:
             absent = {key: errors[key] if key in failed else _EntryNeeded(key) for key in withheld}
             dynamic = given | {key: Lazy(functools.partial(_raise, error)) for key, error in absent.items()}
+            dynamic |= {key: Unavailable(reason) for key, reason in reasons}
             return arrays.snapshot(sample(make_state(step, dynamic)))
 
         self._function = arrays.jit(measure)
@@ -44,6 +49,7 @@ class SeparateFunction:
             return Members({name: self(step, one) for name, one in dynamic_state.items()})
         state = self._make_state(step, dynamic_state)
         keys = [key for key, entry in dynamic_state.items() if type(entry) is not Unavailable]
+        reasons = tuple((key, x.reason) for key, x in dynamic_state.items() if type(x) is Unavailable)
         while True:
             given = {}
             self._errors.clear()
@@ -55,6 +61,6 @@ class SeparateFunction:
                     self._errors[key] = error
             try:
                 withheld = tuple(key for key in keys if key not in given)
-                return self._function(self._step_array(step), given, withheld, tuple(self._errors))
+                return self._function(self._step_array(step), given, withheld, tuple(self._errors), reasons)
             except _EntryNeeded as needed:
                 self._reads.append(needed.args[0])

@@ -34,4 +34,8 @@ def subtree(tree: Tree, path: str) -> Tree:
             return subtree(children[key], path[len(key) + 1 :])
     if below := {key[len(path) + 1 :]: child for key, child in children.items() if key.startswith(f"{path}/")}:
         return below
+    # A step that returns (state, metrics) has its accuracy at "outputs/accuracy" too.
+    holders = [x for x in tree if isinstance(x, Mapping) and head in x] if type(tree) in (tuple, list) else []
+    if len(holders) == 1:
+        return subtree(holders[0], path)
     raise NoSuchPath(f"there is no {path!r}. {did_you_mean(path, children)}")

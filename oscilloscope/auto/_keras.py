@@ -5,9 +5,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import keras
+
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries
 from oscilloscope._util.logging import logging
+from oscilloscope._values.plain import plain_data
 from oscilloscope.adapters.keras import KerasCallback
 from oscilloscope.adapters.keras._fit import Fit
 from oscilloscope.adapters.keras._internals import fit_arguments
@@ -34,8 +37,9 @@ class AutoCallback(KerasCallback):
         super().__init__(session.scope)
         self._session = session
         self._sees_each_step = True
-        self._has_summary = False
-        add_panel(session.scope, _ALARM_EVERY, lambda step: self._sees_each_step)
+        self._has_summary = self._may_restore = False
+        self._optimizers: dict[str, tuple[keras.Optimizer, object]] = {}
+        self._gaps = add_panel(session.scope, _ALARM_EVERY, lambda step: self._sees_each_step)
 
     @property
     def scope(self) -> MetricCallback:
@@ -59,8 +63,11 @@ class AutoCallback(KerasCallback):
             "steps_per_epoch": self.params.get("steps"),
             "steps_per_execution": per_execution,
         }
-        _attempt("the settings", lambda: run.report_params({"fit": settings, "optimizer": model.optimizer}))
+        _attempt("the settings", lambda: run.report_params({"fit": settings}))
+        _attempt("the optimizer", lambda: self._note_optimizers(run))
+        self._gaps.weights_replaced = False
         super().on_train_begin(logs)
+        self._may_restore = any(getattr(peer, "restore_best_weights", False) for peer in self._peers)
 
     def on_epoch_end(self, epoch: int, logs: Entries | None = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -71,13 +78,25 @@ class AutoCallback(KerasCallback):
         if not self._has_summary:  # Only now is a model that builds on its first batch complete.
             self._has_summary = True
             _attempt("the model's summary", lambda: self._log_summary(run))
+            # Of several optimizers, one may be the default that `compile` made and nothing applies.
+            if used := {name: config for name, (one, config) in self._optimizers.items() if to_numpy(one.iterations)}:
+                run.report_params({"optimizers": used})
 
     def _finish(self, fit: Fit) -> None:
         self._session.note_finished()
+        self._gaps.weights_replaced = self._may_restore
         try:
             super()._finish(fit)
         finally:
             self._session.close()
+
+    def _note_optimizers(self, run: Run) -> None:
+        """Reports the only optimizer's settings, or keeps those of several until it is known which are applied."""
+        held = {name: x for name, x in vars(self.model).items() if isinstance(x, keras.Optimizer)}
+        is_only = all(x is self.model.optimizer for x in held.values())
+        self._optimizers = {} if is_only else {name: (x, plain_data({name: x})[name]) for name, x in held.items()}
+        if is_only:
+            run.report_params({"optimizer": self.model.optimizer})
 
     def _log_summary(self, run: Run) -> None:
         lines: list[str] = []

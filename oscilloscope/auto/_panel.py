@@ -24,10 +24,15 @@ Measurement = Callable[[State], Tree]
 _BEFORE = 20
 
 
-class _Gaps:
-    """Names what a loop cannot supply, once for each cause, in place of an error that would end training."""
+class Gaps:
+    """Names what a loop cannot supply, once for each cause, in place of an error that would end training.
+
+    Attributes:
+        weights_replaced: Whether the weights are no longer the last step's, and so must not end its curves.
+    """
 
     def __init__(self) -> None:
+        self.weights_replaced = False
         self._said: set[str] = set()
         self._worked: set[str] = set()
 
@@ -35,6 +40,8 @@ class _Gaps:
         """Returns a measurement that records nothing where this one fails."""
 
         def measure(state: State) -> Tree:
+            if self.weights_replaced and name.endswith(("param_norm", "update_ratio")):
+                return {}
             try:
                 result = measurement(state)
             except Exception as error:
@@ -85,7 +92,7 @@ class _System(Stateful):
 
 def _loss(state: State) -> Tree:
     """Returns the loss, or where a model has several and no total, each of them."""
-    return state["batch_logs"] if "loss" not in state and state.get("batch_logs") else state["loss"]
+    return several if (several := state.get("batch_logs")) and "loss" not in state else state["loss"]
 
 
 def _learning_rate(state: State) -> Tree:
@@ -107,14 +114,14 @@ def _is_scalar(x: Array) -> bool:
     return bool(x.shape == ())
 
 
-def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int], bool] | None = None) -> None:
+def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int], bool] | None = None) -> Gaps:
     """Adds the standard measurements, and an alarm on the loss.
 
     Args:
         alarm_every: The most steps between two looks of the alarm.
         sees_step: For a loop that may skip steps, whether it does not. If it does, only due steps are looked at.
     """
-    gaps, often, seldom = _Gaps(), thinning(50), thinning(10)
+    gaps, often, seldom = Gaps(), thinning(50), thinning(10)
     scalars: dict[str, Measurement] = {
         "loss": _loss,
         "learning_rate": _learning_rate,
@@ -136,3 +143,4 @@ def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int]
     looks = often | every(alarm_every)
     sample = looks if sees_step is None else looks & sees_step
     scope.add_alarm("loss", alarms.nonfinite(), before=_BEFORE, capture=["layer_grad_norm"], sample=sample)
+    return gaps

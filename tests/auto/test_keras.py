@@ -144,3 +144,15 @@ model.fit(x, 0 * x, batch_size=2, epochs=2, verbose=0, callbacks=[callback])
     assert ours == pytest.approx({step: loops.loss(step) for step in range(1, 7)}, rel=1e-5)
     assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "loss")) == [0, 1]
     assert (run.info.status, run.data.params["early"], "grad_norm" in run.data.metrics) == ("FINISHED", "1", True)
+
+
+def test_restored_weights_do_not_end_the_last_steps_curves():
+    import keras
+
+    x, callback = np.ones((51, 1), "float32"), auto.keras_callback(mlflow=False)
+    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
+    line().fit(x, 0 * x, batch_size=1, epochs=9, verbose=0, callbacks=[stopping, callback])
+    log = reporters.read_run(callback.run.directory)
+    norms = series(log, "param_norm")
+    assert norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
+    assert (max(norms), series(log, "loss")[153]) == (152, pytest.approx(loops.loss(153), rel=1e-4))

@@ -133,3 +133,12 @@ def test_a_run_can_be_closed_and_continued_many_times():
         train(1)
         step.close()
     assert series(reporters.read_run(step.run.directory), "loss") == losses(range(1, 26))
+
+
+def test_a_tensorflow_step_without_a_loss_is_told_what_to_do(caplog):
+    import tensorflow as tf
+
+    step = auto.tensorflow_step(tf.function(lambda: None), mlflow=False)
+    step()
+    step.close()
+    assert "Return the loss, or pass loss=" in caplog.text

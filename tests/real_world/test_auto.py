@@ -36,6 +36,9 @@ def test_keras_programs(name):
         attach = auto.tensorflow_step if name == "tape_loop" else [auto.keras_callback()]
         watched = program(attach, before=lambda model: expected.extend(getattr(references, name)(model)))
     log = reporters.read_run("run")
+    if name == "wgan_gp":
+        rates = sorted(settings["learning_rate"] for settings in log.params["optimizers"].values())
+        assert (rates, "optimizer" in log.params) == (pytest.approx([programs.RATE, 2 * programs.RATE]), False)
     for key in expected[0]:
         own = key if key in ("loss", "grad_norm") else f"loss/{key}"
         assert series(log, own) == by_step(values[key] for values in expected)

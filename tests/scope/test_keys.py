@@ -34,6 +34,7 @@ def read(measurement):
     [
         ("outputs/0/accuracy", 0.5),
         ("outputs/1/1", 2),
+        ("outputs/accuracy", 0.5),
         ("opt_state/0/count", 7),
         ("opt_state/0/mu/w", 3),
         ("model/head/bias", 4),

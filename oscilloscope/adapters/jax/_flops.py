@@ -1,6 +1,7 @@
 """Counts a step's floating-point operations with the compiler's cost analysis."""
 
 import functools
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope.arrays._compile_clock import note_compilation
 from oscilloscope.arrays.backends._jax_tap import Collected, equations_in, inner_jaxprs, sites_in
 
 _PRODUCTS = frozenset(["dot_general", "conv_general_dilated", "ragged_dot_general"])
@@ -44,6 +46,7 @@ def _survey(program: ClosedJaxpr) -> tuple[str | None, bool]:
 
 def _count(program: ClosedJaxpr) -> float:
     if program not in _counts:
+        start = time.perf_counter()
         traced = jax.jit(jaxpr_as_fun(program)).trace(*program.in_avals)
         # Before it is compiled, the program is not yet divided among devices.
         lowered = traced.lower(lowering_platforms=(jax.default_backend(),))
@@ -53,6 +56,7 @@ def _count(program: ClosedJaxpr) -> float:
         if costs is None:
             raise ValueError(f"XLA gives no cost analysis of the whole step on {jax.default_backend()}. {_ADVICE}")
         _counts[program] = float(costs.get("flops", 0.0))
+        note_compilation(time.perf_counter() - start)  # Or the rate that asked for it would count it as training.
     return _counts[program]
 
 
