@@ -71,7 +71,8 @@ def test_a_loop_without_the_starter_sets_loss(loop, caplog):
     recorded.scope.add_alarm("loss", alarms.nonfinite(), action="stop")
     loop(recorded.scope, 1, with_loss=False)
     [message] = errors(caplog)
-    assert "alarm on 'loss' cannot fire, as of step 1" in message and "loss', which is not in the state" in message
+    why = "not available: the step returns no floating scalar" if "watch" in loop.name else "not in the state"
+    assert "alarm on 'loss' cannot fire, as of step 1" in message and f"loss', which is {why}" in message
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,9 @@ def starter():
 
 
 # What is left of a step on which nothing was due.
-LEFT = {"record": ["loss"], "jax_donating": ["loss", "param_norm"], "tensorflow_probe": ["loss", "param_norm"]}
+LEFT = {"record": ["loss"]} | {
+    name: ["loss", "param_norm"] for name in ("jax_donating", "jax_watch", "tensorflow_probe")
+}
 
 
 @pytest.mark.parametrize("loop", loops.LOOPS)

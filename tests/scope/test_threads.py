@@ -62,8 +62,8 @@ def test_an_action_rewinds_after_the_next_step(loop):
     recorded = with_action_at_5(lambda scope: scope.rewind(2))
     recorded.add("count", osc.every(1), measurements.moving_average(lambda state: float(state["step"]), 0.5))
     loop(recorded.scope, 8)
-    # Only an instrumented step leaves the counting to the scope. Either way, the average starts afresh.
-    last = 3 if "instrument" in loop.name or "donating" in loop.name else 8
+    # Only a wrapped step leaves the counting to the scope. Either way, the average starts afresh.
+    last = 3 if loop.name.endswith(("instrument", "donating", "watch")) else 8
     assert recorded.steps("count") == [*range(1, 8), last]
     assert recorded.store["count"][-1]["value"] == last
 
