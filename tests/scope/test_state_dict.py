@@ -183,3 +183,15 @@ def test_it_is_refused_in_the_middle_of_a_step():
     scope.add_measurement("save", osc.every(1), lambda state: scope.state_dict())
     with pytest.raises(RuntimeError, match="between two steps"):
         scope.record(1, {})
+
+
+def test_a_state_in_format_1_loads(caplog):
+    """The fixture is that of `watching`, trained up to `SAVED_AT`."""
+    resumed = watching()
+    resumed.scope.load_state_dict(
+        {"packed_scope": np.load(Path(__file__).parents[1] / "fixtures" / "scope-state-1.npy")}
+    )
+    train(resumed, range(SAVED_AT + 1, 71))
+    assert resumed.series("mean")[60] == pytest.approx(LOSSES[51:61].mean())
+    assert resumed.series("distance")[60] == pytest.approx(np.linalg.norm(GRADS[60] - GRADS[0]))
+    assert ([event["step"] for event in resumed.memory.events], caplog.text) == ([60, 70], "")
