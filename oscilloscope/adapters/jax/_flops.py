@@ -10,7 +10,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.arrays._compile_clock import note_compilation
-from oscilloscope.arrays.backends._jax_tap import Collected, equations_in, inner_jaxprs, sites_in
+from oscilloscope.arrays.backends._jax_collect import Collected
+from oscilloscope.arrays.backends._jax_tap import sites_in
+from oscilloscope.arrays.backends._jaxprs import equations_in, inner_jaxprs
 
 _PRODUCTS = frozenset(["dot_general", "conv_general_dilated", "ragged_dot_general"])
 _MISCOUNTED = {

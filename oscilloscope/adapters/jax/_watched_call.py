@@ -24,8 +24,8 @@ from oscilloscope.adapters.jax._program import times_one
 from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._jax_collect import collect
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
-from oscilloscope.arrays.backends._jax_tap import collect
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _NOT_KEPT = Unavailable(
