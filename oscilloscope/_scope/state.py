@@ -34,6 +34,15 @@ def lazy(function: Callable[[], Tree]) -> Tree:
     return Lazy(function)
 
 
+def raising(error: BaseException) -> Lazy:
+    """Returns a state entry that raises the error when it is read."""
+
+    def fail() -> Tree:
+        raise error
+
+    return Lazy(fail)
+
+
 class Unavailable:
     """Stands for an entry that an adapter cannot supply. Reading it gives the reason."""
 

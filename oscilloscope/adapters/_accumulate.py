@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import Entries, Lazy
+from oscilloscope._scope.state import Entries, Lazy, raising
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, share_of, weights_of
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, concatenate, map_values
@@ -80,7 +80,7 @@ class Accumulator:
                 self._means = self._sum(trees, shares)
             except UnknownWeights as refusal:
                 self._refused = True  # It concerns only a measurement that reads one of the averages.
-                self._means = dict.fromkeys(keys, Lazy(functools.partial(_raise, refusal)))
+                self._means = dict.fromkeys(keys, raising(refusal))
         if "batch" in state:
             # A loader may refill a NumPy buffer; arrays on a device do not change.
             batch = state["batch"].compute() if type(state["batch"]) is Lazy else state["batch"]
@@ -107,10 +107,6 @@ def _joined(join: Callable[..., Array], batches: list[Tree]) -> Tree:
         # `map_arrays` passes over ragged tensors.
         _, skeleton = split(arrays.map_arrays(join, *batches), is_ragged)
         return skeleton.fill(list(map(join, *(split(batch, is_ragged)[0] for batch in batches))))
-
-
-def _raise(error: Exception) -> None:
-    raise error
 
 
 def _as_arrays(entry: Tree) -> Tree:

@@ -1,12 +1,11 @@
 """Compiles a measurement as a function of its own, over the state that a step has returned."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import Entries, Lazy, Members, State, Unavailable
+from oscilloscope._scope.state import Entries, Members, State, Unavailable, raising
 from oscilloscope.arrays import Array, Tree
 
 _Keys = tuple[str, ...]
@@ -16,10 +15,6 @@ _Reasons = tuple[tuple[str, str], ...]
 
 class _EntryNeeded(BaseException):
     """Ends a trace that read an entry it was not given. It is no Exception, so that no measurement catches it."""
-
-
-def _raise(error: BaseException) -> None:
-    raise error
 
 
 class SeparateFunction:
@@ -35,7 +30,7 @@ class SeparateFunction:
 
         def measure(step: Array, given: dict[str, Tree], withheld: _Keys, failed: _Keys, reasons: _Reasons) -> Tree:
             absent = {key: errors[key] if key in failed else _EntryNeeded(key) for key in withheld}
-            dynamic = given | {key: Lazy(functools.partial(_raise, error)) for key, error in absent.items()}
+            dynamic = given | {key: raising(error) for key, error in absent.items()}
             dynamic |= {key: Unavailable(reason) for key, reason in reasons}
             return arrays.snapshot(sample(make_state(step, dynamic)))
 
