@@ -57,7 +57,8 @@ def norm_and_scale(ops: Ops, xs: list[Array]) -> tuple[Array, Array]:
     scale = safe_scale(ops, length)
 
     def rescaled() -> Array:
-        return ops.sqrt(sum_of(ops.sum(x * x) for x in (value / scale for value in values)))
+        # From `xs` again, so that the usual branch need not store a wider copy of 16-bit arrays.
+        return ops.sqrt(sum_of(ops.sum(x * x) for x in (value / scale for value in real_values(ops, xs))))
 
     return ops.cond(scale == 1, lambda: length, rescaled), scale
 

@@ -4,7 +4,8 @@ import oscilloscope as osc
 from measurements._define import Measurement, check_choice, check_key, compiled
 from measurements._formulas import cast_count, l2, largest, norm_and_scale, real_values, size, sum_of
 from measurements._layers import Layers, Paths, at_same_paths, numeric_leaves, reduction
-from oscilloscope.arrays import Array, Ops, Tree, ops_for
+from measurements._parts import Mergeable, merged_norm, pack_summary, times
+from oscilloscope.arrays import Array, Ops, Taps, Tree, ops_for
 
 
 def value(key: str) -> Measurement:
@@ -15,7 +16,7 @@ def value(key: str) -> Measurement:
     Cost: one copy of the entry.
     """
     check_key(key)
-    return compiled(lambda state: state[key])
+    return compiled(lambda state: dict(entry) if isinstance(entry := state[key], Taps) else entry)
 
 
 def _l1(ops: Ops, xs: list[Array]) -> Array:
@@ -31,7 +32,27 @@ def _rms(ops: Ops, xs: list[Array]) -> Array:
     return length / ops.sqrt(cast_count(ops, size(ops, xs), length)) * scale
 
 
+def _squares(ops: Ops, x: Array) -> Array:
+    return pack_summary(ops, *norm_and_scale(ops, [x]), ops.size(x))
+
+
+def _merge_l2(ops: Ops, factors: Array, lengths: Array, scales: Array, _: Array) -> Array:
+    length, scale = merged_norm(ops, factors, lengths, scales)
+    return length * scale
+
+
+def _merge_rms(ops: Ops, factors: Array, lengths: Array, scales: Array, sizes: Array) -> Array:
+    length, scale = merged_norm(ops, factors, lengths, scales)
+    return length / ops.sqrt(ops.sum(sizes, -1)) * scale
+
+
 _NORMS = {"l2": l2, "l1": _l1, "max": _max, "rms": _rms}
+_NORMS_BY_PARTS = {
+    "l2": Mergeable(_squares, _merge_l2),
+    "l1": Mergeable(lambda ops, x: _l1(ops, [x])[None], lambda ops, factors, x: ops.sum(times(ops, x, factors), -1)),
+    "max": Mergeable(lambda ops, x: _max(ops, [x])[None], lambda ops, factors, x: ops.max(times(ops, x, factors), -1)),
+    "rms": Mergeable(_squares, _merge_rms),
+}
 
 
 def norm(key: str, per_layer: bool = False, *, kind: str = "l2", paths: Paths = None) -> Measurement:
@@ -49,7 +70,7 @@ def norm(key: str, per_layer: bool = False, *, kind: str = "l2", paths: Paths = 
             compiled regex, or a function of the path.
     """
     check_choice(kind, _NORMS, "kind")
-    return reduction(key, per_layer, paths, _NORMS[kind], relative=kind in ("max", "rms"))
+    return reduction(key, per_layer, paths, _NORMS[kind], kind in ("max", "rms"), _NORMS_BY_PARTS[kind])
 
 
 def nonfinite(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measurement:

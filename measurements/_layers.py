@@ -3,13 +3,14 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 import oscilloscope as osc
 from measurements._copies import CopyCheck
 from measurements._define import Measurement, Prepare, check_key, compiled, jit_formula
+from measurements._parts import Mergeable, merge_taps
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Tree
 
@@ -96,8 +97,18 @@ class Layers:
         self._accepts = None if paths is None else _predicate(paths)
         self.refuse_copies = CopyCheck(needed=not relative)
 
+    def choose(self, known: Collection[str], key: str) -> list[str]:
+        """Returns the chosen paths. Choosing none is an error, since a zero would pass for a result."""
+        if not known:
+            raise ValueError(f"{key!r} is empty. Mark the values to measure with osc.tap(name, x).")
+        if chosen := [path for path in known if self._accepts is None or self._accepts(path)]:
+            return chosen
+        raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {abbreviated(known)}.")
+
     def select(self, tree: Tree, key: str) -> dict[str, Array]:
-        """Returns the chosen arrays by path. Choosing none is an error, since a zero would pass for a result."""
+        """Returns the chosen arrays by path."""
+        if isinstance(tree, arrays.Taps):
+            return {path: tree[path] for path in self.choose(tree, key)}
         found = numeric_leaves(tree)
         if not found:
             raise ValueError(
@@ -105,11 +116,7 @@ class Layers:
                 "Give a tree of arrays, such as a model's list of variables."
             )
         self.refuse_copies(found, key)
-        if self._accepts is None:
-            return found
-        if chosen := {path: x for path, x in found.items() if self._accepts(path)}:
-            return chosen
-        raise ValueError(f"paths={self._paths!r} matches nothing in {key!r}, whose paths are {abbreviated(found)}.")
+        return found if self._accepts is None else {path: found[path] for path in self.choose(found, key)}
 
     def without_masked(self, found: dict[str, Array]) -> dict[str, Array]:
         """Leaves out the masked entries. If none would be left for a value, they stay, and so count as NaN."""
@@ -134,23 +141,30 @@ class Layers:
 
 
 def reduction(
-    key: str, per_layer: bool, paths: Paths, formula: Callable[[arrays.Ops, list[Array]], Tree], relative: bool = False
+    key: str,
+    per_layer: bool,
+    paths: Paths,
+    formula: Callable[[arrays.Ops, list[Array]], Tree],
+    relative: bool = False,
+    by_parts: Mergeable | None = None,
 ) -> Measurement:
-    """Returns the measurement that applies `formula` to the arrays of one state entry."""
+    """Returns the measurement that applies `formula` to the arrays of one state entry, or `by_parts` to its taps."""
     check_key(key)
     layers = Layers(per_layer, paths, relative)
 
     def select(tree: Tree) -> dict[str, Array]:
         return layers.without_masked(layers.select(tree, key))
 
-    if callable(paths):  # It may change its answers, as when layers thaw, so it is not compiled.
-        of_chosen = layers.jit(formula)
-        return compiled(lambda state: of_chosen(select(state[key])))
-    reduce = layers.jit(formula, select)
+    of_chosen, of_tree = layers.jit(formula), layers.jit(formula, select)
 
     @compiled
     def measure(state: osc.State) -> Tree:
-        layers.refuse_copies(state[key], key)  # A `select` that is compiled does not see the devices.
-        return reduce(state[key])
+        tree = state[key]
+        if by_parts is not None and isinstance(tree, arrays.Taps):
+            return merge_taps(by_parts, tree, layers.choose(tree, key), per_layer)
+        if callable(paths):  # It may change its answers, as when layers thaw, so it is not compiled.
+            return of_chosen(select(tree))
+        layers.refuse_copies(tree, key)  # A `select` that is compiled does not see the devices.
+        return of_tree(tree)
 
     return measure

@@ -31,6 +31,7 @@ from oscilloscope._values.kinds.histogram import Histogram
 from oscilloscope._values.plain import plain_data
 from oscilloscope._values.snapshot import Values
 from oscilloscope._values.steps import as_step
+from oscilloscope.arrays._taps import tap
 
 # Pickled histograms name the module by this path.
 sys.modules["oscilloscope._histogram"] = sys.modules[Histogram.__module__]
@@ -71,4 +72,5 @@ __all__ = [
     "plain_data",
     "require",
     "summarize_value",
+    "tap",
 ]

@@ -9,28 +9,11 @@ from oscilloscope import arrays
 from oscilloscope._scope.state import Entries, Lazy, raising
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, share_of, weights_of
 from oscilloscope.arrays import Array, Tree
-from oscilloscope.arrays._arithmetic import add, concatenate, map_values
+from oscilloscope.arrays._arithmetic import add, concatenate, scaled
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._objects import is_ragged, is_sparse_matrix
 
 AVERAGED = ("loss", "grads")
-
-
-def scaled(x: Array, factor: Array) -> Array:
-    """Returns an array times a factor, in at least float32. A sparse gradient stays sparse.
-
-    A factor of zero gives zero, since a part with no examples has a mean of NaN. A population has one for each member.
-    """
-
-    def scale(values: Array) -> Array:
-        ops = arrays.ops_for(values, factor)
-        [values] = ops.floats([values])  # Sums of 16-bit floats overflow, and round badly.
-        by = ops.asarray(factor, values.dtype)
-        if len(by.shape):
-            by = by.reshape(-1, *[1] * (values.ndim - 1))
-        return ops.where(by == 0, ops.zeros_like(values), values * by)
-
-    return map_values(scale, x)
 
 
 def weighted_sum(parts: Sequence[Array], factors: Sequence[Array]) -> Array:

@@ -7,6 +7,7 @@ from oscilloscope.arrays._devices import stacked_by_device, transfers_allowed
 from oscilloscope.arrays._inspect import is_numeric
 from oscilloscope.arrays._jit import jit
 from oscilloscope.arrays._scalars import Scalars
+from oscilloscope.arrays._taps import Taps
 from oscilloscope.arrays._transfer import is_ready, snapshot, to_numpy, wait
 from oscilloscope.arrays._trees import leaves, map_arrays, with_leaves
 from oscilloscope.arrays._types import Array, DType, Tree
@@ -18,6 +19,7 @@ __all__ = [
     "DType",
     "Ops",
     "Scalars",
+    "Taps",
     "Tree",
     "compile_seconds",
     "example_arrays",

@@ -20,6 +20,23 @@ def map_values(function: Callable[[Array], Array], x: Array) -> Array:
     return common_backend([x]).map_values(function, x)
 
 
+def scaled(x: Array, factor: Array) -> Array:
+    """Returns an array times a factor, in at least float32. A sparse gradient stays sparse.
+
+    A factor of zero gives zero, since a part with no examples has a mean of NaN. A vector has one for each row.
+    """
+
+    def scale(values: Array) -> Array:
+        ops = ops_for(values, factor)
+        [values] = ops.floats([values])  # Sums of 16-bit floats overflow, and round badly.
+        by = ops.asarray(factor, values.dtype)
+        if len(by.shape):
+            by = ops.reshape(by, [-1, *[1] * (len(values.shape) - 1)])
+        return ops.where(by == 0, ops.zeros_like(values), values * by)
+
+    return map_values(scale, x)
+
+
 def add(*terms: Array) -> Array:
     """Returns the sum of arrays, which is a sparse gradient if they all are."""
     return common_backend(terms).add(terms)

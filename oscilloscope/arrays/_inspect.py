@@ -20,14 +20,14 @@ def common_backend(arrays: Iterable[Array]) -> Backend:
 
 
 @functools.cache
-def _holds_numbers(dtype: DType) -> bool:
-    name = str(getattr(dtype, "name", dtype))
+def holds_numbers(dtype: DType) -> bool:
+    name = str(getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype))
     return name.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) and not name.endswith("float0")
 
 
 def is_numeric(x: Array) -> bool:
     """Returns whether `x` is an array of numbers or booleans, and not one of strings or random keys."""
-    return (backend_of(x) is not None or backend_of(x := unwrap(x)) is not None) and _holds_numbers(x.dtype)
+    return (backend_of(x) is not None or backend_of(x := unwrap(x)) is not None) and holds_numbers(x.dtype)
 
 
 def is_traced(x: object) -> bool:

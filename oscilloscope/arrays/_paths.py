@@ -23,19 +23,21 @@ def subtree(tree: Tree, path: str) -> Tree:
         child = getattr(tree, head)
         if not (inspect.ismethod(child) or inspect.isbuiltin(child)):
             return subtree(child, rest) if rest else child
-    opened = (list(tree), list(tree.values())) if isinstance(tree, Mapping) else open_container(tree)
-    if opened is None:
+    if isinstance(tree, Mapping):
+        keys, read = {str(key): key for key in tree}, tree.__getitem__  # Reading a tapped value asks the step for it.
+    elif opened := open_container(tree):
+        keys, read = {str(key): index for index, key in enumerate(opened[0])}, list(opened[1]).__getitem__
+    else:
         raise NoSuchPath(f"a {type(tree).__name__} has no {head!r}.")
-    children = {str(key): child for key, child in zip(opened[0], opened[1], strict=True)}
-    if path in children:
-        return children[path]
-    for key in sorted(children, key=len, reverse=True):
+    if path in keys:
+        return read(keys[path])
+    for key in sorted(keys, key=len, reverse=True):
         if path.startswith(f"{key}/"):
-            return subtree(children[key], path[len(key) + 1 :])
-    if below := {key[len(path) + 1 :]: child for key, child in children.items() if key.startswith(f"{path}/")}:
+            return subtree(read(keys[key]), path[len(key) + 1 :])
+    if below := {key[len(path) + 1 :]: read(own) for key, own in keys.items() if key.startswith(f"{path}/")}:
         return below
     # A step that returns (state, metrics) has its accuracy at "outputs/accuracy" too.
     holders = [x for x in tree if isinstance(x, Mapping) and head in x] if type(tree) in (tuple, list) else []
     if len(holders) == 1:
         return subtree(holders[0], path)
-    raise NoSuchPath(f"there is no {path!r}. {did_you_mean(path, children)}")
+    raise NoSuchPath(f"there is no {path!r}. {did_you_mean(path, keys)}")

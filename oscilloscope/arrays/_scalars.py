@@ -6,10 +6,11 @@ import numpy as np
 
 from oscilloscope.arrays._devices import transfers_allowed
 from oscilloscope.arrays._inspect import is_traced
+from oscilloscope.arrays._skeleton import Compact, Opened
 from oscilloscope.arrays._types import Array
 
 
-class Scalars(Mapping[str, Array]):
+class Scalars(Mapping[str, Array], Compact):
     """A read-only mapping from `names` to the entries of one `vector`, as per-layer measurements give in JAX.
 
     Making, copying and fetching a JAX array costs some microseconds whatever its size, which for a value per layer
@@ -40,3 +41,10 @@ class Scalars(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+    def _open(self) -> Opened:
+        return (0,), (self.vector,), (_rebuilt, self.names)
+
+
+def _rebuilt(names: tuple[str, ...], children: list[Array]) -> Scalars:
+    return Scalars(names, *children)

@@ -12,6 +12,15 @@ Recipe: TypeAlias = tuple[Callable[[Any, list[Tree]], Tree], object]
 Opened: TypeAlias = tuple[Sequence[Hashable], Iterable[Tree], Recipe]
 
 
+class Compact:
+    """A mapping that `split` takes apart into the arrays that it stores, which are not its items."""
+
+    __slots__ = ()
+
+    def _open(self) -> Opened:
+        raise NotImplementedError
+
+
 class Static:
     """A leaf that is no array, compared by value where it has one and else by identity."""
 

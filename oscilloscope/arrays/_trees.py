@@ -6,11 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 import numpy as np
 
 from oscilloscope.arrays._containers import open_container, open_wrapper
-from oscilloscope.arrays._scalars import Scalars
-from oscilloscope.arrays._skeleton import Node, Skeleton, Static
+from oscilloscope.arrays._skeleton import Compact, Node, Skeleton, Static
 from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._foreign import converted, hides_arrays, is_array_like, is_foreign
-from oscilloscope.arrays.backends._numpy import NUMPY
 from oscilloscope.arrays.backends._objects import is_sparse_matrix
 from oscilloscope.arrays.backends._registry import backend_of, is_array
 from oscilloscope.arrays.backends._wrappers import (
@@ -22,14 +20,17 @@ from oscilloscope.arrays.backends._wrappers import (
     unwrap,
 )
 
+# By name, since that backend's operations walk trees.
+_NUMPY = "NumPy"
+
 
 def _walk(node: Tree, path: str, found: dict[str, Array], strict: bool, in_module: bool = False) -> None:
     """Adds a tree's arrays to `found`. With `in_module`, Python numbers are settings, as in an Equinox module."""
     # This runs for every leaf of every measurement, so the usual cases come first.
     if type(node) is dict:
         pairs: Iterable[tuple[Hashable, Tree]] = node.items()
-    elif (backend := backend_of(node)) and (backend is not NUMPY or node.dtype != object):
-        if strict and backend is NUMPY and node.dtype.names:
+    elif (backend := backend_of(node)) and (backend.name != _NUMPY or node.dtype != object):
+        if strict and backend.name == _NUMPY and node.dtype.names:
             raise _unmeasurable(node, path)
         _add(found, path, node)
         return
@@ -126,17 +127,11 @@ def with_leaves(tree: Tree, new: Mapping[str, Array]) -> Tree:
     return copy
 
 
-def _scalars(names: tuple[str, ...], children: list[Tree]) -> Tree:
-    return Scalars(names, *children)
-
-
 def _strip(node: Tree, take: Callable[[Tree], bool], taken: list[Array], compact: bool) -> Node:
-    if (backend := backend_of(node)) and backend is not NUMPY and take(node):
+    if (backend := backend_of(node)) and backend.name != _NUMPY and take(node):
         taken.append(node)
         return None
-    opened = (
-        ((0,), (node.vector,), (_scalars, node.names)) if compact and type(node) is Scalars else open_container(node)
-    )
+    opened = node._open() if compact and isinstance(node, Compact) else open_container(node)
     if opened is None and is_wrapper(node):
         opened = open_wrapper(node)
     if opened is not None:

@@ -11,7 +11,8 @@ from keras import ops
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import MissingState, Unavailable, lazy
-from oscilloscope.adapters._accumulate import join_rows, scaled, weighted_sum
+from oscilloscope.adapters._accumulate import join_rows, weighted_sum
+from oscilloscope.arrays._arithmetic import scaled
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
 from oscilloscope.adapters.keras._loss import has_summed_loss
 from oscilloscope.adapters.keras._optimizers import Optimizers

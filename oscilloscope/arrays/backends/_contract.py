@@ -93,6 +93,10 @@ class Backend(abc.ABC):
         """Compiles a function of trees that the framework takes apart itself, which is quicker."""
         return function
 
+    def tap(self, name: str, x: Tree) -> Tree:
+        """Returns `x`, a tree with at least one of this framework's arrays, and shows it to a step that is watched."""
+        return x
+
     # Recording.
 
     @abc.abstractmethod

@@ -83,6 +83,13 @@ class JaxOps(Ops):
         names = tuple(sorted(values))  # One order, whether or not the tree has been through jit, which sorts.
         return Scalars(names, jnp.stack([values[name] for name in names]))
 
+    def by_row(self, names: Sequence[str], stacked: Tree) -> Mapping[str, Tree]:
+        is_vector = isinstance(stacked, jax.Array) and stacked.ndim == 1
+        return Scalars(tuple(names), stacked) if is_vector else super().by_row(names, stacked)
+
+    def map_rows(self, function: Callable[..., Tree], *xs: Array) -> Tree:
+        return jax.vmap(lambda *row: pack(function(*row)))(*xs).unpack()
+
     def take(self, x: Array, rows: Array) -> Array:
         x = self.asarray(x)
         return x.at[rows].get(out_sharding=_replicated(x))

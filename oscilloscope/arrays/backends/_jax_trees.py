@@ -6,6 +6,7 @@ import jax
 
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._taps import Filled, Recording
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends._registry import is_array
@@ -28,9 +29,10 @@ def pack(tree: Tree, take: Callable[[object], bool] = is_array) -> Packed:
 
 
 jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.arrays, packed.skeleton), Packed)
-# To JAX's own tree functions it is as good as a dict.
-jax.tree_util.register_pytree_with_keys(
-    Scalars,
-    lambda scalars: ([(jax.tree_util.DictKey(name), x) for name, x in scalars.items()], scalars.names),
-    lambda names, entries: dict(zip(names, entries, strict=True)),
-)
+# To JAX's own tree functions these are as good as dicts.
+for mapping in (Scalars, Recording, Filled):
+    jax.tree_util.register_pytree_with_keys(
+        mapping,
+        lambda items: ([(jax.tree_util.DictKey(name), x) for name, x in items.items()], tuple(items)),
+        lambda names, entries: dict(zip(names, entries, strict=True)),
+    )

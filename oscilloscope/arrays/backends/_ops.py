@@ -1,11 +1,13 @@
 """The array operations over which a formula is written once, and their NumPy form."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 import numpy as np
 
+from oscilloscope.arrays._trees import map_arrays
 from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._foreign import converted, unmasked
 
@@ -54,9 +56,9 @@ class Ops:
     def sum(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         return self._xp.sum(x, axis=axis)
 
-    def max(self, x: Array) -> Array:
+    def max(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         """Returns the largest entry: NaN if any is, and −inf if there is none."""
-        return self._xp.max(x, initial=-math.inf)
+        return self._xp.max(x, axis=axis, initial=-math.inf)
 
     def count(self, masks: Sequence[Array]) -> Array:
         """Returns how many entries of these arrays are true."""
@@ -97,6 +99,19 @@ class Ops:
     def stack(self, xs: Sequence[Array]) -> Array:
         return self._xp.stack(xs)
 
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        return self._xp.concatenate(xs, axis)
+
+    def reshape(self, x: Array, shape: Sequence[Array]) -> Array:
+        return self._xp.reshape(x, shape)
+
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        return self._xp.transpose(x, axes)
+
+    def map_rows(self, function: Callable[..., Tree], *xs: Array) -> Tree:
+        """Applies pure array code to each row of some arrays, compiling it once, and stacks the trees that it gives."""
+        return map_arrays(lambda *column: self.stack(column), *map(function, *xs))
+
     def each(self, function: Callable[..., Tree], *lists: Sequence[Array]) -> list[Tree]:
         """Returns `list(map(function, *lists))`, for pure array code. Small arrays may be done together."""
         return [function(*row) for row in zip(*lists, strict=True)]
@@ -104,6 +119,10 @@ class Ops:
     def by_name(self, values: dict[str, Array]) -> Mapping[str, Array]:
         """Returns the same mapping, in the form that is cheapest to return from compiled code and to record."""
         return values
+
+    def by_row(self, names: Sequence[str], stacked: Tree) -> Mapping[str, Tree]:
+        """Returns a mapping from each name to its row of a tree's arrays, in a form like that of `by_name`."""
+        return {name: map_arrays(operator.itemgetter(row), stacked) for row, name in enumerate(names)}
 
     def zeros_like(self, x: Array) -> Array:
         return self._xp.zeros_like(x)

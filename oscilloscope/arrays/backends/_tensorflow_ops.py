@@ -1,11 +1,12 @@
 """The array operations in TensorFlow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from oscilloscope.arrays._trees import split
 from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._foreign import converted, unmasked
 from oscilloscope.arrays.backends._ops import Arrays, Ops, float_type
@@ -83,9 +84,9 @@ class TensorFlowOps(Ops):
     def sum(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         return tf.reduce_sum(x, axis)
 
-    def max(self, x: Array) -> Array:
+    def max(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
         # Whether reduce_max passes NaN on depends on the device and the compiler.
-        return tf.where(tf.reduce_any(tf.math.is_nan(x)), tf.constant(math.nan, x.dtype), tf.reduce_max(x))
+        return tf.where(tf.reduce_any(tf.math.is_nan(x), axis), tf.constant(math.nan, x.dtype), tf.reduce_max(x, axis))
 
     def count(self, masks: Sequence[Array]) -> Array:
         return tf.add_n([tf.reduce_sum(tf.cast(mask, tf.int64)) for mask in masks])
@@ -119,6 +120,32 @@ class TensorFlowOps(Ops):
 
     def stack(self, xs: Sequence[Array]) -> Array:
         return tf.stack(xs)
+
+    def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        return tf.concat(list(xs), axis)
+
+    def reshape(self, x: Array, shape: Sequence[Array]) -> Array:
+        return tf.reshape(x, [tf.cast(size, tf.int64) if tf.is_tensor(size) else np.int64(size) for size in shape])
+
+    def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        return tf.transpose(x, axes)
+
+    def map_rows(self, function: Callable[..., Tree], *xs: Array) -> Tree:
+        # Not vectorized_map, which lacks rules for much, and runs both branches of a condition.
+        first, skeleton = split(function(*(x[0] for x in xs)))
+        if not first:
+            return skeleton.fill([])
+        specs = [tf.TensorSpec.from_tensor(self.asarray(x)) for x in first]
+
+        def apply(row: Arrays) -> Arrays:
+            return [self.asarray(x) for x in split(function(*row))[0]]
+
+        return skeleton.fill(tf.map_fn(apply, [self.asarray(x) for x in xs], fn_output_signature=specs))
+
+    def by_row(self, names: Sequence[str], stacked: Tree) -> Mapping[str, Tree]:
+        columns, skeleton = split(stacked)
+        rows = zip(*(tf.unstack(x, len(names)) for x in columns), strict=True)
+        return {name: skeleton.fill(row) for name, row in zip(names, rows, strict=True)}
 
     def zeros_like(self, x: Array) -> Array:
         return tf.zeros_like(x)
