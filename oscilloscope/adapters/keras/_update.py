@@ -12,7 +12,6 @@ from keras import ops
 from oscilloscope import arrays
 from oscilloscope._scope.state import MissingState, Unavailable, lazy
 from oscilloscope.adapters._accumulate import join_rows, weighted_sum
-from oscilloscope.arrays._arithmetic import scaled
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
 from oscilloscope.adapters.keras._loss import has_summed_loss
 from oscilloscope.adapters.keras._optimizers import Optimizers
@@ -29,7 +28,7 @@ from oscilloscope.adapters.keras._trace import (
     by_group,
 )
 from oscilloscope.arrays import Array, Tree
-from oscilloscope.arrays._arithmetic import add, map_values
+from oscilloscope.arrays._arithmetic import add, map_values, scaled
 
 NOT_CAPTURED = (
     "that update was not captured, because it began before this fit, spans the end of the data, or was not known to "

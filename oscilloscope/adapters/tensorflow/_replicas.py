@@ -9,10 +9,10 @@ import tensorflow as tf
 from oscilloscope._scope.state import Lazy
 from oscilloscope._util.checks import did_you_mean
 from oscilloscope.adapters._accumulate import AVERAGED, weighted_sum
-from oscilloscope.arrays._arithmetic import scaled
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.adapters._weighting import PartSize, Size, as_weight, batch_of, share_of, size_of, weights_of
 from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays._arithmetic import scaled
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
