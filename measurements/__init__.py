@@ -17,16 +17,25 @@ from measurements._distance import distance
 from measurements._distribution import histogram, summary
 from measurements._evaluation import evaluate
 from measurements._health import nonfinite, norm, param_count, update_ratio, value, zero_fraction
+from measurements._logits import attention_entropy, log_z, max_attention_logit
 from measurements._machine import device_memory, overhead, process_cpu, process_memory
 from measurements._noise import gradient_noise_scale, gradient_snr, inner_product_test, norm_test, orthogonality_test
+from measurements._optimizer import clipped_fraction, epsilon_ratio
+from measurements._precision import overflow, underflow
 from measurements._rates import examples_per_second, flop_utilization, steps_per_second, tokens_per_second
+from measurements._spectrum import spectral_norm, stable_rank
 from measurements._starter import add_starter_set
+from measurements._units import dead_units, saturation
 from measurements._windows import moving_average, window
 
 __all__ = [
     "add_starter_set",
+    "attention_entropy",
+    "clipped_fraction",
+    "dead_units",
     "device_memory",
     "distance",
+    "epsilon_ratio",
     "evaluate",
     "examples_per_second",
     "flop_utilization",
@@ -35,6 +44,8 @@ __all__ = [
     "hessian_trace",
     "histogram",
     "inner_product_test",
+    "log_z",
+    "max_attention_logit",
     "measure_batch_acc",
     "measure_batch_loss",
     "measure_l2_norm",
@@ -45,15 +56,20 @@ __all__ = [
     "norm",
     "norm_test",
     "orthogonality_test",
+    "overflow",
     "overhead",
     "param_count",
     "process_cpu",
     "process_memory",
+    "saturation",
     "sharpness",
+    "spectral_norm",
+    "stable_rank",
     "steps_per_second",
     "successive_cosine",
     "summary",
     "tokens_per_second",
+    "underflow",
     "update_ratio",
     "value",
     "window",

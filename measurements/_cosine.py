@@ -69,7 +69,9 @@ class _SuccessiveCosine(osc.Stateful):
         return _Memory(**saved)
 
 
-def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Paths = None) -> osc.Stateful:
+def successive_cosine(
+    key: str = "grads", per_layer: bool = False, *, paths: Paths = None, stacked: Paths = None
+) -> osc.Stateful:
     """Measures the cosine between a tree on this step and on the step before. The arguments are those of `norm`.
 
     Formula: gₜ·gₜ₋₁ / (‖gₜ‖ ‖gₜ₋₁‖), which is NaN if either is zero. The first step has no value, nor has one
@@ -78,4 +80,4 @@ def successive_cosine(key: str = "grads", per_layer: bool = False, *, paths: Pat
     Cost: holds two copies of the tree, and makes one pass over them.
     """
     check_key(key)
-    return _SuccessiveCosine(key, Layers(per_layer, paths, relative=True))
+    return _SuccessiveCosine(key, Layers(per_layer, paths, relative=True, stacked=stacked))

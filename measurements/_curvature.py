@@ -46,22 +46,33 @@ def _lanczos(objective: Objective, start: list[Array], keep: list[Array] | None,
 
 
 def _sharpness(objective: Objective, layers: Layers, iterations: int, seed: int) -> Tree:
-    ops, count = objective.ops, len(objective.paths)
-    start = objective.random_vector(seed, 0)
+    ops, start = objective.ops, objective.random_vector(seed, 0)
     if not layers.per_layer:
         return _lanczos(objective, start, None, iterations)
+    # The number of each array's block of H, or those of its rows.
+    blocks, count = [], 0
+    for path, x in zip(objective.paths, start, strict=True):
+        own = count + np.arange(len(layers.split({path: x})), dtype=np.int32)
+        blocks.append(own.reshape([-1] + [1] * (len(x.shape) - 1) if layers.splits(path) else []))
+        count += len(own)
     slots = ops.asarray(np.arange(count), "int32")
 
     def one_layer(layer: Array, found: Array) -> Array:
-        keep = [layer == index for index in range(count)]
+        keep = [layer == ops.asarray(own) for own in blocks]
         return ops.where(slots == layer, _lanczos(objective, start, keep, iterations), found)
 
     found = ops.loop(count, one_layer, ops.asarray(np.zeros(count), start[0].dtype))
-    return objective.report(layers, sum_of, [found[index] for index in range(count)])
+    return objective.by_layer(layers, found)
 
 
 def sharpness(
-    *, iterations: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
+    *,
+    iterations: int = 30,
+    per_layer: bool = False,
+    paths: Paths = None,
+    batch: str = "batch",
+    seed: int = 0,
+    stacked: Paths = None,
 ) -> Measurement:
     """Measures the largest eigenvalue of the Hessian of the loss: the most positive, not the largest in magnitude.
 
@@ -76,10 +87,11 @@ def sharpness(
         paths: As in `norm`. The other parameters are held fixed.
         batch: The state entry to use as the batch.
         seed: With the step, it decides the random vectors, which are the same in every framework.
+        stacked: As in `norm`.
     """
     check_count(iterations, "iterations")
     check_count(seed, "seed", 0)
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, stacked=stacked)
     return from_objective(lambda objective: _sharpness(objective, layers, int(iterations), seed), layers, batch)
 
 
@@ -87,17 +99,28 @@ def _trace(objective: Objective, layers: Layers, probes: int, seed: int) -> Tree
     ops = objective.ops
     scale = 2.0 ** probes.bit_length()  # Keeps the sum from overflowing where the mean would not, and is exact.
 
+    # A stacked array keeps its first axis.
+    axes = [
+        tuple(range(layers.splits(path), len(x.shape))) for path, x in zip(objective.paths, objective.zero, strict=True)
+    ]
+
     def probe(index: Array, totals: list[Array]) -> list[Array]:
         signs = [x / ops.abs(x) for x in objective.random_vector(seed, index)]
-        products = objective.hvp(signs)
-        return [total + ops.sum(z * x) / scale for total, z, x in zip(totals, signs, products, strict=True)]
+        rows = zip(totals, signs, objective.hvp(signs), axes, strict=True)
+        return [total + ops.sum(z * x, own) / scale for total, z, x, own in rows]
 
-    totals = ops.loop(probes, probe, [ops.asarray(0.0, x.dtype) for x in objective.zero])
+    totals = ops.loop(probes, probe, [ops.sum(x, own) for x, own in zip(objective.zero, axes, strict=True)])
     return objective.report(layers, lambda parts: sum_of(parts) / (probes / scale), totals)
 
 
 def hessian_trace(
-    *, probes: int = 30, per_layer: bool = False, paths: Paths = None, batch: str = "batch", seed: int = 0
+    *,
+    probes: int = 30,
+    per_layer: bool = False,
+    paths: Paths = None,
+    batch: str = "batch",
+    seed: int = 0,
+    stacked: Paths = None,
 ) -> Measurement:
     """Estimates the Hessian's trace by Hutchinson's unbiased method. The other arguments are those of `sharpness`.
 
@@ -107,5 +130,5 @@ def hessian_trace(
     """
     check_count(probes, "probes")
     check_count(seed, "seed", 0)
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, stacked=stacked)
     return from_objective(lambda objective: _trace(objective, layers, int(probes), seed), layers, batch)

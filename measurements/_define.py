@@ -45,6 +45,16 @@ def check_choice(choice: object, known: Collection[str], what: str) -> None:
         raise ValueError(f"`{what}` must be one of {list(known)}, not {choice!r}.")
 
 
+def check_flag(flag: object, what: str) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"`{what}` must be True or False, not {flag!r}.")
+
+
+def check_axis(axis: object) -> None:
+    if isinstance(axis, bool) or not isinstance(axis, int):
+        raise TypeError(f"`axis` must be an integer, not {axis!r}.")
+
+
 def check_count(count: object, what: str, least: int = 1) -> None:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"`{what}` must be an integer, not {count!r}.")

@@ -82,7 +82,7 @@ class _DistanceFromStart(osc.Stateful):
 
     def sample(self, state: osc.State) -> Tree:
         updates = state.get(self._updates) if state["step"] == 1 else None
-        return self._layers.select(state[self._key], self._key), numeric_leaves(updates)
+        return self._layers.select(state[self._key], self._key), dict(numeric_leaves(updates))
 
     def update(self, memory: _Memory | None, step: int, sample: Tree) -> _Memory:
         params, updates = sample
@@ -129,6 +129,7 @@ def distance(
     file: str | os.PathLike[str] | None = None,
     updates: str = "updates",
     paths: Paths = None,
+    stacked: Paths = None,
 ) -> Measurement | osc.Stateful:
     """Measures the distance of a tree from a reference: by default the initial weights, and never later ones.
 
@@ -143,10 +144,11 @@ def distance(
         file: Where to keep the initial weights, so that a run that is resumed or rewound finds them again.
         updates: The state entry with what the step added to the weights.
         paths: As in `norm`.
+        stacked: As in `norm`.
     """
     check_key(key)
     check_key(updates)
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, stacked=stacked)
     if reference is None:
         return _DistanceFromStart(key, layers, updates, None if file is None else Path(file).absolute())
     if file is not None:

@@ -7,7 +7,9 @@ import numpy as np
 import oscilloscope as osc
 from measurements._define import Measurement, check_count
 from measurements._formulas import cast_count, largest, real_values, safe_scale, size, sum_of
-from measurements._layers import Paths, reduction
+from measurements._layers import Layers, Paths
+from measurements._parts import Mergeable, pack_summary, times, unit_for
+from measurements._reduction import reduction
 from oscilloscope.arrays import Array, Ops
 
 
@@ -37,14 +39,30 @@ def _summary(ops: Ops, xs: list[Array]) -> dict[str, Array]:
     return _moments(ops, values, None, zeros, count)
 
 
-def summary(key: str, per_layer: bool = False, *, paths: Paths = None) -> Measurement:
+def _merge_summaries(ops: Ops, factors: Array, *columns: Array) -> dict[str, Array]:
+    *moments, sizes = columns
+    means, spreads, lows, highs = (times(ops, x, ops.where(sizes == 0, sizes, factors)) for x in moments)
+    weights, nothing = sizes / ops.sum(sizes, -1)[:, None], ops.asarray(-math.inf, sizes.dtype)
+    mean = ops.sum(weights * means, -1)
+    gaps = means / 2 - mean[:, None] / 2  # In halves, which cannot overflow.
+    unit = unit_for(ops, ops.maximum(spreads, ops.abs(gaps)))
+    spreads, gaps = spreads / unit, gaps / unit * 2
+    low, high = (ops.max(ops.where(sizes == 0, nothing, x), -1) for x in (-lows, highs))
+    std = ops.sqrt(ops.sum(weights * (spreads * spreads + gaps * gaps), -1)) * unit[:, 0]
+    return {"mean": mean, "std": std, "min": 0.0 - low, "max": high}
+
+
+_SUMMARY = Mergeable(lambda ops, x: pack_summary(ops, *_summary(ops, [x]).values(), ops.size(x)), _merge_summaries)
+
+
+def summary(key: str, per_layer: bool = False, *, paths: Paths = None, stacked: Paths = None) -> Measurement:
     """Measures the "mean", "std", "min" and "max" of a tree's n entries. The arguments are those of `norm`.
 
     Formula: μ = Σx/n and σ = √(Σ(x − μ)²/n). One NaN among the entries makes all four NaN.
     Reads: `key`.
     Cost: a few passes over the tree.
     """
-    return reduction(key, per_layer, paths, _summary, relative=True)
+    return reduction(key, Layers(per_layer, paths, relative=True, stacked=stacked), _summary, _SUMMARY)
 
 
 def _histogram(ops: Ops, xs: list[Array], bins: int) -> osc.Histogram:
@@ -83,13 +101,16 @@ def _histogram(ops: Ops, xs: list[Array], bins: int) -> osc.Histogram:
     return osc.Histogram(counts[:bins], edges, nonfinite, found["mean"], found["std"])
 
 
-def histogram(key: str, per_layer: bool = False, *, bins: int = 64, paths: Paths = None) -> Measurement:
-    """Bins a tree's entries on the device, as an `osc.Histogram`. `per_layer` and `paths` are as in `norm`.
+def histogram(
+    key: str, per_layer: bool = False, *, bins: int = 64, paths: Paths = None, stacked: Paths = None
+) -> Measurement:
+    """Bins a tree's entries on the device, as an `osc.Histogram`. Other arguments are those of `norm`.
 
     Formula: `bins` equal bins from the least finite entry to the greatest, closed on the left as NumPy's are.
         Entries that are not finite are counted apart.
     Reads: `key`.
-    Cost: a few passes over the tree and one scatter. Only the counts leave the device.
+    Cost: a few passes over the tree and one scatter. Only the counts leave the device. The step keeps the
+        chosen activations whole, since the bins depend on all of their parts.
     """
     check_count(bins, "bins")
-    return reduction(key, per_layer, paths, lambda ops, xs: _histogram(ops, xs, int(bins)))
+    return reduction(key, Layers(per_layer, paths, stacked=stacked), lambda ops, xs: _histogram(ops, xs, int(bins)))

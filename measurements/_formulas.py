@@ -34,6 +34,11 @@ def largest(ops: Ops, xs: Iterable[Array]) -> Array:
     return functools.reduce(ops.maximum, map(ops.max, xs))
 
 
+def is_above(x: Array, limit: Array) -> Array:
+    """Returns whether `x` is above the limit, or is NaN. TensorFlow would rewrite `~(x <= limit)` as `>`."""
+    return (x > limit) | (x != x)
+
+
 def dot(ops: Ops, xs: list[Array], ys: list[Array]) -> Array:
     """Returns the inner product of dense real arrays of one type."""
     return sum_of(ops.each(lambda x, y: ops.sum(x * y), xs, ys))

@@ -10,7 +10,7 @@ import numpy as np
 
 from measurements._batches import example_count
 from measurements._define import Measurement, check_count
-from measurements._formulas import cast_count, dot, largest, safe_scale, sum_of
+from measurements._formulas import cast_count, dot, is_above, largest, safe_scale, sum_of
 from measurements._layers import Layers, Paths
 from measurements._objective import Objective, from_objective
 from oscilloscope import arrays
@@ -80,12 +80,13 @@ class _ExampleGradients:
             return dot(ops, kept, kept) / dot(ops, mean, mean)
 
         def term(gradient: list[Array]) -> list[Array]:
-            return list(arrays.leaves(report(self.layers, squared, self._deviation(gradient), self.mean)).values())
+            found = arrays.leaves(report(self.layers, squared, self._deviation(gradient), self.mean))
+            return [ops.stack([found[name] for name in names])]
 
-        blocks = len(self.mean) if self.layers.per_layer else 1
-        totals = self._total(term, [ops.zeros_like(self.count)] * blocks)
-        results = [ops.sqrt(total / self.count / (self.count - 1)) for total in totals]
-        return report(self.layers, sum_of, results) if self.layers.per_layer else results[0]
+        names = self.objective.layer_names(self.layers) if self.layers.per_layer else [""]
+        [totals] = self._total(term, [ops.asarray(np.zeros(len(names)), self.count.dtype)])
+        results = ops.sqrt(totals / self.count / (self.count - 1))
+        return self.objective.by_layer(self.layers, results) if self.layers.per_layer else results[0]
 
     def along(self, deviation: list[Array], mean: list[Array]) -> list[Array]:
         share = dot(self.ops, deviation, mean) / dot(self.ops, mean, mean)
@@ -100,18 +101,19 @@ def _measurement(
     chunk_size: int,
     per_layer: bool,
     paths: Paths,
+    stacked: Paths,
     batch: str,
     by_entry: bool = False,
 ) -> Measurement:
     check_count(chunk_size, "chunk_size")
-    layers = Layers(per_layer, paths)
+    layers = Layers(per_layer, paths, stacked=stacked)
     return from_objective(
         lambda objective: formula(_ExampleGradients(objective, layers, int(chunk_size), by_entry)), layers, batch
     )
 
 
 def norm_test(
-    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch", stacked: Paths = None
 ) -> Measurement:
     """Measures the standard error of the batch gradient, relative to its length (Byrd et al., 2012).
 
@@ -124,12 +126,15 @@ def norm_test(
         per_layer: Whether to give a value for each array, from its part of the gradients.
         paths: As in `norm`. The other parameters are held fixed.
         batch: The state entry to use as the batch. A batch of one example gives NaN.
+        stacked: As in `norm`.
     """
-    return _measurement(lambda g: g.relative_error(lambda deviation, _: deviation), chunk_size, per_layer, paths, batch)
+    return _measurement(
+        lambda g: g.relative_error(lambda deviation, _: deviation), chunk_size, per_layer, paths, stacked, batch
+    )
 
 
 def inner_product_test(
-    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch", stacked: Paths = None
 ) -> Measurement:
     """Measures the part of `norm_test` along the gradient (Bollapragada et al., 2018), with the same arguments.
 
@@ -137,11 +142,11 @@ def inner_product_test(
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`.
     """
-    return _measurement(lambda g: g.relative_error(g.along), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: g.relative_error(g.along), chunk_size, per_layer, paths, stacked, batch)
 
 
 def orthogonality_test(
-    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch", stacked: Paths = None
 ) -> Measurement:
     """Measures the part of `norm_test` across the gradient (Bollapragada et al., 2018), with the same arguments.
 
@@ -149,7 +154,7 @@ def orthogonality_test(
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`.
     """
-    return _measurement(lambda g: g.relative_error(g.across), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: g.relative_error(g.across), chunk_size, per_layer, paths, stacked, batch)
 
 
 def _noise_scale(gradients: _ExampleGradients, debias: bool) -> Tree:
@@ -165,7 +170,13 @@ def _noise_scale(gradients: _ExampleGradients, debias: bool) -> Tree:
 
 
 def gradient_noise_scale(
-    *, debias: bool = True, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+    *,
+    debias: bool = True,
+    chunk_size: int = 32,
+    per_layer: bool = False,
+    paths: Paths = None,
+    batch: str = "batch",
+    stacked: Paths = None,
 ) -> Measurement:
     """Measures the batch size at which the gradient's noise equals its signal (McCandlish et al., 2018).
 
@@ -174,7 +185,7 @@ def gradient_noise_scale(
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`, whose other arguments it takes.
     """
-    return _measurement(lambda g: _noise_scale(g, debias), chunk_size, per_layer, paths, batch)
+    return _measurement(lambda g: _noise_scale(g, debias), chunk_size, per_layer, paths, stacked, batch)
 
 
 def _snr(gradients: _ExampleGradients) -> Tree:
@@ -183,7 +194,7 @@ def _snr(gradients: _ExampleGradients) -> Tree:
     def mean_ratio(mean: list[Array], variances: list[Array]) -> Array:
         pairs = list(zip(mean, variances, strict=True))
         # A spread this small is rounding, as where weight decay alone acts. A NaN is kept, so that it shows.
-        varies = [~(variance <= 1e-10 * x * x) for x, variance in pairs]
+        varies = [is_above(variance, 1e-10 * x * x) for x, variance in pairs]
         total = sum_of(ops.sum(ops.where(on, x * x / v, 0.0)) for on, (x, v) in zip(varies, pairs, strict=True))
         return total / ops.asarray(ops.count(varies), total.dtype)
 
@@ -191,7 +202,7 @@ def _snr(gradients: _ExampleGradients) -> Tree:
 
 
 def gradient_snr(
-    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch"
+    *, chunk_size: int = 32, per_layer: bool = False, paths: Paths = None, batch: str = "batch", stacked: Paths = None
 ) -> Measurement:
     """Measures the gradient's signal-to-noise ratio (Liu et al., 2020), averaged over the parameters.
 
@@ -200,4 +211,4 @@ def gradient_snr(
     Reads: "loss_fun", "params" and "batch".
     Cost: that of `norm_test`, whose arguments it takes.
     """
-    return _measurement(_snr, chunk_size, per_layer, paths, batch, by_entry=True)
+    return _measurement(_snr, chunk_size, per_layer, paths, stacked, batch, by_entry=True)

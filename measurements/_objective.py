@@ -8,15 +8,11 @@ import numpy as np
 
 import oscilloscope as osc
 from measurements._define import Measurement, check_key, compiled
-from measurements._layers import Layers
+from measurements._layers import Layers, is_float
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Ops, Tree
 
 _Loss = Callable[[Tree, Tree], Array]
-
-
-def _is_float(x: Array) -> bool:
-    return "float" in x.dtype.name
 
 
 def _hash(ops: Ops, x: Array) -> Array:
@@ -82,6 +78,14 @@ class Objective:
         """Applies `formula` to whole lists that run along `paths`, or to each layer's part of them."""
         return layers.apply(formula, *(dict(zip(self.paths, vector, strict=True)) for vector in vectors))
 
+    def layer_names(self, layers: Layers) -> list[str]:
+        return layers.split(dict(zip(self.paths, self.zero, strict=True)))
+
+    def by_layer(self, layers: Layers, values: Array) -> Tree:
+        """Names a vector that runs along `layer_names`."""
+        names = self.layer_names(layers)
+        return values[0] if names == [""] else self.ops.by_row(names, values)
+
 
 def from_objective(formula: Callable[[Objective], Tree], layers: Layers, batch: str) -> Measurement:
     """Returns the measurement that applies `formula` to the state's "loss_fun", "params" and batch, compiled once."""
@@ -100,7 +104,7 @@ def from_objective(formula: Callable[[Objective], Tree], layers: Layers, batch: 
         found = layers.select(params, "params")
         if any("complex" in x.dtype.name for x in found.values()):
             raise TypeError("Curvature and noise need real parameters. Leave the complex ones out with `paths`.")
-        paths = tuple(sorted(path for path, x in found.items() if _is_float(x)))
+        paths = tuple(sorted(path for path, x in found.items() if is_float(x)))
         if not paths:
             raise TypeError("'params' holds no floating-point array to differentiate with respect to.")
         # A Python number would be fixed at compilation.

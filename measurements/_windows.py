@@ -67,7 +67,6 @@ def _start(ops: Ops, xs: list[Array]) -> list[_Running]:
     return [(x, ops.zeros_like(x)) for sample in xs for x in ops.floats([sample])]
 
 
-@jit_formula
 def _advance(ops: Ops, fold: _Fold, running: list[_Running], xs: list[Array], weight: Array) -> list[_Running]:
     check_shapes(xs, [result for result, _ in running], "the window's earlier steps")
     groups = [ops.floats([*pair, x]) for pair, x in zip(running, xs, strict=True)]
@@ -89,6 +88,7 @@ class _Window(osc.Stateful):
         self._inner = source if isinstance(source, osc.Stateful) else None
         self._sample = source.sample if isinstance(source, osc.Stateful) else source
         self._reduce, self._fold = reduce, _FOLDS[reduce]
+        self._advance = jit_formula(_advance)  # Shared, a TensorFlow graph would forget the shapes that differ.
         self._decay = decay
         self._restart = restart
         self.compiled = getattr(source, "compiled", False) is True
@@ -113,7 +113,7 @@ class _Window(osc.Stateful):
             names = sorted("/".join(map(str, keys)) for keys in changed)
             raise ValueError(f"A window needs the same keys on every step, but these came or went: {names}.")
         total = memory.total_weight * self._decay + 1
-        running = _advance(self._fold, memory.running, [flat[keys] for keys in memory.keys], np.float64(1 / total))
+        running = self._advance(self._fold, memory.running, [flat[keys] for keys in memory.keys], np.float64(1 / total))
         return _Memory(inner, memory.keys, running, total)
 
     def read(self, memory: _Memory) -> tuple[Tree, _Memory]:

@@ -59,6 +59,7 @@ class Layout:
 
     Attributes:
         places: For each path, in forward order, the index of its site and which of that site's runs it is.
+        repeats: The paths that end in the number of a repeat.
         lost: For each path whose value cannot be had, the reason.
     """
 
@@ -66,6 +67,7 @@ class Layout:
         self.sites = sites
         self.places: dict[str, tuple[int, int]] = {}
         self.lost: dict[str, str] = {}
+        self.repeats: set[str] = set()
         runs = list(_runs(sites, range(len(sites))))
         totals = collections.Counter(sites[index].name for index in runs)
         repeats = collections.defaultdict[str, Iterator[int]](itertools.count)
@@ -82,6 +84,8 @@ class Layout:
             elif site.lost is not None:
                 self.lost[path] = site.lost
             self.places.setdefault(path, (index, row))
+            if is_repeated:
+                self.repeats.add(path)
 
 
 # Equal sites give the same object, so that a layout is quick to compare, and compiled code is shared.

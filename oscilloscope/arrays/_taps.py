@@ -91,6 +91,10 @@ class Taps(Mapping[str, Array], Compact):
             rows.setdefault(index, {})[path] = row
         return [self._reduced(function, index, chosen) for index, chosen in rows.items()]
 
+    def is_repeat(self, path: str) -> bool:
+        """Returns whether a path's last part numbers the runs of one tap."""
+        return path in self._layout.repeats
+
     def __getitem__(self, path: str) -> Array:
         index, row = self._place(path)
         parts = [part.whole(row) for part in self._parts(None, index, path)]
@@ -129,6 +133,11 @@ class Taps(Mapping[str, Array], Compact):
         factors = [part.each_factor() for part in parts]
         if len(parts) > 1:
             ops = ops_for(results, factors)
+            if len({tuple(tuple(x.shape[2:]) for x in leaves(own).values()) for own in results}) > 1:
+                raise ValueError(
+                    f"The parts of the update give results of different shapes for {next(iter(rows))!r}. Pad them "
+                    "alike, or leave it out with `paths`."
+                )
             results, factors = [map_arrays(lambda *xs: ops.concat(xs, 1), *results)], [ops.concat(ops.floats(factors))]
         return Reduced(tuple(rows), results[0], factors[0])
 

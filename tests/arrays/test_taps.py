@@ -59,9 +59,9 @@ def test_what_cannot_be_had_says_why_when_it_is_asked_for():
     sites = [site("a"), site("b", lost="inside a while loop."), site("c/0"), site("c", Loop(0, 1))]
     requests = everything(sites)
     taps = fill(sites, requests, [capture(wanted, np.float32([3, 4])) for wanted in requests])
-    assert once(measurements.norm("a", paths="a"), {"a": taps}) == 5
+    assert once(measurements.norm("activations", paths="a"), {"activations": taps}) == 5
     with pytest.raises(ValueError, match="'b' cannot be had: it is inside a while loop"):
-        once(measurements.norm("a"), {"a": taps})
+        once(measurements.norm("activations"), {"activations": taps})
     with pytest.raises(ValueError, match="two values"):
         taps["c/0"]
     with pytest.raises(ValueError, match="compiled=True"):
@@ -80,16 +80,16 @@ def test_norms_merge_the_parts_with_their_factors(framework, whole):
         parts = [x[layer] * share for call, share in zip(calls, shares, strict=True) for x in call["block"]]
         expected[f"block/{layer}"] = np.concatenate(parts)
     expected["out"] = np.concatenate([call["out"] * share for call, share in zip(calls, shares, strict=True)])
-    each = {kind: measurements.norm("a", True, kind=kind) for kind in NORMS}
-    some = {kind: measurements.norm("a", kind=kind, paths=["in", "block/2"]) for kind in NORMS}
+    each = {kind: measurements.norm("activations", True, kind=kind) for kind in NORMS}
+    some = {kind: measurements.norm("activations", kind=kind, paths=["in", "block/2"]) for kind in NORMS}
     readers = None if whole else [*each.values(), *some.values()]
     taps = tapped(framework, calls, readers, {"block": (PARTS, LAYERS)}, shares)
     for kind, formula in NORMS.items():
-        found = once(each[kind], {"a": taps})
+        found = once(each[kind], {"activations": taps})
         assert list(found) == list(expected)
         assert found == pytest.approx({path: formula(x) for path, x in expected.items()}, rel=1e-5)
         together = np.concatenate([expected["in"].ravel(), expected["block/2"].ravel()])
-        assert once(some[kind], {"a": taps}) == pytest.approx(formula(together), rel=1e-5)
+        assert once(some[kind], {"activations": taps}) == pytest.approx(formula(together), rel=1e-5)
     if whole:
         for path, x in expected.items():
             np.testing.assert_allclose(taps[path], x, rtol=1e-6)
@@ -104,10 +104,15 @@ def test_norms_of_taps_neither_overflow_nor_vanish(framework):
     types = {"half": np.float16, "brain": ml_dtypes.bfloat16}
     call = {name: np.full(64, size, types.get(name, np.float32)) for name, size in sizes.items()}
     empty = {name: np.full_like(x, np.nan) for name, x in call.items()}
-    each, some = measurements.norm("a", True, kind="rms"), measurements.norm("a", paths=["tiny", "zero"])
+    each, some = (
+        measurements.norm("activations", True, kind="rms"),
+        measurements.norm("activations", paths=["tiny", "zero"]),
+    )
     taps = tapped(framework, [call, call, call, empty], [each, some], shares=[1.0, 1.0, 1.0, 0.0])
-    assert once(each, {"a": taps}) == pytest.approx({k: x * 0.75**0.5 for k, x in sizes.items()}, rel=1e-5, abs=0)
-    assert once(some, {"a": taps}) == pytest.approx(1e-36 * 192**0.5, rel=1e-5, abs=0)
+    assert once(each, {"activations": taps}) == pytest.approx(
+        {k: x * 0.75**0.5 for k, x in sizes.items()}, rel=1e-5, abs=0
+    )
+    assert once(some, {"activations": taps}) == pytest.approx(1e-36 * 192**0.5, rel=1e-5, abs=0)
 
 
 @pytest.mark.slow
@@ -117,20 +122,20 @@ def test_taps_leave_a_graph_with_unknown_dimensions():
     from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction
 
     sites = [Site("h", (None, 4), tf.float32, (PARTS,))]
-    readers = [measurements.norm("a", kind="rms"), measurements.value("a")]
+    readers = [measurements.norm("activations", kind="rms"), measurements.value("activations")]
     recording = Recording(sites, lambda shape, dtype: tf.compat.v1.placeholder(dtype, shape))
     with tf.__internal__.FuncGraph("recording").as_default():
         for reader in readers:
-            reader({"a": recording})
+            reader({"activations": recording})
 
     def step(x):
         captured = tf.nest.map_structure(
             lambda *xs: tf.stack(xs), *(capture(recording.requests[0], x * n) for n in (1, 2))
         )
         taps = fill(sites, recording.requests, [captured], [tf.constant([1.0, 0.5])])
-        return taps, [reader({"a": taps}) for reader in readers]
+        return taps, [reader({"activations": taps}) for reader in readers]
 
     x = normal(3, 4)
     taps, (rms, arrays) = GraphFunction(step, input_signature=[tf.TensorSpec([None, 4])], autograph=False)(x)
-    assert float(rms) == pytest.approx(NORMS["rms"](x)) == once(readers[0], {"a": taps})
+    assert float(rms) == pytest.approx(NORMS["rms"](x)) == once(readers[0], {"activations": taps})
     np.testing.assert_allclose(arrays["h"], np.concatenate([x, x]))

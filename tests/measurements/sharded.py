@@ -15,6 +15,14 @@ def reduce_all(x):
     return m.norm("g")(state), m.nonfinite("g")(state), m.summary("g")(state)["std"], histogram.counts
 
 
+def check_inside(x, split):
+    """The same as with NumPy, which other tests check."""
+    panel = [m.dead_units("g", threshold=1.2), m.attention_entropy("g"), m.overflow("g", dtype="float16", scale=1e5)]
+    for measurement in [*panel, m.spectral_norm("g"), m.norm("g", True, stacked="*"), m.log_z("g", True, stacked="*")]:
+        ours, theirs = (once(measurement, {"g": given}) for given in (split, x))
+        np.testing.assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(theirs), rtol=1e-5)
+
+
 def main():
     x = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
     cases = problem.cases()
@@ -27,6 +35,9 @@ def main():
         assert "all-gather" not in program.as_text()
         expected = [np.linalg.norm(x), 0, x.std(), *np.histogram(x, 5)[0]]
         np.testing.assert_allclose(np.hstack(program(split)), expected, rtol=1e-5)
+
+        for sharding in (columns, rows):
+            check_inside(x, jax.device_put(x, sharding))
 
         state = {"params": split, "batch": np.float32(3), "loss_fun": lambda w, c: c * (w**2).sum() / 2}
         np.testing.assert_allclose(once(m.sharpness(iterations=3), state), 3, rtol=1e-5)

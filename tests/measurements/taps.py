@@ -16,7 +16,7 @@ def _captured(wanted, x, depth):
     )
 
 
-def tapped(framework, calls, readers=None, loops=None, shares=None, key="a"):
+def tapped(framework, calls, readers=None, loops=None, shares=None, key="activations"):
     """Each call is a dict of arrays. Only what the `readers` ask of `key` is kept; without any, everything."""
     parts = []
     for call in calls:

@@ -94,7 +94,13 @@ class JaxOps(Ops):
         x = self.asarray(x)
         return x.at[rows].get(out_sharding=_replicated(x))
 
+    def _contract(self, x: Array, y: Array, axes: list[int]) -> Array:
+        dimensions = ((axes, axes), ((), ()))
+        return jax.lax.dot_general(x, y, dimensions, precision="highest", out_sharding=_replicated(x))
+
     def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
+        if hasattr(condition, "batch_dim"):  # Under vmap both run anyway, and JAX's rule fails on explicit meshes.
+            return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true(), if_false())
         return jax.lax.cond(condition, if_true, if_false)
 
     def loop(self, count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:

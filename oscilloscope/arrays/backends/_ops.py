@@ -87,6 +87,16 @@ class Ops:
     def sqrt(self, x: Array) -> Array:
         return self._xp.sqrt(x)
 
+    def exp(self, x: Array) -> Array:
+        return self._xp.exp(x)
+
+    def log(self, x: Array) -> Array:
+        return self._xp.log(x)
+
+    def bits(self, x: Array) -> Array:
+        """Returns the bits of float32 or float64 entries, as signed integers of that width."""
+        return x.view(f"int{8 * x.dtype.itemsize}")
+
     def isfinite(self, x: Array) -> Array:
         return self._xp.isfinite(x)
 
@@ -127,6 +137,9 @@ class Ops:
     def zeros_like(self, x: Array) -> Array:
         return self._xp.zeros_like(x)
 
+    def arange(self, count: Array) -> Array:
+        return self._xp.arange(count)
+
     def positions(self, x: Array) -> Array:
         """Returns an array shaped like `x` that numbers its entries in row-major order, as uint32."""
         return self._xp.arange(x.size, dtype="uint32").reshape(x.shape)
@@ -138,8 +151,20 @@ class Ops:
         """Returns `x[rows]`, for an array of integers."""
         return self.asarray(x)[rows]
 
+    def gram(self, x: Array, axis: int) -> Array:
+        """Returns the smaller of MᴴM and MMᴴ, where M has a column for each index of `axis`, and rows for the rest."""
+        others = [other for other in range(len(x.shape)) if other != axis]
+        rows = [x.shape[other] for other in others]
+        if None in (*rows, x.shape[axis]) or math.prod(rows) >= x.shape[axis]:
+            return self._contract(self.conj(x), x, others)
+        size = math.prod(rows)
+        return self.reshape(self._contract(x, self.conj(x), [axis]), [size, size])
+
+    def _contract(self, x: Array, y: Array, axes: list[int]) -> Array:
+        return np.tensordot(x, y, (axes, axes))
+
     def eigvalsh(self, matrix: Array) -> Array:
-        """Returns the eigenvalues of a finite symmetric matrix."""
+        """Returns the eigenvalues of a finite symmetric or Hermitian matrix."""
         return self._xp.linalg.eigvalsh(matrix)
 
     def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:

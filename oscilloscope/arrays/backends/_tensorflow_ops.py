@@ -109,6 +109,15 @@ class TensorFlowOps(Ops):
     def sqrt(self, x: Array) -> Array:
         return tf.sqrt(x)
 
+    def exp(self, x: Array) -> Array:
+        return tf.exp(x)
+
+    def log(self, x: Array) -> Array:
+        return tf.math.log(x)
+
+    def bits(self, x: Array) -> Array:
+        return tf.bitcast(x, f"int{8 * x.dtype.size}")
+
     def isfinite(self, x: Array) -> Array:
         return tf.math.is_finite(x)
 
@@ -150,6 +159,9 @@ class TensorFlowOps(Ops):
     def zeros_like(self, x: Array) -> Array:
         return tf.zeros_like(x)
 
+    def arange(self, count: Array) -> Array:
+        return tf.range(count)
+
     def positions(self, x: Array) -> Array:
         return tf.cast(tf.reshape(tf.range(tf.size(x, tf.int64)), tf.shape(x)), tf.uint32)
 
@@ -158,6 +170,9 @@ class TensorFlowOps(Ops):
 
     def take(self, x: Array, rows: Array) -> Array:
         return tf.gather(self.asarray(x), rows)
+
+    def _contract(self, x: Array, y: Array, axes: list[int]) -> Array:
+        return tf.tensordot(x, y, (axes, axes))
 
     def eigvalsh(self, matrix: Array) -> Array:
         return tf.linalg.eigvalsh(matrix)
