@@ -110,11 +110,12 @@ class Backend(abc.ABC):
                 f"The value of {name!r} is a tracer or symbolic tensor, which has no number yet. Record outside "
                 "the compiled function, or use oscilloscope.adapters.jax or oscilloscope.adapters.tensorflow."
             )
-        if not self._is_real(x.dtype):
+        if not self.is_real(x.dtype):
             raise TypeError(f"The value of {name!r} has dtype {x.dtype}; only floats, integers and booleans fit.")
         return x
 
-    def _is_real(self, dtype: DType) -> bool:
+    def is_real(self, dtype: DType) -> bool:
+        """Returns whether a dtype is of floats, integers or booleans."""
         return is_real(dtype)
 
     def hold(self, x: Array) -> Array:

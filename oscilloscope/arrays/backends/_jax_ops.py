@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,6 @@ from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._jax_devices import replicated_on, transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import pack
 from oscilloscope.arrays.backends._ops import Arrays, Ops
-
-# Up to this size, copying an array into a stack costs less than starting a kernel for it.
-_MAX_STACKED = 2**13
-_MIN_GROUP = 4
 
 
 def _replicated(x: Array) -> jax.sharding.NamedSharding | None:
@@ -57,24 +53,13 @@ class JaxOps(Ops):
     def bincount(self, indices: Sequence[Array], length: int) -> Array:
         return sum(_bincount(x, length).astype(self._counter(indices)) for x in indices)
 
-    def each(self, function: Callable[..., Tree], *lists: Sequence[Array]) -> list[Tree]:
-        rows = list(zip(*lists, strict=True))
-        groups: dict[Hashable, list[int]] = {}
+    def _can_stack(self, x: Array) -> bool:
         # With several devices, stacking could move arrays that are sharded.
-        alone = jax.device_count() == 1
-        for index, row in enumerate(rows):
-            small = alone and all(is_traced(x) and x.size <= _MAX_STACKED for x in row)
-            groups.setdefault(tuple((x.shape, x.dtype) for x in row) if small else index, []).append(index)
-        results: dict[int, Tree] = {}
-        for group in groups.values():
-            if len(group) < _MIN_GROUP:
-                results |= {index: function(*rows[index]) for index in group}
-                continue
-            stacks = [jnp.stack(column) for column in zip(*(rows[index] for index in group), strict=True)]
-            stacked = jax.vmap(lambda *row: pack(function(*row), is_traced))(*stacks)
-            for place, index in enumerate(group):
-                results[index] = stacked.skeleton.fill([x[place] for x in stacked.arrays])
-        return [results[index] for index in range(len(rows))]
+        return is_traced(x) and jax.device_count() == 1
+
+    def _each_stacked(self, function: Callable[..., Tree], columns: list[Sequence[Array]]) -> list[Tree]:
+        stacked = jax.vmap(lambda *row: pack(function(*row), is_traced))(*map(jnp.stack, columns))
+        return [stacked.skeleton.fill([x[place] for x in stacked.arrays]) for place in range(len(columns[0]))]
 
     def by_name(self, values: dict[str, Array]) -> Mapping[str, Array]:
         types = {(x.shape, x.dtype) if isinstance(x, jax.Array) else None for x in values.values()}

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -12,6 +12,9 @@ from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends._foreign import converted, unmasked
 
 Arrays = list[Array]
+# Up to this size, copying an array into a stack costs less than starting a kernel for it.
+_MAX_STACKED = 2**13
+_MIN_GROUP = 4
 
 
 def float_type(dtypes: Sequence[DType]) -> str:
@@ -124,7 +127,26 @@ class Ops:
 
     def each(self, function: Callable[..., Tree], *lists: Sequence[Array]) -> list[Tree]:
         """Returns `list(map(function, *lists))`, for pure array code. Small arrays may be done together."""
-        return [function(*row) for row in zip(*lists, strict=True)]
+        rows = list(zip(*lists, strict=True))
+        groups: dict[Hashable, list[int]] = {}
+        for index, row in enumerate(rows):
+            is_small = all(self._can_stack(x) and math.prod(x.shape) <= _MAX_STACKED for x in row)
+            groups.setdefault(tuple((tuple(x.shape), x.dtype) for x in row) if is_small else index, []).append(index)
+        results: dict[int, Tree] = {}
+        for group in groups.values():
+            if len(group) < _MIN_GROUP:
+                results |= {index: function(*rows[index]) for index in group}
+            else:
+                columns = [[column[index] for index in group] for column in lists]
+                results.update(zip(group, self._each_stacked(function, list(columns)), strict=True))
+        return [results[index] for index in range(len(rows))]
+
+    def _can_stack(self, x: Array) -> bool:
+        return False
+
+    def _each_stacked(self, function: Callable[..., Tree], columns: list[Sequence[Array]]) -> list[Tree]:
+        """Is `each` for columns whose arrays are alike."""
+        return list(map(function, *columns))
 
     def by_name(self, values: dict[str, Array]) -> Mapping[str, Array]:
         """Returns the same mapping, in the form that is cheapest to return from compiled code and to record."""

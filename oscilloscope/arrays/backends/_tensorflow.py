@@ -1,5 +1,6 @@
 """The TensorFlow backend."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from oscilloscope.arrays._types import Array, DType, HostArray, Tree
 from oscilloscope.arrays.backends._contract import Backend, Compiled, Stacks, stack_by_dtype
-from oscilloscope.arrays.backends._tensorflow_graphs import Graphs
+from oscilloscope.arrays.backends._tensorflow_graphs import EAGER, Graphs
 from oscilloscope.arrays.backends._tensorflow_ops import SPARSE, TensorFlowOps
 
 _OWN_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -15,6 +16,11 @@ _OWN_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 def _on_accelerator(x: Array) -> bool:
     return "CPU" not in getattr(x, "device", "CPU")
+
+
+@functools.cache
+def _is_real(dtype: DType) -> bool:
+    return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
 
 
 class TensorFlowBackend(Backend):
@@ -51,13 +57,13 @@ class TensorFlowBackend(Backend):
         return lambda skeleton, arrays: (graphs if tf.executing_eagerly() else inline)(skeleton, arrays)
 
     def is_plain_scalar(self, x: Array) -> bool:
-        return isinstance(x, tf.Tensor) and not self.is_traced(x) and not x.shape.rank and self._is_real(x.dtype)
+        return type(x) is EAGER and not x._rank() and self.is_real(x.dtype)
 
     def stack_scalars(self, arrays: list[Array], copy_all: bool) -> tuple[Stacks, list[Array | None]] | None:
         # A tensor in this process's own memory is read at once, which is cheaper than holding it.
         if {x.device for x in arrays} != {_OWN_CPU} or not tf.config.experimental.get_synchronous_execution():
             return None
-        return stack_by_dtype([np.asarray(x.numpy()) for x in arrays], np.array), arrays
+        return stack_by_dtype([x._numpy() for x in arrays], np.array), arrays
 
     def check_value(self, x: Array, name: str) -> Array | str:
         if isinstance(x, SPARSE):
@@ -67,8 +73,8 @@ class TensorFlowBackend(Backend):
             return x.numpy().decode()
         return super().check_value(x, name)
 
-    def _is_real(self, dtype: DType) -> bool:
-        return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
+    def is_real(self, dtype: DType) -> bool:
+        return _is_real(dtype)
 
     def decode(self, x: Array) -> Array:
         return np.char.decode(np.asarray(x.numpy(), bytes), "utf-8", "backslashreplace") if x.dtype == tf.string else x

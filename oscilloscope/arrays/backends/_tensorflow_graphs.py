@@ -19,6 +19,8 @@ from oscilloscope.arrays.backends._wrappers import is_wrapper
 # The skeleton of the arguments, and the identity of each that is a variable.
 _Key = tuple[Skeleton, tuple[int | None, ...]]
 _MAX_SIGNATURES = 256
+_HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
+EAGER = tf.__internal__.EagerTensor
 _serial_numbers = itertools.count()
 
 
@@ -40,12 +42,47 @@ def _signature(node: Tree) -> object:
     if cls is tuple or cls is list or cls is dict:
         parts = tuple(map(_signature, node.values() if cls is dict else node))
         return None if None in parts else (tuple(node) if cls is dict else cls, parts)
-    if cls.__name__ == "EagerTensor":
-        dtype = node.dtype
-        return (dtype.name, tuple(node.shape)) if dtype.is_numpy_compatible else None
+    if cls is EAGER:  # Its `dtype` and `shape` take ten times as long.
+        return None if (dtype := node._datatype_enum()) in _HANDLES else (dtype, node._shape_tuple())
     if cls is bool or cls is str or node is None:
         return (cls, node)
     return (cls, node.dtype, node.shape) if cls is np.ndarray and node.dtype.kind in "fiub" else None
+
+
+def _direct(trace: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Callable[..., Tree]:
+    """Returns the quickest way to call a trace with arguments like these. TensorFlow's checks cost 10 µs a tensor."""
+    if kwargs or set(map(type, args)) - {EAGER} or not hasattr(trace, "_call_flat"):
+        return trace  # type: ignore[no-any-return]
+    specs = tf.nest.flatten(trace.structured_input_signature)
+    if [spec.dtype for spec in specs if isinstance(spec, tf.TensorSpec)] != [x.dtype for x in args]:
+        return trace  # type: ignore[no-any-return]
+    return lambda *tensors: trace._call_flat(list(tensors), trace.captured_inputs)
+
+
+class KnownTraces:
+    """Calls a `tf.function`'s traces directly. To find one takes it a fifth of a small step's time, or more.
+
+    Args:
+        usual: Makes the call for arguments that are new or have no signature; by default the function itself.
+    """
+
+    def __init__(self, function: Tree, usual: Callable[..., Tree] | None = None) -> None:
+        self._function, self._usual = function, usual or function
+        self._traces: dict[object, Callable[..., Tree]] = {}
+        self._count = 0
+
+    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
+        is_plain = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
+        signature = _signature((args, kwargs)) if is_plain else None
+        if self._count == self._function.experimental_get_tracing_count() and signature in self._traces:
+            return self._traces[signature](*args, **kwargs)
+        result = self._usual(*args, **kwargs)
+        if self._count != (count := self._function.experimental_get_tracing_count()):
+            self._count = count  # The new trace may suit some known arguments better.
+            self._traces.clear()
+        elif signature is not None and len(self._traces) < _MAX_SIGNATURES:
+            self._traces[signature] = _direct(self._function.get_concrete_function(*args, **kwargs), args, kwargs)
+        return result
 
 
 class GraphFunction:
@@ -77,23 +114,16 @@ class GraphFunction:
             traced.__signature__ = signature  # type: ignore[attr-defined]
         self._skeletons = skeletons
         self._function = tf.function(traced, **options)
-        self._traces: dict[object, Callable[..., Tree]] = {}
         parameters = () if signature is None else signature.parameters.values()
         # A trace that is called directly does not fill in defaults.
-        self._has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
+        has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
+        self._call = self._function if has_defaults else KnownTraces(self._function)
 
     def call_flat(self, *args: Tree, **kwargs: Tree) -> tuple[list[Array], Skeleton]:
-        usual = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
-        signature = _signature((args, kwargs)) if usual and not self._has_defaults else None
-        # To find its trace, a tf.function takes a fifth of a small step's time, and more than all that we add.
-        function = self._traces.get(signature, self._function)
         traces, start = len(self._skeletons), time.perf_counter()
-        [(key, tensors)] = function(*args, **kwargs).items()
+        [(key, tensors)] = self._call(*args, **kwargs).items()
         if len(self._skeletons) != traces:
             note_compilation(time.perf_counter() - start)
-            self._traces.clear()
-        elif signature is not None and function is self._function and len(self._traces) < _MAX_SIGNATURES:
-            self._traces[signature] = function.get_concrete_function(*args, **kwargs)
         return tensors, self._skeletons[key]
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:

@@ -1,5 +1,7 @@
 """The array operations in TensorFlow."""
 
+import contextvars
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,6 +14,7 @@ from oscilloscope.arrays.backends._foreign import converted, unmasked
 from oscilloscope.arrays.backends._ops import Arrays, Ops, float_type
 
 SPARSE = (tf.IndexedSlices, tf.SparseTensor)
+_is_vectorising = contextvars.ContextVar("is_vectorising", default=False)
 
 
 def _as_slices(x: Array) -> Array:
@@ -156,6 +159,26 @@ class TensorFlowOps(Ops):
         rows = zip(*(tf.unstack(x, len(names)) for x in columns), strict=True)
         return {name: skeleton.fill(row) for name, row in zip(names, rows, strict=True)}
 
+    def _can_stack(self, x: Array) -> bool:
+        is_dense = isinstance(x, tf.Tensor | tf.Variable) and x.shape.is_fully_defined()
+        return is_dense and not tf.executing_eagerly() and not _is_vectorising.get()
+
+    def _each_stacked(self, function: Callable[..., Tree], columns: list[Sequence[Array]]) -> list[Tree]:
+        skeletons, count = [], len(columns[0])
+
+        def flat(row: Arrays) -> Arrays:
+            tensors, skeleton = split(function(*row), tf.is_symbolic_tensor)
+            skeletons.append(skeleton)
+            return tensors
+
+        token = _is_vectorising.set(True)
+        try:
+            stacked = tf.vectorized_map(flat, list(map(tf.stack, columns)), warn=False)
+        finally:
+            _is_vectorising.reset(token)
+        results = [tf.unstack(x, count) for x in stacked]
+        return [skeletons[0].fill([result[place] for result in results]) for place in range(count)]
+
     def zeros_like(self, x: Array) -> Array:
         return tf.zeros_like(x)
 
@@ -178,6 +201,8 @@ class TensorFlowOps(Ops):
         return tf.linalg.eigvalsh(matrix)
 
     def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
+        if _is_vectorising.get():  # TensorFlow would sort the rows by their branch, with shapes that XLA refuses.
+            return tf.nest.map_structure(functools.partial(tf.where, condition), if_true(), if_false())
         return tf.cond(condition, if_true, if_false)
 
     def loop(self, count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
