@@ -21,6 +21,7 @@ class Entry:
     Attributes:
         sample: Its function of the state, or a `Stateful`'s `sample`.
         compiled: Whether `sample` may be traced.
+        is_own: Whether it is the library's own, and so is known to give the same whether or not it is traced.
         alarm_trigger: The steps on which alarms judge it, besides the due ones. None if no alarm names it.
         memory: A `Stateful`'s memory, under None or under each member of a population.
     """
@@ -30,6 +31,7 @@ class Entry:
         self.name: str = spec["name"]
         self.compiled: bool = spec["compiled"]
         function = spec["function"]
+        self.is_own = getattr(function, "_is_own", False) is True
         self.stateful = function if isinstance(function, Stateful) else None
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed

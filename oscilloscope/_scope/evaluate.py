@@ -94,6 +94,11 @@ class Evaluator:
         self._last_failures[entry.name] = (step, repr(error))
         self.failures.add(f"Measurement {entry.name!r}", error)
 
+    def share_cost(self, entries: Sequence[Entry], seconds: float) -> None:
+        """Divides the time of one call equally among the measurements that it computed."""
+        for entry in entries:
+            self._costs[entry.name] = self._costs.get(entry.name, 0.0) + seconds / len(entries)
+
     def why_no_value(self, name: str, step: int) -> tuple[str, bool]:
         """Returns why a measurement gave nothing on this step, and whether that was a failure."""
         failed_at, error = self._last_failures.get(name, (None, None))

@@ -48,6 +48,10 @@ class Registry:
             self._schedule.find_all(alarm.names)
             self._set_alarms([*self._monitor.alarms, alarm])
 
+    def remove_alarm(self, alarm: Alarm) -> None:
+        with self._lock:
+            self._set_alarms([other for other in self._monitor.alarms if other is not alarm])
+
     def restart(self) -> None:
         """Resets every trigger, memory and alarm."""
         with self._lock:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from oscilloscope._util.futures import result_of
 from oscilloscope._util.logging import logging
 from oscilloscope._values.kinds import kind_of
@@ -129,7 +131,8 @@ class Snapshot(Mapping[str, Any]):
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
-        return [self._vectors[x.vector].dtype.type() if type(x) is Cell else x for _, _, x in self._points]
+        zeros = [np.dtype(vector.dtype.name).type() for vector in self._vectors]
+        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self._points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
         """Returns a snapshot whose host values are changed, once, by whichever thread first needs them."""

@@ -9,12 +9,24 @@ from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, MeasuredState
 from oscilloscope._scope.plan import Plan, Selection
-from oscilloscope._scope.state import Entries, Lazy, Members, State
+from oscilloscope._scope.separate import SeparateMeasurements
+from oscilloscope._scope.state import Entries, State
+from oscilloscope._scope.vectors import Places, pack_scalars
 from oscilloscope.adapters._driver import Driver
-from oscilloscope.adapters._separate import SeparateFunction
 from oscilloscope.arrays import Array
 
-__all__ = ["Computed", "Entry", "MeasuredState", "Plan", "Selection", "TracingDriver", "cache_of", "step_reached"]
+__all__ = [
+    "Computed",
+    "Entry",
+    "MeasuredState",
+    "Places",
+    "Plan",
+    "Selection",
+    "TracingDriver",
+    "cache_of",
+    "pack_scalars",
+    "step_reached",
+]
 
 
 def step_reached(scope: MetricCallback) -> int | None:
@@ -32,7 +44,8 @@ class TracingDriver(Driver):
 
     Args:
         step_array: Makes the step an array of the framework. Given it, a `compiled` measurement for which the
-            adapter brings no result is compiled as a function of its own.
+            adapter brings no result is compiled apart from the step.
+        only_own: Whether that holds only for the library's own measurements.
         weak: Whether the scope loses the last state once this driver is gone, so as not to keep a model alive.
     """
 
@@ -43,11 +56,16 @@ class TracingDriver(Driver):
         *,
         static_state: Entries | None = None,
         step_array: Callable[[int], Array] | None = None,
+        only_own: bool = False,
         weak: bool = False,
     ) -> None:
         super().__init__(scope, start_step=start_step, static_state=static_state)
-        self._step_array = step_array
-        self._separate: dict[Entry, SeparateFunction] = {}
+        self._separate: SeparateMeasurements | None = None
+        if step_array is not None:
+            self._separate = SeparateMeasurements(self._engine.evaluator, step_array, only_own)
+            if only_own:  # These read nothing of the adapter's static state, so a later loop need not compile again.
+                self._separate = self._engine.adapter_cache.setdefault(step_array, self._separate)
+        self._separate_version = -1
         self._read_state: Callable[[], Entries] = dict
         self._read_weakly = functools.partial(_state_if_alive, weakref.ref(self)) if weak else None
         # A cycle keeps it until the next collection, for a `finish` that follows the function that made the step.
@@ -104,9 +122,17 @@ class TracingDriver(Driver):
 
     def record(self, plan: Plan, state: Entries, computed: Computed = NOTHING_COMPUTED) -> None:
         """The second half of `complete`: runs the plan. Entries in `computed` do not read the state."""
-        if self._step_array is not None and len(computed.points) < len(self.entries):
-            state, computed = self._with_separate(plan, self._step_array, state, computed)
+        if self._separate is not None and len(computed.points) < len(self.entries):
+            if self._separate_version != self.version:
+                self._separate_version = self.version
+                self._separate.keep_only(self.entries)
+            state, computed = self._separate.run(plan, state, computed)
         self._engine.run(plan, state, computed, returns=False)
+
+    def record_last_step(self) -> None:
+        """Records what `at_last_step()` selects, for a loop that may change the weights before the scope finishes."""
+        engine = self._engine
+        engine.between_steps("finish", lambda: engine.run_last_step(self.step, None))
 
     def replace_last_state(self, read_state: Callable[[], Entries]) -> None:
         """Puts something smaller in the place of a weakly held last state, to free memory for the next step."""
@@ -153,22 +179,6 @@ class TracingDriver(Driver):
 
     def _record(self, plan: Plan, state: Entries) -> None:
         self.record(plan, state)
-
-    def _with_separate(
-        self, plan: Plan, step_array: Callable[[int], Array], state: Entries, computed: Computed
-    ) -> tuple[Entries, Computed]:
-        if type(state) is not Members:
-            # Each measurement reads through a `State` of its own, and lazy entries are to be shared.
-            state = {key: Lazy(functools.cache(x.compute)) if type(x) is Lazy else x for key, x in state.items()}
-        functions = dict(computed.functions)
-        for entry in plan.selection.entries:
-            if entry.compiled and entry not in functions and entry not in computed.points:
-                if entry not in self._separate:
-                    self._separate = {known: x for known, x in self._separate.items() if known in self.entries}
-                    make_state = functools.partial(self._engine.evaluator.state, reader=entry.name)
-                    self._separate[entry] = SeparateFunction(entry.sample, make_state, step_array)
-                functions[entry] = functools.partial(self._separate[entry], plan.step, state)
-        return state, computed._replace(functions=functions)
 
 
 def _state_if_alive(driver: "weakref.ref[TracingDriver]") -> Entries:

@@ -1,5 +1,6 @@
 """How measurements leave a compiled step. Each output costs JAX time, so all scalars of one dtype share a vector."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -7,11 +8,9 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from oscilloscope._values.points import Cell, Point, expanded, points_of
-from oscilloscope.adapters._tracing_driver import Computed, Entry
-from oscilloscope.arrays import Array, DType, Scalars, Tree
+from oscilloscope.adapters._tracing_driver import Computed, Entry, Places, pack_scalars
+from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_devices import gathered
 from oscilloscope.arrays.backends._jax_trees import Packed
 
@@ -24,7 +23,7 @@ def is_jax_array(x: object) -> bool:
 class Layout:
     """What one trace fixed: the places of the scalars, the entries with other results, and how to read those."""
 
-    points: dict[Entry, list[Point]]
+    points: Places
     others: list[Entry]
     read: Callable[[Packed], Tree]
     outcomes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
@@ -67,35 +66,10 @@ jax.tree_util.register_pytree_node(
 
 def pack_results(results: dict[Entry, Packed], read: Callable[[Packed], Tree]) -> Results:
     """Packs the traced results that hold only scalars. `read` turns a result into its value, or raises its error."""
-    layout, others = Layout({}, [], read), []
-    pieces: dict[DType, list[Array]] = {}
-    sizes: dict[DType, int] = {}
+    values = {}
     for entry, result in results.items():
-        if (points := _scalars_of(entry, result, read)) is None:
-            layout.others.append(entry)
-            others.append(result)
-            continue
-        placed = layout.points[entry] = []
-        for name, keys, x in points:
-            piece = x.vector if type(x) is Scalars else x[None]
-            pieces.setdefault(piece.dtype, []).append(piece)
-            first = Cell(list(pieces).index(piece.dtype), sizes.get(piece.dtype, 0))
-            sizes[piece.dtype] = first.position + len(piece)
-            placed += expanded(keys, x.names, first) if type(x) is Scalars else [(name, keys, first)]
-    return Results(layout, ([jnp.concatenate(alike) for alike in pieces.values()], others))
-
-
-def _scalars_of(entry: Entry, result: Packed, read: Callable[[Packed], Tree]) -> list[Point] | None:
-    if entry.stateful is not None:  # Its sample goes on to `update`, as arrays.
-        return None
-    try:
-        points = points_of(entry.name, read(result), check=lambda name, x: x)
-    except Exception:  # The same error is raised on a step on which the measurement is due.
-        return None
-    fits = [_fits(x.vector, (len(x),)) if type(x) is Scalars else _fits(x, ()) for _, _, x in points]
-    return points if all(fits) else None
-
-
-def _fits(x: Array, shape: tuple[int, ...]) -> bool:
-    kinds = (jnp.floating, jnp.integer, jnp.bool_)
-    return is_jax_array(x) and x.shape == shape and any(jnp.issubdtype(x.dtype, kind) for kind in kinds)
+        with contextlib.suppress(Exception):  # It is raised again on a step on which the measurement is due.
+            values[entry] = read(result)
+    places, vectors = pack_scalars(values)
+    others = [entry for entry in results if entry not in places]
+    return Results(Layout(places, others, read), (vectors, [results[entry] for entry in others]))

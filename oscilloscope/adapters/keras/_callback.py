@@ -117,16 +117,18 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._scope.end_epoch(fit.step)
         if self._scope.should_stop:
             self.model.stop_training = True
+        _after_the_others("on_epoch_end", functools.partial(self._after_epoch, fit, epoch))
+
+    def _after_epoch(self, fit: Fit, epoch: int) -> None:
+        # Next, `EarlyStopping` may restore other weights, or the optimizer put its averages in their place.
+        if fit.runner.model.stop_training or epoch + 1 == (self.params or {}).get("epochs"):
+            fit.record_last_step()
 
     def on_train_end(self, logs: Entries | None = None) -> None:
         fit = self._started()
         self._fit, self._peers = None, ()
-        finish = functools.partial(self._finish, fit)
         # Callbacks further down the list, such as EarlyStopping, may yet change the weights.
-        if (callbacks := _internals.running_callbacks()) is None:
-            finish()
-        else:
-            callbacks.append(_RunLast(finish, callbacks))
+        _after_the_others("on_train_end", functools.partial(self._finish, fit))
 
     def _finish(self, fit: Fit) -> None:
         with fit.measuring():
@@ -192,18 +194,25 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._positions.add(Position(iterations, fit.step, counter.current.count))
 
 
-class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
-    """Calls a function after every other on_train_end, by joining the list while Keras goes through it."""
+def _after_the_others(hook: str, call: Callable[[], None]) -> None:
+    """Makes a call once every callback has had the present hook, by joining the list while Keras goes through it."""
+    if (callbacks := _internals.running_callbacks()) is None:
+        call()
+    else:
+        callbacks.append(_RunLast(hook, call, callbacks))
 
-    def __init__(self, call: Callable[[], None], callbacks: list[keras.callbacks.Callback]) -> None:
+
+class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, hook: str, call: Callable[[], None], callbacks: list[keras.callbacks.Callback]) -> None:
         super().__init__()
         self._call: Callable[[], None] | None = call
         self._callbacks = callbacks
+        setattr(self, hook, self._run)
 
     def on_train_begin(self, logs: Entries | None = None) -> None:
         self._call = None  # An exception left it in a CallbackList that is now used again.
 
-    def on_train_end(self, logs: Entries | None = None) -> None:
+    def _run(self, *args: object, **kwargs: object) -> None:
         call, self._call = self._call, None
         if self._callbacks[-1] is self:
             self._callbacks[:] = [callback for callback in self._callbacks if not isinstance(callback, _RunLast)]

@@ -14,6 +14,8 @@ from oscilloscope.adapters.keras._evaluate import isolated_evaluation
 from oscilloscope.adapters.keras._runner import Capture, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Fit:
     """Decides before each execution whether to capture it, and measures after it.
@@ -30,7 +32,10 @@ class Fit:
         self.batches = batches
         self._ends_unforeseen = may_stop or not batches
         self._functions: dict[str, Any] = {}
-        self._driver = TracingDriver(scope, step, static_state=self._functions)
+        # Users' `compiled` measurements run as plain Python under Keras, and programs may have come to rely on that.
+        self._driver = TracingDriver(
+            scope, step, static_state=self._functions, step_array=runner.step_array, only_own=True
+        )
         self.step = step
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
@@ -81,7 +86,8 @@ class Fit:
         self.runner.expose_variables()
         # Pure array code reads the same entries every time, so one run shows that it needs no updates.
         pure = [entry for entry in plan.selection.entries if entry.compiled]
-        state = self._state(plan.serves_calls or len(pure) < len(plan.selection.entries))
+        on_host = plan.serves_calls or len(pure) < len(plan.selection.entries)
+        state = self._state(on_host)
         if type(updates := state["updates"]) is Lazy:
 
             def read_updates() -> Any:
@@ -89,10 +95,18 @@ class Fit:
                 return updates.compute()
 
             state["updates"] = lazy(read_updates)
-        with self.measuring():
-            self._driver.record(plan, state)
+        try:
+            with isolated_evaluation(self.runner.model) if on_host else _AS_IT_IS:
+                self._driver.record(plan, state)
+        except MissingState as error:
+            _pass_over_gap(error)
+        else:
             if type(updates) is Lazy:
                 self._ignore_updates.update(pure)
+
+    def record_last_step(self) -> None:
+        with self.measuring():
+            self._driver.record_last_step()
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -100,10 +114,7 @@ class Fit:
             with isolated_evaluation(self.runner.model):
                 yield
         except MissingState as error:
-            # A gap of one update, which the user can do nothing about, should not end a run.
-            if NOT_CAPTURED not in str(error):
-                raise
-            logging.warning("%s", error)
+            _pass_over_gap(error)
 
     def state(self) -> dict[str, Any]:
         """The state between executions, and after `fit`."""
@@ -122,6 +133,13 @@ class Fit:
             "logs": lazy(runner.running_logs) if self.logs is None else dict(self.logs),
             "epoch": self.epoch,
         }
+
+
+def _pass_over_gap(error: MissingState) -> None:
+    """A gap of one update, which the user can do nothing about, should not end a run."""
+    if NOT_CAPTURED not in str(error):
+        raise error
+    logging.warning("%s", error)
 
 
 def _synced(model: Any) -> Any:

@@ -321,10 +321,16 @@ def unstacked_batches(execution: Tree) -> list[Tree] | None:
     return list(execution) if isinstance(execution, list) and type(execution) is not list else None
 
 
+def compiled_step(function: Callable[..., Tree]) -> Any:
+    """Returns the `tf.function` of one batch inside a TensorFlow train function, or None if there is none."""
+    step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
+    step = inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function")) if step else None
+    return step if hasattr(step, "get_concrete_function") else None
+
+
 def has_seeded_trace(function: Callable[..., Tree]) -> bool:
     """Returns whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
-    step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
-    return is_seeded(inspect.unwrap(step or function, stop=lambda inner: hasattr(inner, "get_concrete_function")))
+    return is_seeded(compiled_step(function) or function)
 
 
 def is_seeded(function: object) -> bool:

@@ -11,7 +11,7 @@ from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
 from oscilloscope.adapters.keras._loss import NO_LOSS
 from oscilloscope.adapters.keras._optimizers import Optimizers
-from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays import Array, Tree, transfers_allowed
 
 # An observed step returns {"logs": logs, EXTRAS: a sequence} in place of its logs.
 EXTRAS = "oscilloscope"
@@ -47,6 +47,11 @@ class Runner:
         self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
         self._trainable: dict[str, keras.Variable] = {}
+
+    @staticmethod
+    def step_array(step: int) -> Array:
+        with transfers_allowed():
+            return keras.ops.convert_to_tensor(step)
 
     def prepare(self) -> None:
         """Called before each `fit`, while the variables hold their values."""

@@ -16,7 +16,7 @@ from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._hooks import Call, Hook, hooked
 from oscilloscope.adapters.keras._optimizers import GradientFinder, Optimizers
 from oscilloscope.adapters.keras._paths import Paths
-from oscilloscope.adapters.keras._tensorflow import updates_between
+from oscilloscope.adapters.keras._tensorflow import read_weights, updates_between
 from oscilloscope.adapters.keras._trace import APPLIED, Observed
 from oscilloscope.adapters.keras._update import MicroBatch, Update
 from oscilloscope.arrays import Array, Tree
@@ -79,7 +79,7 @@ class TapeObserver:
         self._captures = captures
         counter = self._counter
         may_complete = counter is None or counter.current.count == self.per_update - 1 or counter.read_applied
-        self._before = self._weights() if with_updates and may_complete else None
+        self._before = read_weights(self._variables) if with_updates and may_complete else None
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def observing(self) -> contextlib.AbstractContextManager[Seen]:
@@ -108,7 +108,7 @@ class TapeObserver:
         if self._counter is None:
             self._counter = self._first_counter(read_seen() if read_seen else [])
         counter, before, self._before = self._counter, self._before, None
-        updates = None if before is None else updates_between(before, self._weights())
+        updates = None if before is None else updates_between(before, read_weights(self._variables))
         if self.per_update == 1:
             return lambda: self._entries(Update(1, [MicroBatch((), read_seen(), updates)] if read_seen else []))
         completed, applied = counter.completed, counter.applied
@@ -198,10 +198,6 @@ class TapeObserver:
                 }
 
     # Its state.
-
-    def _weights(self) -> dict[str, Array]:
-        # A read shares the variable's buffer, and TensorFlow copies only if it is still held at the next write.
-        return {path: tf.convert_to_tensor(variable) for path, variable in self._variables.items()}
 
     def variables(self) -> dict[str, Tree]:
         """Returns the entries that hold only variables."""

@@ -23,10 +23,13 @@ from oscilloscope.adapters.keras._trace import Observed
 from oscilloscope.adapters.keras._update import MicroBatch
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays.backends._tensorflow_graphs import KnownTraces
 from oscilloscope.arrays.backends._wrappers import unwrap
 
 # An iterator of `tf.data` or of `tf.distribute`.
 Data: TypeAlias = Any
+# From this many variables on, one compiled call reads them sooner than a call for each.
+_MIN_READ_TOGETHER = 12
 
 
 # A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
@@ -45,6 +48,19 @@ def runner_for(model: keras.Model, function: Callable[..., Tree], reason: str | 
     return TensorFlowRunner(model) if reason is None else PlainRunner(model, function, reason)
 
 
+def read_weights(variables: dict[str, tf.Variable]) -> dict[str, Array]:
+    """A read shares a variable's buffer, and TensorFlow copies that only if it is still held at the next write."""
+    values = list(variables.values())
+    return dict(zip(variables, (_read if len(values) < _MIN_READ_TOGETHER else _read_together)(values), strict=True))
+
+
+def _read(variables: list[tf.Variable]) -> list[Array]:
+    return list(map(tf.convert_to_tensor, variables))
+
+
+_read_together = arrays.jit(_read)
+
+
 def updates_between(before: dict[str, Array], after: dict[str, Array]) -> Callable[[], dict[str, Array]] | None:
     return (lambda: _difference(after, before)) if after.keys() == before.keys() else None
 
@@ -58,8 +74,7 @@ class PlainRunner(Runner):
     """Runs the model's train function as it is."""
 
     def params(self, lasting: bool) -> dict[str, Array]:
-        # A read shares the variable's buffer, and TensorFlow copies only if it is still held at the next write.
-        return {path: tf.convert_to_tensor(unwrap(variable)) for path, variable in self.trainable.items()}
+        return read_weights({path: unwrap(variable) for path, variable in self.trainable.items()})
 
     def running_logs(self) -> Tree:
         if self.model.distribute_strategy.num_replicas_in_sync == 1 or not isinstance(self.logs, dict):
@@ -82,6 +97,10 @@ class TensorFlowRunner(PlainRunner):
         self._shared: list[Observed] = []
         # Given a list of one batch, it runs one step, whatever steps_per_execution is.
         self._keras = _internals.train_function(model, train_step=self._observed_step)
+        keras_function, step = self._keras, _internals.compiled_step(self._keras)
+        self._on_batch: Callable[[Tree], Tree] = lambda data: keras_function([data])
+        if step is not None:
+            self._on_batch = KnownTraces(step, self._on_batch)
         self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
         self._draw_and_step = tf.function(self._traced_step, autograph=False, reduce_retracing=True)
         self._only_traced = tf.function(self._run_batch, autograph=False)
@@ -114,7 +133,7 @@ class TensorFlowRunner(PlainRunner):
         return {"logs": logs, EXTRAS: shared}
 
     def _run_batch(self, data: Tree) -> tuple[Tree, tuple[Observed, ...]]:
-        return self._split_output(self._keras([data]))
+        return self._split_output(self._on_batch(data))
 
     def _traced_step(self, iterator: Data) -> tuple[Tree, Tree]:
         """Draws the batch in the graph, as older Keras does, so that one trace serves batches of every size."""
