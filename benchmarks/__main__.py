@@ -14,6 +14,7 @@ RUNS = [
     ("keras_fit", {"KERAS_BACKEND": "jax"}),
     ("keras_peers", {"KERAS_BACKEND": "tensorflow"}),
     ("auto_loops", {"KERAS_BACKEND": "tensorflow"}),
+    ("auto_loops", {"KERAS_BACKEND": "jax"}),
     ("host_loop", {}),
     ("scaling", {}),
     ("release", {}),

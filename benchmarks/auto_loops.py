@@ -1,10 +1,42 @@
-"""What `auto` costs the deep model, as the median over a run of some thousands of steps."""
+"""What `auto` costs the deep model over the first 2,000 steps of a run, where it measures most often.
 
+A watched and a plain loop take turns, and a figure is the ratio of their total times. A short run first compiles both.
+"""
+
+import gc
 import itertools
+import time
+from collections.abc import Callable
 
+import keras
+
+import oscilloscope as osc
 import reporters
 from benchmarks import harness, workloads
 from oscilloscope import auto
+
+STEPS, TURN, RUNS = 2000, 40, 6
+# Takes a number of steps, and gives the seconds of the plain and of the watched loop.
+Race = Callable[[int], tuple[float, float]]
+
+
+def report(label: str, scope: osc.MetricCallback, race: Race) -> None:
+    race(15 * TURN)
+    gc.freeze()
+    times = []
+    for _ in range(harness.scaled(RUNS)):
+        scope.rewind(0)
+        times.append(race(STEPS))
+    note = f"baseline {times[0][0] / STEPS * 1000:.1f} ms a step"
+    harness.report(label, [watched / plain for plain, watched in times], at_most=1.05, note=note)
+
+
+def in_turns(plain: harness.Trial, watched: harness.Trial) -> Race:
+    def race(steps: int) -> tuple[float, float]:
+        turns = [(harness.seconds(plain), harness.seconds(watched)) for _ in range(steps // TURN)]
+        return sum(first for first, _ in turns), sum(second for _, second in turns)
+
+    return race
 
 
 def under_jax() -> None:
@@ -21,9 +53,10 @@ def under_jax() -> None:
         return state.apply_gradients(grads=grads), loss
 
     def loop(step) -> harness.Trial:
-        return lambda: work.loop(lambda state, batch: step(state, batch)[0], 40)
+        return lambda: work.loop(lambda state, batch: step(state, batch)[0], TURN)
 
-    harness.compare("`auto.jax_step`, deep", loop(train_step), loop(auto.jax_step(train_step)), pairs=100, at_most=1.05)
+    watched = auto.jax_step(train_step)
+    report("`auto.jax_step`, deep", watched.scope, in_turns(loop(train_step), loop(watched)))
 
 
 def under_tensorflow() -> None:
@@ -33,42 +66,61 @@ def under_tensorflow() -> None:
 
     data = [tuple(map(tf.constant, batch)) for batch in zip(*workloads.batches(20), strict=True)]
 
-    def loop(attach) -> harness.Trial:
+    def new_step():
         whole = make_step("deep")
-        step = attach(tf.function(lambda x, y: whole(x, y)["loss"], autograph=False))
+        return tf.function(lambda x, y: whole(x, y)["loss"], autograph=False)
 
+    def loop(step) -> harness.Trial:
         def trial() -> None:
-            for batch in itertools.chain(data, data):
+            for batch in itertools.islice(itertools.cycle(data), TURN):
                 step(*batch)
 
         return trial
 
-    label = "`auto.tensorflow_step`, deep"
-    harness.compare(label, loop(lambda step: step), loop(auto.tensorflow_step), pairs=60, at_most=1.05)
+    watched = auto.tensorflow_step(new_step())
+    report("`auto.tensorflow_step`, deep", watched.scope, in_turns(loop(new_step()), loop(watched)))
+
+
+class EpochClock(keras.callbacks.Callback):
+    """Adds up the time of the epochs, and calls a function after each."""
+
+    def __init__(self, after: Callable[[], object] = lambda: None) -> None:
+        super().__init__()
+        self.seconds, self._after = 0.0, after
+
+    def on_epoch_begin(self, epoch, logs=None) -> None:
+        self._start = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None) -> None:
+        self.seconds += time.perf_counter() - self._start
+        self._after()
 
 
 def under_keras() -> None:
-    import keras
-
-    x, y = workloads.batches(200)
+    x, y = workloads.batches(5 * TURN)
     *hidden, last = workloads.MODELS["deep"][1:]
 
-    def fitting(callbacks) -> harness.Trial:
+    def fitting():
         layers = [*(keras.layers.Dense(width, "tanh") for width in hidden), keras.layers.Dense(last)]
         model = keras.Sequential([keras.Input((784,)), *layers])
-        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return lambda **more: model.fit(
+            x.reshape(-1, 784), y.ravel(), workloads.BATCH, shuffle=False, verbose=0, **more
+        )
 
-        def trial() -> None:
-            model.fit(x.reshape(-1, 784), y.ravel(), workloads.BATCH, shuffle=False, verbose=0, callbacks=callbacks)
+    plain, watched, callback = fitting(), fitting(), auto.keras_callback()
 
-        return trial
+    def race(steps: int) -> tuple[float, float]:
+        theirs = EpochClock()
+        ours = EpochClock(after=lambda: plain(callbacks=[theirs]))
+        watched(epochs=steps // len(x), callbacks=[callback, ours])
+        return theirs.seconds, ours.seconds
 
-    label = f"`auto.keras_callback` on {keras.config.backend()}, deep"
-    harness.compare(label, fitting([]), fitting([auto.keras_callback()]), pairs=20, at_most=1.05)
+    report(f"`auto.keras_callback` on {keras.config.backend()}, deep", callback.scope, race)
 
 
 def main() -> None:
-    for benchmark in (under_jax, under_tensorflow, under_keras):
+    for benchmark in (under_jax if keras.config.backend() == "jax" else under_tensorflow, under_keras):
         with reporters.start_run(mlflow=False):
             benchmark()
 

@@ -12,8 +12,6 @@ from oscilloscope.auto._session import Session
 from reporters import Run
 
 Step = Callable[..., Any]
-# The steps between two looks of the alarm. JAX measures inside its step; elsewhere a look costs calls of its own.
-_ALARM_EVERY = {"jax": 20, "tensorflow": 100}
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -23,12 +21,15 @@ class WatchedStep:
     def __init__(self, step: Step, framework: str, for_watch: dict[str, Any], options: dict[str, Any]) -> None:
         if not callable(step):
             raise TypeError(f"The train step must be callable, not {step!r}.")
+        if getattr(step, "__name__", None) == "train_on_batch" and hasattr(getattr(step, "__self__", None), "compile"):
+            framework, for_watch = "keras", {name: x for name, x in for_watch.items() if x is not None}
         watch = importlib.import_module(f"oscilloscope.adapters.{framework}").watch
         functools.update_wrapper(self, step, updated=())
+        self._step = step
         self._session = Session(options, getattr(step, "__name__", "step"))
         self._watch = functools.partial(watch, step, self.scope, **for_watch)
         self._watched: Step | None = None
-        add_panel(self.scope, _ALARM_EVERY[framework])
+        add_panel(self.scope)
         # A new step is usually the next trial of a sweep. An earlier one that is called again opens its run again.
         for earlier in list(_sessions):
             earlier.close()
@@ -46,6 +47,12 @@ class WatchedStep:
     def close(self) -> None:
         """Records the last step and closes the run, as the end of the process would. An enclosing run stays open."""
         self._session.close()
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives what a compiled function has, such as `lower`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._step, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._watched or self._start())(*args, **kwargs)

@@ -19,8 +19,6 @@ from oscilloscope.auto._panel import add_panel
 from oscilloscope.auto._session import Session
 from reporters import Run
 
-# The steps between two looks of the alarm, each of which has to capture a step.
-_ALARM_EVERY = 100
 # Autolog uses these names for series by epoch. The tag has them reach MLflow as "step/<name>".
 _BESIDE_AUTOLOG = {"oscilloscope.by_step": "loss,learning_rate"}
 
@@ -37,9 +35,9 @@ class AutoCallback(KerasCallback):
         super().__init__(session.scope)
         self._session = session
         self._sees_each_step = True
-        self._has_summary = self._may_restore = False
+        self._has_summary = False
         self._optimizers: dict[str, tuple[keras.Optimizer, object]] = {}
-        self._gaps = add_panel(session.scope, _ALARM_EVERY, lambda step: self._sees_each_step)
+        add_panel(session.scope, lambda: self._sees_each_step)
 
     @property
     def scope(self) -> MetricCallback:
@@ -65,9 +63,7 @@ class AutoCallback(KerasCallback):
         }
         _attempt("the settings", lambda: run.report_params({"fit": settings}))
         _attempt("the optimizer", lambda: self._note_optimizers(run))
-        self._gaps.weights_replaced = False
         super().on_train_begin(logs)
-        self._may_restore = any(getattr(peer, "restore_best_weights", False) for peer in self._peers)
 
     def on_epoch_end(self, epoch: int, logs: Entries | None = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -84,7 +80,6 @@ class AutoCallback(KerasCallback):
 
     def _finish(self, fit: Fit) -> None:
         self._session.note_finished()
-        self._gaps.weights_replaced = self._may_restore
         try:
             super()._finish(fit)
         finally:

@@ -1,5 +1,6 @@
 """The measurements and the alarm that `auto` adds."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from measurements import (
@@ -14,48 +15,72 @@ from oscilloscope import alarms, arrays
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.measurement import Memory, Stateful
 from oscilloscope._scope.state import MissingState, State
-from oscilloscope._triggers.builtin import at_last_step, every
+from oscilloscope._triggers.builtin import OnSteps, at_last_step, every
+from oscilloscope._triggers.trigger import Trigger
 from oscilloscope._util.logging import logging
+from oscilloscope.alarms._alarm import Alarm, define_alarm
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.auto._spacing import thinning
 
 Measurement = Callable[[State], Tree]
-# How many samples from before a non-finite loss are stored.
-_BEFORE = 20
+# How many samples from before a fault are stored, and the most steps between two looks of the alarm.
+_BEFORE, _ALARM_EVERY = 20, 50
+_CAPTURED = ("loss", "learning_rate", "outputs", "layer_grad_norm")
 
 
-class Gaps:
-    """Names what a loop cannot supply, once for each cause, in place of an error that would end training.
-
-    Attributes:
-        weights_replaced: Whether the weights are no longer the last step's, and so must not end its curves.
-    """
+class _Gaps:
+    """Names what a loop cannot supply, once for each cause, in place of an error that would end training."""
 
     def __init__(self) -> None:
-        self.weights_replaced = False
         self._said: set[str] = set()
         self._worked: set[str] = set()
 
-    def optional(self, name: str, measurement: Measurement) -> Measurement:
-        """Returns a measurement that records nothing where this one fails."""
+    def optional(
+        self, name: str, measurement: Measurement, tell: Callable[[bool], str] = lambda works: ""
+    ) -> Measurement:
+        """Returns a measurement that records nothing where this one fails.
+
+        `tell` hears whether it has ever worked, and returns what to add to the warning.
+        """
 
         def measure(state: State) -> Tree:
-            if self.weights_replaced and name.endswith(("param_norm", "update_ratio")):
-                return {}
             try:
                 result = measurement(state)
             except Exception as error:
                 cause = error.cause if isinstance(error, MissingState) else str(error)
+                has_worked = name in self._worked
+                more = tell(has_worked)
                 # An entry that was there before is missing from a step that was not kept whole, such as the last.
-                if cause not in self._said and not (isinstance(error, MissingState) and name in self._worked):
+                if cause not in self._said and not (isinstance(error, MissingState) and has_worked):
                     self._said.add(cause)
-                    logging.warning("auto does not record %r, or anything else with this cause: %s", name, cause)
+                    logging.warning(
+                        "auto does not record %r, or anything else with this cause: %s%s", name, cause, more
+                    )
                 return {}
             self._worked.add(name)
+            tell(True)
             return result
 
-        measure.compiled = True  # type: ignore[attr-defined]
+        vars(measure).update(compiled=True, _is_own=True)
         return measure
+
+
+class _NonfiniteAlarm:
+    """Watches the loss, or for as long as the loop has given none, the gradients."""
+
+    def __init__(self, scope: MetricCallback, sample: Trigger) -> None:
+        self._scope, self._sample = scope, sample
+        self._armed: Alarm | None = None
+
+    def arm(self, has_loss: bool) -> str:
+        name, registry = "loss" if has_loss else "layer_grad_norm", self._scope._engine.registry
+        if (self._armed is None or self._armed.measurement != name) and name in self._scope.measurements:
+            if self._armed is not None:
+                registry.remove_alarm(self._armed)
+            capture = [x for x in _CAPTURED if x != name and x in self._scope.measurements]
+            self._armed = define_alarm(name, alarms.nonfinite(), _BEFORE, None, capture, "warn", self._sample)
+            registry.add_alarm(self._armed)
+        return "" if has_loss else " The alarm watches the gradients instead."
 
 
 class _System(Stateful):
@@ -92,7 +117,7 @@ class _System(Stateful):
 
 def _loss(state: State) -> Tree:
     """Returns the loss, or where a model has several and no total, each of them."""
-    return several if (several := state.get("batch_logs")) and "loss" not in state else state["loss"]
+    return several if "loss" not in state and (several := state.get("batch_logs")) else state["loss"]
 
 
 def _learning_rate(state: State) -> Tree:
@@ -114,33 +139,29 @@ def _is_scalar(x: Array) -> bool:
     return bool(x.shape == ())
 
 
-def add_panel(scope: MetricCallback, alarm_every: int, sees_step: Callable[[int], bool] | None = None) -> Gaps:
+def add_panel(scope: MetricCallback, sees_each_step: Callable[[], bool] = lambda: True) -> None:
     """Adds the standard measurements, and an alarm on the loss.
 
     Args:
-        alarm_every: The most steps between two looks of the alarm.
-        sees_step: For a loop that may skip steps, whether it does not. If it does, only due steps are looked at.
+        sees_each_step: For a loop that may skip steps, whether it does not. If it does, only due steps are looked at.
     """
-    gaps, often, seldom = Gaps(), thinning(50), thinning(10)
-    scalars: dict[str, Measurement] = {
-        "loss": _loss,
-        "learning_rate": _learning_rate,
-        "grad_norm": norm("grads"),
-        "param_norm": norm("params"),
-        "update_ratio": update_ratio(),
-        "outputs": _scalar_outputs,
+    gaps, often, seldom = _Gaps(), thinning(25), thinning(5)
+    # A pass over the weights can cost a deep model a whole step, so a young run has fewer of them than of losses.
+    for_norms, looks = seldom | (often & every(_ALARM_EVERY)), seldom | every(_ALARM_EVERY)
+    alarm = _NonfiniteAlarm(scope, looks & OnSteps("seen", lambda step: step if sees_each_step() else math.inf))
+    panel: dict[str, tuple[Trigger, Measurement]] = {
+        "learning_rate": (often, _learning_rate),
+        "outputs": (often, _scalar_outputs),
+        "grad_norm": (for_norms, norm("grads")),
+        "param_norm": (for_norms, norm("params")),
+        "update_ratio": (for_norms, update_ratio()),
+        "layer_grad_norm": (seldom, norm("grads", per_layer=True)),
+        "layer_param_norm": (seldom, norm("params", per_layer=True)),
+        "layer_update_ratio": (seldom, update_ratio(per_layer=True)),
     }
-    by_layer = {
-        "layer_grad_norm": norm("grads", per_layer=True),
-        "layer_param_norm": norm("params", per_layer=True),
-        "layer_update_ratio": update_ratio(per_layer=True),
-    }
-    for trigger, panel in ((often, scalars), (seldom, by_layer)):
-        for name, measurement in panel.items():
-            scope.add_measurement(name, trigger | at_last_step(), gaps.optional(name, measurement))
+    scope.add_measurement("loss", often | at_last_step(), gaps.optional("loss", _loss, alarm.arm))
+    for name, (trigger, measurement) in panel.items():
+        scope.add_measurement(name, trigger | at_last_step(), gaps.optional(name, measurement))
     scope.add_measurement("steps_per_second", seldom, steps_per_second())
     scope.add_measurement("system", seldom, _System())
-    looks = often | every(alarm_every)
-    sample = looks if sees_step is None else looks & sees_step
-    scope.add_alarm("loss", alarms.nonfinite(), before=_BEFORE, capture=["layer_grad_norm"], sample=sample)
-    return gaps
+    alarm.arm(has_loss=True)

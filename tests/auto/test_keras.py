@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import measurements
 import oscilloscope as osc
 import reporters
 from oscilloscope import auto
@@ -47,10 +48,11 @@ def test_one_line_records_the_panel_and_closes_the_run(caplog):
     callback, one = auto.keras_callback(mlflow=False, params={"seed": 3}), np.ones((2, 1), "float32")
     history = fit(line(), callback, 51, epochs=3, validation_data=(one, 0 * one))
     log = reporters.read_run(callback.run.directory)
-    steps = [*range(1, 101), *range(102, 153, 2), 153]
+    steps = [*range(1, 51), *range(52, 125, 2), *range(125, 151, 5), 153]
+    fewer = [*range(1, 11), *range(12, 25, 2), *range(25, 51, 5), *range(60, 101, 10), 120, 140, 150, 153]
     assert log.status == "finished"
     assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
-    assert series(log, "grad_norm") == pytest.approx({step: loops.weight(step - 1) for step in steps}, rel=1e-4)
+    assert series(log, "grad_norm") == pytest.approx({step: loops.weight(step - 1) for step in fewer}, rel=1e-4)
     last = {
         name: series(log, name)[153] for name in ("learning_rate", "param_norm", "layer_param_norm/line/only/kernel")
     }
@@ -97,10 +99,10 @@ def test_it_uses_the_enclosing_run_and_leaves_it_open():
 
 def test_a_loss_that_is_not_finite_is_caught_with_its_layers():
     x, callback = np.ones((200, 1), "float32"), auto.keras_callback(mlflow=False)
-    x[131] = np.nan
+    x[139] = np.nan
     line().fit(x, 0 * x, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
     [event] = reporters.read_run(callback.run.directory).events
-    assert (event["step"], event["details"]["layers"]) == (132, ["layer_grad_norm/line/only/kernel"])
+    assert (event["step"], event["details"]["layers"]) == (140, ["layer_grad_norm/line/only/kernel"])
 
 
 def test_an_unknown_option_is_refused_at_once():
@@ -146,13 +148,28 @@ model.fit(x, 0 * x, batch_size=2, epochs=2, verbose=0, callbacks=[callback])
     assert (run.info.status, run.data.params["early"], "grad_norm" in run.data.metrics) == ("FINISHED", "1", True)
 
 
-def test_restored_weights_do_not_end_the_last_steps_curves():
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.oldest
+def test_the_last_step_has_its_own_weights_and_not_those_that_are_restored(first):
     import keras
 
     x, callback = np.ones((51, 1), "float32"), auto.keras_callback(mlflow=False)
+    callback.scope.add_measurement("final", osc.at_end(), measurements.norm("params"))
     stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
-    line().fit(x, 0 * x, batch_size=1, epochs=9, verbose=0, callbacks=[stopping, callback])
+    callbacks = [callback, stopping] if first else [stopping, callback]
+    line().fit(x, 0 * x, batch_size=1, epochs=9, verbose=0, callbacks=callbacks)
     log = reporters.read_run(callback.run.directory)
     norms = series(log, "param_norm")
-    assert norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
-    assert (max(norms), series(log, "loss")[153]) == (152, pytest.approx(loops.loss(153), rel=1e-4))
+    assert max(norms) == 153 and norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
+    assert series(log, "final") == pytest.approx({153: loops.weight(51)}, rel=1e-4)
+
+
+def test_a_loop_over_train_on_batch_is_watched_in_one_line():
+    model, x = line(), np.ones((1, 1), "float32")
+    train_on_batch = auto.tensorflow_step(model.train_on_batch, mlflow=False)
+    for _ in range(10):
+        train_on_batch(x, 0 * x)
+    train_on_batch.close()
+    log = reporters.read_run(train_on_batch.run.directory)
+    assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in range(1, 11)}, rel=1e-5)
+    assert series(log, "grad_norm")[10] == pytest.approx(loops.weight(9), rel=1e-5)

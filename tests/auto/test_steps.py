@@ -14,7 +14,7 @@ from tests.processes import run_script
 pytestmark = pytest.mark.slow
 
 
-def jax_training(**options):
+def jax_training(returns_loss=True, rate=1 - loops.DECAY, **options):
     """Returns the watched step, and a function that calls it a number of times."""
     import jax
     import jax.numpy as jnp
@@ -24,10 +24,10 @@ def jax_training(**options):
     @jax.jit
     def train_step(state):
         loss, grads = jax.value_and_grad(lambda params: params["w"][0] ** 2 / 2)(state.params)
-        return state.apply_gradients(grads=grads), {"loss": loss, "double": 2 * loss}
+        return state.apply_gradients(grads=grads), {"loss": loss, "double": 2 * loss} if returns_loss else None
 
     step = auto.jax_step(train_step, **options)
-    state = TrainState.create(apply_fn=None, params={"w": jnp.ones(1)}, tx=optax.sgd(1 - loops.DECAY))
+    state = TrainState.create(apply_fn=None, params={"w": jnp.ones(1)}, tx=optax.sgd(rate))
 
     def train(steps):
         nonlocal state
@@ -37,18 +37,18 @@ def jax_training(**options):
     return step, train
 
 
-def tensorflow_training(**options):
+def tensorflow_training(returns_loss=True, rate=1 - loops.DECAY, **options):
     import keras
     import tensorflow as tf
 
-    w, optimizer = keras.Variable([1.0], name="w"), keras.optimizers.SGD(1 - loops.DECAY)
+    w, optimizer = keras.Variable([1.0], name="w"), keras.optimizers.SGD(rate)
 
     @tf.function
     def train_step():
         with tf.GradientTape() as tape:
             loss = w[0] ** 2 / 2
         optimizer.apply_gradients(zip(tape.gradient(loss, [w]), [w], strict=True))
-        return {"loss": loss, "double": 2 * loss}
+        return {"loss": loss, "double": 2 * loss} if returns_loss else None
 
     step = auto.tensorflow_step(train_step, **options)
     return step, lambda steps: [step() for _ in range(steps)]
@@ -68,7 +68,7 @@ def test_the_panel_has_the_true_numbers_and_the_last_step(training):
     train(103)
     step.close()
     log = reporters.read_run(step.run.directory)
-    steps = [*range(1, 101), 102, 103]
+    steps = [*range(1, 51), *range(52, 103, 2), 103]
     assert (log.status, series(log, "loss")) == ("finished", losses(steps))
     assert series(log, "outputs/double")[103] == pytest.approx(2 * loops.loss(103), rel=1e-4)
     for name in ("grad_norm", "layer_grad_norm/w"):
@@ -82,7 +82,7 @@ def test_the_panel_has_the_true_numbers_and_the_last_step(training):
 def test_an_enclosing_run_gets_the_last_step_as_it_closes(training):
     with reporters.start_run("mine", mlflow=False):
         training()[1](101)
-    assert series(reporters.read_run("mine"), "loss") == losses(range(1, 102))
+    assert series(reporters.read_run("mine"), "loss") == losses([*range(1, 51), *range(52, 101, 2), 101])
 
 
 def test_two_steps_side_by_side_in_one_run_keep_their_own_series():
@@ -124,7 +124,7 @@ def test_the_end_of_the_process_records_the_last_step(ending, status):
     source = "from tests.auto.test_steps import jax_training\njax_training(directory='run', mlflow=False)[1](101)\n"
     run_script(source + ending, env={"PYTHONPATH": str(Path(__file__).parents[2])})
     log = reporters.read_run("run")
-    assert (log.status, series(log, "loss")) == (status, losses(range(1, 102)))
+    assert (log.status, series(log, "loss")) == (status, losses([*range(1, 51), *range(52, 101, 2), 101]))
 
 
 def test_a_run_can_be_closed_and_continued_many_times():
@@ -135,10 +135,19 @@ def test_a_run_can_be_closed_and_continued_many_times():
     assert series(reporters.read_run(step.run.directory), "loss") == losses(range(1, 26))
 
 
-def test_a_tensorflow_step_without_a_loss_is_told_what_to_do(caplog):
-    import tensorflow as tf
-
-    step = auto.tensorflow_step(tf.function(lambda: None), mlflow=False)
-    step()
+@both
+def test_without_a_loss_one_warning_says_so_and_the_alarm_watches_the_gradients(training, caplog):
+    step, train = training(returns_loss=False, rate=1e10, mlflow=False)
+    train(8)
     step.close()
-    assert "Return the loss, or pass loss=" in caplog.text
+    # The gradient is the weight, which grows by 1e10 a step, and so leaves float32 in the fourth update.
+    [event] = reporters.read_run(step.run.directory).events
+    assert (event["step"], event["name"]) == (5, "alarm/layer_grad_norm/nonfinite")
+    gap, _ = [record.getMessage() for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+    assert "Return the loss, or pass loss=" in gap and "watches the gradients" in gap
+
+
+def test_a_watched_step_still_has_what_a_compiled_function_has():
+    import jax
+
+    assert "multiply" in auto.jax_step(jax.jit(lambda x: x * x), mlflow=False).lower(1.0).as_text()
