@@ -125,8 +125,9 @@ class Feeder:
         return scan
 
     def _points_left(self, remote: RemoteRun) -> MetricPoints:
+        receipt = remote.receipt
         with self._link.slow_work():
-            points = MetricPoints(self._scan, remote.receipt.mark, self._link.warn, remote.store)
+            points = MetricPoints(self._scan, receipt.mark, self._link.warn, remote.store, None, receipt.arrays_after)
             points.waiting()
         return points
 

@@ -23,6 +23,7 @@ class Receipt:
         rewinds: The times of the rewinds that the run is known to agree with.
         artifacts: For each artifact uploaded, when it was logged.
         summarized: The time of the end record for which the config and the plot were uploaded.
+        arrays_after: The `mark` left by a version that sent no arrays. Those up to it take no key from another value.
     """
 
     store: str
@@ -34,6 +35,7 @@ class Receipt:
     rewinds: list[float] = dataclasses.field(default_factory=list)
     artifacts: dict[str, float] = dataclasses.field(default_factory=dict)
     summarized: float | None = None
+    arrays_after: str | None = None
 
 
 def receipts_path(log: Path) -> Path:
@@ -45,6 +47,7 @@ def read_receipts(log: Path) -> list[Receipt]:
     known = {field.name for field in dataclasses.fields(Receipt)}
     try:
         entries = orjson.loads(receipts_path(log).read_text("utf-8-sig"))
+        entries = [{"arrays_after": entry.get("mark"), **entry} for entry in entries]
         return [Receipt(**{key: entry[key] for key in known & entry.keys()}) for entry in entries]
     except FileNotFoundError:
         return []

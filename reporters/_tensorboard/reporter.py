@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 import oscilloscope as osc
 from oscilloscope import logging
@@ -62,6 +63,7 @@ class _EventWriter(osc.Reporter):
         self._params_step: int | None = None
         self._params_unwritten = False
         self._arrays: set[str] = set()
+        self._sources: dict[str, str] = {}
 
     @property
     def last_step(self) -> int | None:
@@ -78,16 +80,36 @@ class _EventWriter(osc.Reporter):
     def report_all(self, step: int, values: Mapping[str, object]) -> None:
         values = osc.Values.of(values)
         self._step = max(step, self._step or 0)
-        for name, value in values.flat().items():
+        flat = values.flat()
+        for name, value in flat.items():
             if isinstance(value, int | float):
-                self._add(name, step, values.time, {"simple_value": float(value)})
+                self._add(self._tag(name, "scalar"), step, values.time, {"simple_value": float(value)})
             elif isinstance(value, str):
                 self._add(name, step, values.time, _text(value))
             elif isinstance(value, osc.Histogram):
                 self._add(name, step, values.time, _histogram(value))
-            elif name not in self._arrays and self._files is not None:
-                self._arrays.add(name)
-                logging.warning("TensorBoard is not given %r, which is an array. Record a histogram of it.", name)
+        # Last, so that a value keeps its own name if an entry of a vector wants it too.
+        for name, value in flat.items():
+            if isinstance(value, np.ndarray):
+                self._add_array(name, step, values.time, value)
+
+    def _tag(self, name: str, source: str) -> str:
+        """Keeps apart a scalar named "a/0" and the first entry of a vector named "a"."""
+        return name if self._sources.setdefault(name, source) == source else f"{name} ({source})"
+
+    def _add_array(self, name: str, step: int, at: float, array: NDArray[np.generic]) -> None:
+        numbers = osc.summarize_value(array)
+        for index, number in numbers.items():
+            tag = self._tag(f"{name}/{index}", "entry") if index else self._tag(name, "scalar")
+            self._add(tag, step, at, {"simple_value": number})
+        if not numbers and name not in self._arrays and self._files is not None:
+            self._arrays.add(name)
+            logging.warning(
+                "TensorBoard is not given %r, which is an array of shape %s. Record a histogram of it, or a vector of "
+                "up to 128 entries.",
+                name,
+                array.shape,
+            )
 
     def report_params(self, params: Mapping[str, object]) -> None:
         """Stores what is new on this step as text. All of it would make the files grow with the square of the steps."""

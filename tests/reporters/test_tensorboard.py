@@ -139,6 +139,15 @@ def test_text_is_shown_as_it_was_written(text):
     assert html.unescape(re.sub("<[^>]*>", "", markdown_to_safe_html(stored))).strip() == text
 
 
+def test_a_vector_gives_a_series_for_each_entry_and_one_entry_a_number(caplog):
+    with TensorBoardReporter("tb") as board:
+        for step in (1, 2):
+            board.report_all(step, {"v": step * np.arange(128), "v/1": -1, "one": [[step]], "long": np.ones(129)})
+    expected = {f"v/{index}": [(1, index), (2, 2 * index)] for index in range(128)} | {"one": [(1, 1), (2, 2)]}
+    assert by_accumulator() == expected | {"v/1": [(1, -1), (2, -1)], "v/1 (entry)": [(1, 1), (2, 2)]}
+    assert caplog.text.count("'long', which is an array of shape (129,)") == 1
+
+
 def test_params_and_events_are_text_and_an_array_is_said_once(caplog):
     with TensorBoardReporter("tb") as board:
         board.report_params({"optim": {"lr": 0.1}})

@@ -30,7 +30,7 @@ ONE_THREE = np.float32([1, 3])
 CASES = {
     "NumberKind": Case(lambda x: -np.inf, -np.inf, {"$float": "-Infinity"}, {"": -np.inf}, 2**64),
     "TextKind": Case(lambda x: "$text <b>", "$text <b>", "$text <b>", {}, "a" * (2**20 + 1)),
-    "ArrayKind": Case(lambda x: x, ONE_THREE, floats(1, 3), {}, np.zeros(2**20 + 1)),
+    "ArrayKind": Case(lambda x: x, ONE_THREE, floats(1, 3), {"0": 1, "1": 3}, np.zeros(2**20 + 1)),
     "HistogramKind": Case(
         lambda x: osc.Histogram(x[:1], x, 2, np.nan),
         osc.Histogram(ONE_THREE[:1], ONE_THREE, 2, np.nan),

@@ -67,7 +67,8 @@ def _decode(data: Json, depth: int) -> Value:
 def summarize_value(value: Value) -> Mapping[str, float]:
     """Returns the numbers that stand for a host value in a store that holds only numbers.
 
-    A number gives `{"": number}`, and a histogram its `summary()`. Text and arrays give none.
+    A number or an array of one entry gives `{"": number}`, a vector of up to 128 entries `{"0": ..., "1": ...}`, and a
+    histogram its `summary()`. Text and other arrays give none.
     """
     value = value.item() if isinstance(value, np.generic) else value
     return {} if (kind := _host_kind(value)) is None else kind.summarize(value)

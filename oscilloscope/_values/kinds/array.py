@@ -13,6 +13,9 @@ from oscilloscope.arrays.backends._foreign import converted, is_foreign, unmaske
 from oscilloscope.arrays.backends._registry import backend_of, is_array
 from oscilloscope.arrays.backends._wrappers import unwrap
 
+# Enough for the layers of a deep model or a hundred classes, and few enough for a dashboard.
+MAX_SERIES = 128
+
 
 class ArrayKind(Kind):
     host_type = np.ndarray
@@ -53,6 +56,13 @@ class ArrayKind(Kind):
         if not array.size and math.prod(itertools.takewhile(bool, array.shape)) > MAX_SIZE:
             raise ValueError(f"An empty array has the shape {shape}.")
         return array
+
+    def summarize(self, value: HostArray) -> dict[str, float]:
+        if value.size == 1:
+            return {"": float(value.item())}
+        if value.size > MAX_SERIES or value.size not in value.shape:
+            return {}
+        return {str(index): float(x) for index, x in enumerate(value.ravel().tolist())}
 
 
 def _from_list(name: str, items: Value) -> HostArray:

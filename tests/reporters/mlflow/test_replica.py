@@ -37,9 +37,10 @@ def test_a_run_is_replicated(where, request, caplog, tmp_path):
         for step in range(600):
             run.report_all(np.int64(step), {"loss": 1 / (step + 1), "norm": {"dense/kernel": np.float32(step)}})
         for step in (1, 2):
-            run.report_all(step, {"text": "hi", "array": np.ones(3), "a[0]": 1, "a(0)": 2, "a_0_": 3, "flag": True})
-        run.report_all(1, {"w": osc.Histogram([1, 0, 3], [0.0, 1.0, 2.0, 4.0], 2, 2.5, 0.5), "w/mean": -7.0})
+            run.report_all(step, {"text": "hi", "array": np.ones(129), "a[0]": 1, "a(0)": 2, "a_0_": 3, "flag": True})
+            run.report_all(step, {"layers": step * np.arange(128), "one": np.float32([[step]]), "row": [[True, False]]})
         run.report_all(1, {"nan": math.nan, "inf": math.inf})
+        run.report_all(1, {"w": osc.Histogram([1, 0, 3], [0.0, 1.0, 2.0, 4.0], 2, 2.5, 0.5), "w/mean": -7.0})
         run.report(599, "loss", 1 / 600)
         run.report_event(41, "loss spike", {"layers": ["dense"]})
         run.report_event(77, "loss spike", {"layers": ["head"]})
@@ -59,7 +60,10 @@ def test_a_run_is_replicated(where, request, caplog, tmp_path):
     summary = {"w/count": 4, "w/nonfinite": 2, "w/min": 0, "w/max": 4, "w/mean": 2.5, "w/std": 0.5}
     assert latest.items() >= summary.items()
     assert [value for key, value in latest.items() if key.startswith("w/mean-")] == [-7]
-    assert not {"text", "array"} & latest.keys()
+    assert not {"text", "array", "array/0", "layers", "one/0"} & latest.keys()
+    assert [latest[f"layers/{index}"] for index in range(128)] == list(range(0, 256, 2))
+    assert (pairs(uri, run_id, "layers/7"), pairs(uri, run_id, "one")) == ([(1, 7), (2, 14)], [(1, 1), (2, 2)])
+    assert (latest["row/0"], latest["row/1"]) == (1, 0)
     assert [caplog.text.count(f"cannot hold '{name}'") for name in ("text", "array")] == [1, 1]
 
     assert held.data.params.items() >= {"optim/lr": "0.1", "optim/betas": "[0.9, 0.99]", "p119": "119"}.items()

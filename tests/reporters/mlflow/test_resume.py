@@ -1,5 +1,6 @@
 """MLflow cannot delete points, so a resumed run may have to move."""
 
+import json
 import signal
 from pathlib import Path
 
@@ -59,6 +60,25 @@ def test_superseded_points_move_the_run_and_nothing_else_does(store, caplog):
     Path("run/log.mlflow.json").unlink()
     assert reporters.sync("run") == newest
     assert (len(runs_of(store, "resumed")), points(store, newest)) == (3, held)
+
+
+def test_a_run_that_was_fed_without_its_arrays_keeps_its_keys(store):
+    with reporters.start_run("run", tracking_uri=store) as run:
+        run.report_all(1, {"a": "no", "a/0": 1})
+    # As an earlier version left it, which passed over a vector as it did over text.
+    log, receipts = Path("run/log.jsonl"), Path("run/log.mlflow.json")
+    lines = log.read_text().splitlines(keepends=True)
+    [index] = [index for index, line in enumerate(lines) if '"a/0"' in line]
+    vector = json.loads(lines[index]) | {"values": {"a": {"$array": [5, 6], "dtype": "int64", "shape": [2]}}}
+    log.write_text("".join([*lines[:index], json.dumps(vector) + "\n", *lines[index:]]))
+    [receipt] = json.loads(receipts.read_text())
+    del receipt["arrays_after"]
+    receipts.write_text(json.dumps([receipt]))
+    for step in (2, 3):
+        with reporters.start_run("run", resume_from="last") as resumed:
+            resumed.report_all(step, {"a": [7, 8], "a/0": step})
+    assert pairs(store, run.mlflow_run_id, "a/0") == [(1, 1), (2, 2), (3, 3)]
+    assert pairs(store, run.mlflow_run_id, "a/1") == [(2, 8), (3, 8)]
 
 
 def test_superseded_points_that_never_arrived_leave_the_run_where_it_is(store):
