@@ -79,6 +79,7 @@ class Throughput(osc.Stateful):
 
     compiled = True
     timed = True
+    _times_each_step = False
 
     def __init__(self, count: float | Measurement, scale: float, clock: Clock, every_step: bool = True) -> None:
         check_positive(scale, "scale")
@@ -95,6 +96,15 @@ class Throughput(osc.Stateful):
         averaged._decay, averaged._restart = decay, restart
         return averaged
 
+    def of_each_step(self) -> "Throughput":
+        """Returns the same rate, to be read on every step. It waits for the device, and so gives plain numbers.
+
+        Another thread would stamp short steps late and then in a rush, which makes the extremes wrong.
+        """
+        each = copy.copy(self)
+        each._times_each_step = True
+        return each
+
     def initial(self) -> _Memory:
         # Its thread starts only if there is something to wait for, and ends when the memory is dropped.
         return _Memory(ThreadPoolExecutor(1, "oscilloscope-rate"))
@@ -107,6 +117,8 @@ class Throughput(osc.Stateful):
 
     def update(self, memory: _Memory, step: int, sample: Tree) -> _Memory:
         output, count = sample
+        if self._times_each_step:
+            arrays.wait(output)
         latest = _Sample(step, output, arrays.compile_seconds())
         if memory.latest is None:
             # Compiling often follows the first step. It would delay the waiting thread, and be subtracted as well.
@@ -148,7 +160,8 @@ class Throughput(osc.Stateful):
             memory = memory._replace(earlier=_resolved((0.0, 0.0)))
         before: Future[Tree] = start if memory.earlier is None else memory.earlier
         before.add_done_callback(lambda _: start.add_done_callback(lambda _: end.add_done_callback(settle)))
-        return rate, _Memory(memory.waiter, latest, latest.step, end, earlier=memory.earlier and sums)
+        after = _Memory(memory.waiter, latest, latest.step, end, earlier=memory.earlier and sums)
+        return rate.result() if self._times_each_step else rate, after
 
     def _finish_time(self, waiter: ThreadPoolExecutor, sample: _Sample) -> Future[float]:
         """Returns when the device finished the step, on a clock that stands still during compilation."""

@@ -93,6 +93,7 @@ class _Window(osc.Stateful):
         self._restart = restart
         self.compiled = getattr(source, "compiled", False) is True
         self.timed = self._inner is not None and self._inner.timed
+        self._times_each_step = getattr(source, "_times_each_step", False)
 
     def initial(self) -> _Memory:
         return _Memory(None if self._inner is None else self._inner.initial(), [], [], 0.0)
@@ -140,16 +141,16 @@ def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
     """Measures the "mean", "min" or "max" of a measurement over the steps since its last report.
 
     Formula: `reduce` over those steps, for each key and each entry of the value. A NaN on any of them gives NaN.
+        The mean of a rate is the work over the time, and its extremes are the rates of the slowest and fastest step.
     Reads: what `measurement` reads, on every step. A string stands for that state entry.
-    Cost: the measurement on every step, and one more dispatch. Memory does not grow with the window.
+    Cost: the measurement on every step, and one more dispatch. Memory does not grow with the window. The extremes of
+        a rate wait for the device on every step.
     """
     check_choice(reduce, _FOLDS, "reduce")
     if not isinstance(measurement, Throughput):
         return _Window(measurement, reduce, 1.0, True)
     if reduce != "mean":
-        raise ValueError(
-            f"A rate has no {reduce!r} over single steps, whose times a device does not tell. Report it more often."
-        )
+        return _Window(measurement.of_each_step(), reduce, 1.0, True)
     return measurement  # It is the work over the time of those steps already.
 
 

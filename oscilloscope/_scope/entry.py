@@ -35,6 +35,7 @@ class Entry:
         self.stateful = function if isinstance(function, Stateful) else None
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed
+        self.times_each_step = getattr(function, "_times_each_step", False) is True
         self.alarm_trigger: Trigger | None = None
         self.restart()
 

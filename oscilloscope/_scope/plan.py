@@ -56,7 +56,7 @@ class Plan:
     def reads_clock(self) -> bool:
         """Whether a rate is read on this step, or is still to get its first sample."""
         entries, due = self.selection.entries, self.selection.due
-        return any(entry.is_rate and (entry in due or entry.sampled_step is None) for entry in entries)
+        return any(x.is_rate and (x in due or x.sampled_step is None or x.times_each_step) for x in entries)
 
     def commit(self) -> None:
         """Tells the triggers that they fired."""

@@ -16,6 +16,7 @@ from oscilloscope._scope.vectors import Places, pack_scalars
 from oscilloscope._util.logging import logging
 from oscilloscope._values.points import Cell
 from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays._compile_clock import note_compilation
 
 _Keys = tuple[str, ...]
 # The entries that are unavailable, each with its reason.
@@ -63,10 +64,12 @@ class _Function:
                     given[key] = np.asarray(x) if type(x := state[key]) in (int, float) else x
                 except (ValueError, MissingState) as error:  # It is raised where it is read, which may do without.
                     self._errors[key] = error
+            start = time.perf_counter()
             try:
                 withheld = tuple(key for key in keys if key not in given)
                 return self._function(self._step_array(step), given, withheld, tuple(self._errors), reasons)
             except _EntryNeeded as needed:
+                note_compilation(time.perf_counter() - start)  # No framework counts a trace that was given up.
                 self._reads.append(needed.args[0])
 
 

@@ -1,10 +1,13 @@
 """Tokens, FLOPs, and rates that are scaled or averaged. The clock is given, so every expected value is exact."""
 
+import time
+
 import numpy as np
 import pytest
 
 import measurements as m
 import oscilloscope as osc
+from oscilloscope.arrays._compile_clock import first_call, note_compilation
 from tests.measurements.helpers import FRAMEWORKS, by_step, convert, watched
 from tests.support import Clock
 
@@ -62,6 +65,78 @@ def test_a_window_of_a_rate_is_its_work_over_its_time():
     assert rates(lambda clock: m.window(m.steps_per_second(clock=clock)), [{}] * 3, [0, 1, 4]) == {2: 0.5}
 
 
+@pytest.mark.parametrize(
+    ("reduce", "expected"), [("min", {3: 2, 5: 1}), ("max", {3: 12, 5: 40}), ("mean", {3: 4, 5: 4.9})]
+)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_window_of_a_rate_has_the_slowest_and_the_fastest_step(framework, reduce, expected):
+    tokens, seconds = [9, 4, 6, 4, 20, 4.5], [1, 0.5, 2, 0.5, 4.5]
+    states = [convert(framework, {"loss": np.float32(0), "n": np.float32(n)}) for n in tokens]
+    window = lambda clock: m.window(m.tokens_per_second("n", clock=clock), reduce)  # noqa: E731
+    assert rates(window, states, np.cumsum([0, *seconds]), osc.at(3, 5)) == pytest.approx(expected)
+
+
+def test_scan_stops_at_every_step_for_the_extremes_of_a_rate():
+    import jax
+
+    from oscilloscope.adapters.jax import scan
+
+    ran, seconds = [], [9, 1, 1, 4, 1, 1, 2, 1]
+
+    def step(w, x):
+        jax.debug.callback(ran.append, x, ordered=True)
+        return w + x, {"loss": w}
+
+    rate = m.steps_per_second(clock=lambda: float(sum(ran)) + osc.arrays.compile_seconds())
+    scope, store = watched(m.window(rate, "min"), osc.every(4))
+    scan(step, scope, convert("jax", np.float32(0)), np.float32(seconds))
+    assert by_step(store) == pytest.approx({4: 1 / 4, 8: 1 / 2})
+
+
+@pytest.mark.slow
+def test_the_first_report_leaves_out_every_trace_of_the_measurements(monkeypatch):
+    import keras
+    import tensorflow as tf
+
+    from oscilloscope.adapters.tensorflow import watch
+
+    clock = Clock()
+    clock.now = time.perf_counter()
+    monkeypatch.setattr(time, "perf_counter", clock)
+    monkeypatch.setattr("oscilloscope.arrays._compile_clock._spans", [])
+    weight, optimizer = keras.Variable(1.0), keras.optimizers.SGD()
+
+    def slow_to_trace(state):
+        clock.now += 100
+        return state["loss"] + m.norm("grads")(state)
+
+    @tf.function
+    def step():
+        optimizer.apply([tf.constant(1.0)], [weight])
+        return tf.identity(weight)
+
+    scope, store = watched(m.steps_per_second(clock=clock), osc.every(3))
+    scope.add_measurement("traced", osc.every(3), slow_to_trace, compiled=True)
+    step = watch(step, scope)
+    for _ in range(6):
+        clock.now += 0.5
+        step()
+    assert by_step(store) == pytest.approx({3: 2, 6: 2})
+
+
+@pytest.mark.parametrize(("compiles", "after", "counted"), [(True, 0.002, 2.002), (True, 1, 2.005), (False, 1, 0)])
+def test_a_first_call_counts_its_setup_and_not_the_step(monkeypatch, compiles, after, counted):
+    monkeypatch.setattr(time, "perf_counter", clock := Clock())
+    monkeypatch.setattr("oscilloscope.arrays._compile_clock._spans", [])
+    before = osc.arrays.compile_seconds()
+    with first_call():
+        clock.now += 2
+        if compiles:
+            note_compilation(1.5)
+        clock.now += after
+    assert osc.arrays.compile_seconds() - before == pytest.approx(counted)
+
+
 @pytest.mark.parametrize("trigger", [osc.every(1), osc.at(1, 4, 6)])
 def test_a_moving_average_of_a_rate_weights_each_step_by_its_age(trigger):
     seconds = np.array([1, 2, 2, 2, 0.5, 0.5])
@@ -79,7 +154,6 @@ def test_a_moving_average_of_a_rate_weights_each_step_by_its_age(trigger):
         (lambda: m.steps_per_second(scale=0), "`scale` must be finite and above 0"),
         (lambda: m.flop_utilization("1e12"), "`peak` must be a number"),
         (lambda: m.tokens_per_second("batch", padding="<pad>"), "`padding` must be an integer"),
-        (lambda: m.window(m.steps_per_second(), "min"), "no 'min' over single steps"),
         (lambda: rates(lambda clock: m.tokens_per_second("batch"), [{"batch": {"ids": IDS}}]), "reach into it"),
     ],
 )

@@ -15,6 +15,7 @@ from oscilloscope.adapters.jax._multi_steps import MultiSteps
 from oscilloscope.adapters.jax._program import step_array
 from oscilloscope.adapters.jax._watched_call import Call, Layout, WatchedStep
 from oscilloscope.arrays import Tree
+from oscilloscope.arrays._compile_clock import first_call
 from oscilloscope.arrays.backends._jax_internals import is_tracing
 
 
@@ -72,6 +73,7 @@ class _Watcher:
         self._last = Call(None, None)
         self._last_plan: Plan | None = None
         self._read_last = self._last_state
+        self._plain: Step = self._first_plain
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
@@ -94,10 +96,15 @@ class _Watcher:
         driver = self._driver
         if driver.plan():
             return self._measure(args, kwargs)
-        outputs = self._step(*args, **kwargs)
+        outputs = self._plain(*args, **kwargs)
         self._last = Call((args, kwargs), outputs)
         driver.advance(self._read_last)
         return outputs
+
+    def _first_plain(self, /, *args: Tree, **kwargs: Tree) -> Tree:
+        self._plain = self._step
+        with first_call():
+            return self._step(*args, **kwargs)
 
     def _measure(self, args: Args, kwargs: Kwargs) -> Tree:
         driver = self._driver
