@@ -106,6 +106,11 @@ class JaxBackend(Backend):
         program = jax.jit(lambda *trees: pack(function(*trees)))
         return lambda *trees: call_anywhere(program, *trees).unpack()
 
+    def tap(self, name: str, x: Tree) -> Tree:
+        # It leans on JAX's internals, so only an adapter loads it. Until one has, nothing watches.
+        mark = getattr(sys.modules.get("oscilloscope.arrays.backends._jax_marks"), "mark", None)
+        return x if mark is None else mark(name, x)
+
     def is_plain_scalar(self, x: Array) -> bool:
         return is_concrete(x.__class__) and not (aval := x.aval).shape and is_real(aval.dtype) and not x.is_deleted()
 

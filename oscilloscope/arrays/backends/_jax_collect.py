@@ -7,7 +7,6 @@ by a small interpreter, which has a rule for each kind.
 import contextlib
 import dataclasses
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,11 +15,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxpr_as_fun
+from jax.sharding import PartitionSpec
 
+from oscilloscope.arrays._trees import split
 from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends import _jax_internals as internals
 from oscilloscope.arrays.backends._jax_internals import JIT_NAMES, Params
-from oscilloscope.arrays.backends._jax_tap import Lost, Site, Tapped, collecting, holds_taps, sites_in, sites_of, tap_p
+from oscilloscope.arrays.backends._jax_tap import (
+    Lost,
+    Marking,
+    Site,
+    Tapped,
+    collecting,
+    holds_taps,
+    sites_in,
+    sites_of,
+    tap_p,
+)
 from oscilloscope.arrays.backends._jaxprs import varying_results
 
 
@@ -34,12 +45,19 @@ class Collected:
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[Collected]:
-    """Collects what is tapped inside. Python runs as it always does, so the code may be eager or be traced."""
+def collect(
+    marking: Marking | None = None, rewrite: Callable[[ClosedJaxpr, Sequence[Array]], ClosedJaxpr] | None = None
+) -> Iterator[Collected]:
+    """Collects what is tapped inside. Python runs as it always does, so the code may be eager or be traced.
+
+    With a `marking`, activations are marked too, and `rewrite(jaxpr, args)` takes the marks out of each jitted call.
+    """
     collected = Collected()
 
     def handle(primitive: Primitive, args: Sequence[Array], params: Params) -> Tree:
         if primitive.name in JIT_NAMES:
+            if rewrite is not None:
+                params = {**params, "jaxpr": rewrite(params["jaxpr"], args)}
             collected.programs.append(params["jaxpr"])
         else:
             collected.others.add(primitive.name)
@@ -47,7 +65,7 @@ def collect() -> Iterator[Collected]:
             return _run(primitive, args, params, collected.taps)
         return primitive.bind(*args, **params)
 
-    with collecting(True), internals.intercept(handle):
+    with collecting(True, marking), internals.intercept(handle):
         yield collected
 
 
@@ -77,9 +95,15 @@ def _run(primitive: Primitive, args: Sequence[Array], params: Params, taps: list
     """Runs an operation that is a tap or holds some."""
     if primitive is tap_p:
         site = params["site"]
+        if site.function is not None:
+            found, skeleton = split(site.function(*args))
+            # A copy is no argument or result of a shard_map, which would be seen whole from outside.
+            found = [jnp.copy(x) if site.axes else x for x in found]
+            taps.append(Tapped(dataclasses.replace(site, parts={"value": (skeleton, slice(None))}), found))
+            return []
         taps.append(Tapped(site, args) if site.lost is None else _lost(site, site.lost))
         return list(args)
-    rule = _RULES.get(primitive.name, _give_up)
+    rule = _give_up if why_closed(primitive, params) else _RULES[primitive.name]
     results, found = rule(primitive, list(args), params)
     taps += found
     return results
@@ -131,10 +155,24 @@ def _thread_out(jaxpr: Jaxpr | ClosedJaxpr, reuse: bool = True) -> _Threaded:
 _Ran = tuple[list[Array], list[Tapped]]
 
 
+def why_closed(primitive: Primitive, params: Params) -> str | None:
+    """Returns where a value inside this operation is, if it cannot be brought out."""
+    name = primitive.name
+    if name == "scan" and not ("num_carry" in params and params["length"]):
+        return f"inside a scan of {params['length']} steps"
+    return None if name in _RULES else "inside " + {"while": "a while_loop", "xla_pmap": "jax.pmap"}.get(name, name)
+
+
 def _give_up(primitive: Primitive, args: list[Array], params: Params, where: str | None = None) -> _Ran:
-    name = {"while": "a while_loop", "xla_pmap": "jax.pmap"}.get(primitive.name, primitive.name)
-    lost = [_lost(site, where or f"inside {name}") for site in sites_of(primitive, params)]
-    return internals.bind(primitive, args, params), lost
+    where = where or why_closed(primitive, params) or f"inside {primitive.name}"
+    return internals.bind(primitive, args, params), [_lost(site, where) for site in sites_of(primitive, params)]
+
+
+def _inline(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
+    """The step is differentiated already, so a custom derivative that is still there has no use."""
+    [jaxpr] = (x for x in params.values() if isinstance(x, ClosedJaxpr))
+    taps: list[Tapped] = []
+    return _evaluate(jaxpr, args, taps), taps
 
 
 def _jit(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
@@ -145,16 +183,14 @@ def _jit(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
 
 def _checkpoint(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
     threaded = _thread_out(params["jaxpr"])
-    if threaded.jaxpr.consts:
-        return _give_up(primitive, args, params)
-    results = internals.bind(primitive, args, {**params, "jaxpr": threaded.jaxpr.jaxpr})
+    results = internals.bind(primitive, *internals.checkpoint_of(threaded.jaxpr, args, params))
     return results[: len(params["jaxpr"].outvars)], threaded.fill(args + results)
 
 
 def _scan(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
     body, length = params["jaxpr"], params["length"]
     limits = [site.max_repeats for site in sites_in(body.jaxpr)]
-    if "num_carry" not in params or not length or all(limit is not None and length > limit for limit in limits):
+    if all(limit is not None and length > limit for limit in limits):
         return _give_up(primitive, args, params, f"inside a scan of {length} steps")
     threaded = _thread_out(body, reuse=False)
     results = internals.bind(primitive, args, {**params, "jaxpr": threaded.jaxpr})
@@ -198,30 +234,41 @@ def _cond(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
 
 def _shard_map(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
     mapped, count = internals.shard_map_of(params), len(params["jaxpr"].outvars)
+    first = len(args) + count
+    # By the axes along which they are stacked, the further results under their places.
+    specs = {x.axes: PartitionSpec(x.axes) if x.axes else PartitionSpec() for x in sites_in(params["jaxpr"])}
     taps: list[Tapped] = []
-    is_kept: list[bool] = []
 
-    def body(*shards: Array) -> tuple[list[Array], list[Array]]:
+    def body(*shards: Array) -> tuple[list[Array], dict[tuple[str, ...], dict[int, Array]]]:
         threaded = _thread_out(params["jaxpr"])
-        results = jaxpr_as_fun(threaded.jaxpr)(*shards)
+        results, taps[:] = jaxpr_as_fun(threaded.jaxpr)(*shards), threaded.taps
         if mapped.is_checked:
-            varies = [internals.varies_by_type(x) for x in results]
+            varies = [bool(internals.varying_axes(jax.typeof(x))) for x in results]
         else:
-            is_split = [any(axis is not None for axis in spec) for spec in mapped.in_specs]
-            varies = varying_results(threaded.jaxpr.jaxpr, is_split, mapped.axes)
-        taps[:], is_kept[:] = threaded.taps, [not x for x in varies[count:]]
-        return results[:count], list(itertools.compress(results[count:], is_kept))
+            varies = varying_results(threaded.jaxpr.jaxpr, mapped.split_along(*mapped.axes), mapped.axes)
+        further: dict[tuple[str, ...], dict[int, Array]] = {axes: {} for axes in specs}
+        for tapped in taps:
+            for place in (x for x in tapped.leaves if type(x) is int and x >= first):
+                x, site = results[place - len(args)], tapped.site
+                if site.function is not None or not varies[place - len(args)]:
+                    further[site.axes][place] = jnp.expand_dims(x, 0) if site.axes else x
+        return results[:count], further
 
-    results, replicated = mapped.apply(body)(*args)
-    kept = iter(replicated)
-    lost = Lost("different on each device of a shard_map or pmap")
-    values = [*args, *results, *(next(kept) if keep else lost for keep in is_kept)]
-    return results, [tapped.map(values.__getitem__) for tapped in taps]
+    results, further = mapped.apply(body, specs)(*args)
+    values, lost = [*args, *results], Lost("different on each device of a shard_map or pmap")
+
+    def value(axes: tuple[str, ...], place: int) -> Array:
+        if axes:
+            return internals.replicated(further[axes][place])
+        return values[place] if place < first else further[axes].get(place, lost)
+
+    return results, [tapped.map(functools.partial(value, tapped.site.axes)) for tapped in taps]
 
 
 _RULES: dict[str, Callable[[Primitive, list[Array], Params], _Ran]] = {
     **dict.fromkeys(JIT_NAMES, _jit),
     **dict.fromkeys(("remat2", "checkpoint"), _checkpoint),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "closed_call"), _inline),
     "scan": _scan,
     "cond": _cond,
     "shard_map": _shard_map,

@@ -1,6 +1,7 @@
 """All that watching a step needs of JAX beyond its public interface, and all that differs between its versions."""
 
 import contextlib
+import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import effects as _effects
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
 from jax.extend.core import Primitive
+from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
 from oscilloscope.arrays._types import Array, Tree
@@ -71,6 +75,34 @@ def bind(primitive: Primitive, args: Sequence[Array], params: Params) -> list[Ar
     return list(results) if primitive.multiple_results else [results]
 
 
+def define_batching(primitive: Primitive, rule: Callable[..., Tree]) -> None:
+    """Sets a primitive's rule for `vmap`. It may be called with no mapped operand."""
+    if hasattr(batching, "fancy_primitive_batchers"):
+        batching.fancy_primitive_batchers[primitive] = lambda _, *args, **params: rule(*args, **params)
+    else:
+        batching.primitive_batchers[primitive] = rule
+
+
+def define_checkpointing(primitive: Primitive, rule: Callable[..., Tree]) -> None:
+    """Sets how `checkpoint` divides a primitive's equation between the forward and the backward pass."""
+    _partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def new_effect() -> _effects.Effect:
+    """Returns an effect that is allowed everywhere, and does nothing but keep its equation alive."""
+    kind = type("Keep", (_effects.Effect,), {})
+    for name in (
+        "lowerable",
+        "control_flow_allowed",
+        "custom_derivatives_allowed",
+        "remat_allowed",
+        "partial_eval_kept",
+    ):
+        if (kinds := getattr(_effects, f"{name}_effects", None)) is not None:
+            kinds.add_type(kind)
+    return kind()
+
+
 def with_more_outputs(params: Params, jaxpr: _core.ClosedJaxpr) -> Params:
     """Returns the parameters of a `jit` equation for a jaxpr that has further outputs."""
     more = len(jaxpr.out_avals) - len(params["out_shardings"])
@@ -80,6 +112,19 @@ def with_more_outputs(params: Params, jaxpr: _core.ClosedJaxpr) -> Params:
         "out_shardings": (*params["out_shardings"], *[UNSPECIFIED] * more),
         "out_layouts": (*params["out_layouts"], *[None] * more),
     }
+
+
+def checkpoint_of(jaxpr: _core.ClosedJaxpr, args: Sequence[Array], params: Params) -> tuple[list[Array], Params]:
+    """Returns the operands and parameters of a `checkpoint` equation for another jaxpr, which may have constants."""
+    barriers = params["prevent_cse"]
+    barriers = (False,) * len(jaxpr.consts) + barriers if isinstance(barriers, tuple) else barriers
+    changes = {"jaxpr": _partial_eval.convert_constvars_jaxpr(jaxpr.jaxpr), "prevent_cse": barriers}
+    return [*jaxpr.consts, *args], {**params, **changes}
+
+
+def without_dead_code(jaxpr: _core.Jaxpr) -> _core.Jaxpr:
+    """Returns a jaxpr with the same constants, arguments and results, without what they do not need."""
+    return _partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 class JitOptions(NamedTuple):
@@ -109,13 +154,17 @@ class ShardMap(NamedTuple):
     Attributes:
         axes: The axes of the mesh that it maps over.
         is_checked: Whether the type of each value says along which axes it varies.
-        apply: Maps a function of the same arguments, which returns the same results and a list of replicated ones.
+        apply: Maps a function of the same arguments, which returns the same results and a tree with the given specs.
     """
 
     in_specs: tuple[PartitionSpec, ...]
     axes: frozenset[str]
     is_checked: bool
-    apply: Callable[[Callable[..., Tree]], Callable[..., Tree]]
+    apply: Callable[[Callable[..., Tree], Tree], Callable[..., Tree]]
+
+    def split_along(self, *axes: str) -> list[bool]:
+        """Returns which arguments are split along any of these axes."""
+        return [any(axis in axes for axis in jax.tree.leaves(tuple(spec))) for spec in self.in_specs]
 
 
 def shard_map_of(params: Params) -> ShardMap:
@@ -134,14 +183,21 @@ def shard_map_of(params: Params) -> ShardMap:
         axes, is_checked = frozenset(mesh.axis_names) - params["auto"], params["check_rep"]
         options = {"auto": params["auto"], "check_rep": is_checked}
 
-    def apply(body: Callable[..., Tree]) -> Callable[..., Tree]:
-        specs = (list(out_specs), PartitionSpec())
+    def apply(body: Callable[..., Tree], further: Tree) -> Callable[..., Tree]:
+        specs = (list(out_specs), further)
         return shard_map(body, mesh=mesh, in_specs=tuple(in_specs), out_specs=specs, **options)  # type: ignore[no-any-return]
 
     return ShardMap(tuple(in_specs), frozenset(axes), is_checked, apply)
 
 
-def varies_by_type(x: Array) -> bool:
-    """Returns whether a value inside a checked `shard_map` may differ between devices."""
-    aval = jax.typeof(x)
-    return bool(aval.mat.varying or aval.mat.unreduced if hasattr(aval, "mat") else aval.vma)
+def varying_axes(aval: Any) -> frozenset[str]:
+    """Returns the axes along which a value of this type, inside a checked `shard_map`, may differ."""
+    return frozenset(aval.mat.varying | aval.mat.unreduced if hasattr(aval, "mat") else aval.vma)
+
+
+def replicated(x: Array) -> Array:
+    """Returns a traced array with no explicit sharding, which would have to be spelled out in each later reshape."""
+    if not any(jax.typeof(x).sharding.spec):
+        return x
+    reshard = getattr(jax.sharding, "reshard", None) or importlib.import_module("jax.experimental.shard").reshard
+    return reshard(x, jax.NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays._types import Array, DType, Tree
 from oscilloscope.arrays.backends import _jax_internals as internals
 from oscilloscope.arrays.backends._jax_internals import Params
 from oscilloscope.arrays.backends._jaxprs import inner_jaxprs
@@ -29,6 +30,9 @@ class Site:
         shapes: The shape of each operand.
         max_repeats: How many runs under `scan` are worth keeping.
         lost: Why its values cannot be had, or None.
+        function: If given, the tap has one operand and no result, and what it shows is this function of the operand,
+            as the part "value".
+        axes: Those of a `shard_map` along which each device's value is wanted. They become one further axis.
     """
 
     label: object
@@ -36,6 +40,8 @@ class Site:
     shapes: Sequence[tuple[int, ...]]
     max_repeats: int | None
     lost: str | None = None
+    function: Callable[[Array], Tree] | None = None
+    axes: tuple[str, ...] = ()
 
     def zeros(self, part: str) -> Tree:
         """Returns a tree that is shaped like a tapped one, and takes no memory."""
@@ -83,29 +89,43 @@ class Tapped:
 
 # The primitive.
 
+
+def _results(*leaves: Array, site: Site) -> Sequence[Array]:
+    return leaves if site.function is None else ()
+
+
 tap_p = Primitive("oscilloscope_tap")
 tap_p.multiple_results = True
-tap_p.def_impl(lambda *leaves, site: leaves)
-tap_p.def_abstract_eval(lambda *leaves, site: leaves)
-mlir.register_lowering(tap_p, lambda context, *leaves, site: leaves)
+tap_p.def_impl(_results)
+tap_p.def_abstract_eval(_results)
+mlir.register_lowering(tap_p, lambda context, *leaves, site: _results(*leaves, site=site))
 # A value that is differentiated through, as an inner update of meta-learning is, counts as part of the model.
 ad.primitive_jvps[tap_p] = lambda primals, tangents, site: (primals, tangents)
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[int | None], site: Site) -> tuple[list[Array], Sequence[int | None]]:
-    return tap_p.bind(*leaves, site=dataclasses.replace(site, lost="under jax.vmap")), axes
+    is_mapped = any(axis is not None for axis in axes)
+    return tap_p.bind(*leaves, site=dataclasses.replace(site, lost="under jax.vmap") if is_mapped else site), axes
 
 
-if hasattr(batching, "fancy_primitive_batchers"):
-    batching.fancy_primitive_batchers[tap_p] = lambda _, leaves, axes, site: (
-        _batch(leaves, axes, site) if any(axis is not None for axis in axes) else (tap_p.bind(*leaves, site=site), axes)
-    )
-else:
-    batching.primitive_batchers[tap_p] = _batch
+internals.define_batching(tap_p, _batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Marking:
+    """One occasion on which activations are marked too. No trace from another is reused, so that all `tap`s are seen.
+
+    Attributes:
+        tapped: The shape and dtype of each name and leaf that was tapped.
+    """
+
+    number: int = dataclasses.field(default_factory=itertools.count().__next__)
+    tapped: dict[tuple[str, str], tuple[tuple[int, ...], DType]] = dataclasses.field(default_factory=dict)
 
 
 class _Thread(threading.local):
     is_collecting = False
+    marking: Marking | None = None
 
 
 _thread = _Thread()
@@ -115,15 +135,20 @@ def is_collecting() -> bool:
     return _thread.is_collecting
 
 
+def current_marking() -> Marking | None:
+    return _thread.marking
+
+
 @contextlib.contextmanager
-def collecting(is_on: bool) -> Iterator[None]:
-    """Turns taps on or off. A function that was traced with the other setting is traced again."""
-    before, _thread.is_collecting = _thread.is_collecting, is_on
+def collecting(is_on: bool, marking: Marking | None = None) -> Iterator[None]:
+    """Turns taps on or off. A function that was traced with other settings is traced again."""
+    before = _thread.is_collecting, _thread.marking
+    _thread.is_collecting, _thread.marking = is_on, marking
     try:
-        with internals.trace_cache("oscilloscope" if is_on else None):
+        with internals.trace_cache(f"oscilloscope{marking.number if marking else ''}" if is_on else None):
             yield
     finally:
-        _thread.is_collecting = before
+        _thread.is_collecting, _thread.marking = before
 
 
 def tap(label: object, trees: Mapping[str, Tree], max_repeats: int | None = None) -> dict[str, Tree]:

@@ -1,7 +1,7 @@
 """Answers questions about a jaxpr and those nested in it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
@@ -13,6 +13,25 @@ def inner_jaxprs(params: Params) -> Iterator[Jaxpr]:
         for x in value if isinstance(value, tuple) else [value]:
             if isinstance(x, ClosedJaxpr | Jaxpr):
                 yield x.jaxpr if isinstance(x, ClosedJaxpr) else x
+
+
+def with_inner_jaxprs(params: Params, change: Callable[[int, Jaxpr], Jaxpr]) -> Params:
+    """Returns the parameters with `change(index, jaxpr)` for each inner jaxpr; the same object if none changes."""
+    old = list(inner_jaxprs(params))
+    new = list(itertools.starmap(change, enumerate(old)))
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return params
+    remaining = iter(new)
+
+    def replaced(x: object) -> object:
+        if isinstance(x, ClosedJaxpr):
+            return x.replace(jaxpr=next(remaining))
+        return next(remaining) if isinstance(x, Jaxpr) else x
+
+    def within(values: tuple[object, ...]) -> object:
+        return getattr(values, "_make", tuple)(map(replaced, values)) if any(inner_jaxprs({"": values})) else values
+
+    return {key: within(x) if isinstance(x, tuple) else replaced(x) for key, x in params.items()}
 
 
 def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -28,7 +47,12 @@ _PARTING = ("axis_index", "ppermute", "all_to_all", "reduce_scatter")
 
 
 def varying_results(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[str]) -> list[bool]:
-    """Returns which results of a function under `shard_map` may differ between devices."""
+    varying = varying_in(jaxpr, varying_args, axes)
+    return [not isinstance(x, Literal) and x in varying for x in jaxpr.outvars]
+
+
+def varying_in(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[str]) -> set[Var]:
+    """Returns the variables of a function under `shard_map` that may differ between the devices along some axes."""
     varying = set(itertools.compress(jaxpr.invars, varying_args))
 
     def vary(variables: Iterable[Var | Literal]) -> list[bool]:
@@ -47,4 +71,4 @@ def varying_results(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[
         inside = [x.primitive.name for inner in inner_jaxprs(params) for x in equations_in(inner)]
         if any(vary(equation.invars)) or not {name, *inside}.isdisjoint(_PARTING):
             varying.update(equation.outvars)
-    return vary(jaxpr.outvars)
+    return varying

@@ -1,0 +1,178 @@
+"""Marks activations with an identity primitive, which follows them through differentiation, `vmap` and `checkpoint`.
+
+Differentiating a marked value marks its tangent, and transposing that marks its cotangent. So the jaxpr of a whole step
+shows where each activation arises and where its gradient does. Marks are bound only while a step is traced for them.
+"""
+
+import dataclasses
+import enum
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, mlir
+
+from oscilloscope.arrays._containers import open_container
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays.backends import _jax_internals as internals
+from oscilloscope.arrays.backends._jax_tap import current_marking
+from oscilloscope.arrays.backends._wrappers import is_nnx_object, unwrap
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Root:
+    """A module whose place in the model cannot be told from the calls that it is inside.
+
+    Attributes:
+        kind: The name of its class.
+        weight: The path below it of one of its weights, which each of its marks takes as a second operand. Where
+            that comes from among the step's arguments tells the module's own path.
+        parent: Failing that, the root of the module that called it, and its likely path below that.
+    """
+
+    kind: str
+    weight: str | None = None
+    parent: "tuple[Root, str] | None" = None
+
+
+@dataclasses.dataclass(eq=False)
+class Label:
+    """What was said of one array when it was marked.
+
+    Attributes:
+        path: The name of a tap, or the path of a module below its root.
+        leaf: The array's path in the tree that was marked.
+        root: None for a tap.
+        is_bypassed: Whether a copy that `checkpoint` recomputes is differentiated, which splits its gradient.
+    """
+
+    path: str
+    leaf: str
+    root: Root | None = None
+    is_bypassed: bool = False
+
+
+class Kind(enum.Enum):
+    VALUE = enum.auto()
+    RECOMPUTED = enum.auto()
+    TANGENT = enum.auto()
+    COTANGENT = enum.auto()
+    # The gradient of a weight, as the optimizer gets it, and as the step itself reports it.
+    WEIGHT_GRADIENT = enum.auto()
+    FINAL_GRADIENT = enum.auto()
+
+
+class Mark(NamedTuple):
+    """The parameter of the primitive.
+
+    Attributes:
+        token: Shared by a value and its cotangent; None until it is differentiated. The outermost `grad` sets it last.
+        order: The permutation that brings the axes of `vmap` to the front, or () if there are none.
+    """
+
+    label: Label
+    kind: Kind
+    token: object = None
+    order: tuple[int, ...] = ()
+
+
+mark_p = Primitive("oscilloscope_mark")
+# It keeps a value that nothing uses from being removed as dead code.
+KEEP = internals.new_effect()
+mark_p.def_impl(lambda x, *_, mark: x)
+mark_p.def_effectful_abstract_eval(lambda x, *_, mark: (x, {KEEP} if mark.kind is Kind.VALUE else set()))
+mlir.register_lowering(mark_p, lambda context, x, *_, mark: [x])
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], mark: Mark) -> tuple[Array, Array]:
+    is_constant = type(tangents[0]) is ad.Zero
+    if mark.kind is not Kind.VALUE:  # A backward pass that is differentiated, as for a penalty, is part of the model.
+        mark.label.is_bypassed |= mark.kind is Kind.RECOMPUTED and not is_constant
+        return primals[0], tangents[0]
+    if is_constant:
+        return mark_p.bind(*primals, mark=mark), tangents[0]
+    mark = mark._replace(token=object())
+    return mark_p.bind(*primals, mark=mark), mark_p.bind(tangents[0], mark=mark._replace(kind=Kind.TANGENT))
+
+
+def _transpose(cotangent: Array, *operands: Array, mark: Mark) -> list[Array]:
+    if mark.kind is Kind.TANGENT and type(cotangent) is not ad.Zero:
+        cotangent = mark_p.bind(cotangent, mark=mark._replace(kind=Kind.COTANGENT))
+    return [cotangent, *[None] * len(operands[1:])]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], mark: Mark) -> tuple[Array, int | None]:
+    if (axis := axes[0]) is not None:
+        inner = mark.order or range(operands[0].ndim - 1)
+        mark = mark._replace(order=(axis, *(other + (other >= axis) for other in inner)))
+    return mark_p.bind(*operands, mark=mark), axis
+
+
+def _split_for_checkpoint(
+    policy: object, unknown: Sequence[bool], is_at_hand: Sequence[bool], equation: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
+    """Returns the equation for each pass. By default JAX would save the result, since the mark has an effect."""
+    x, mark = equation.invars[0], equation.params["mark"]
+    if mark.kind is Kind.VALUE:
+        mark = mark._replace(kind=Kind.RECOMPUTED)
+    again = equation.replace(invars=[x], params={"mark": mark}, effects=set())
+    saved = [x] if isinstance(x, Var) and not is_at_hand[0] else []
+    return None if any(unknown) else equation, again, [any(unknown)], [True], saved
+
+
+ad.primitive_jvps[mark_p] = _jvp
+ad.primitive_transposes[mark_p] = _transpose
+internals.define_batching(mark_p, _batch)
+internals.define_checkpointing(mark_p, _split_for_checkpoint)
+
+
+def _marked(node: Tree, path: str, bind: Callable[[str, Array], Array]) -> Tree:
+    """Returns a tree with its arrays marked. What could not be built again just as it is comes back itself."""
+    if isinstance(value := unwrap(node), jax.Array):
+        marked = bind(path, value)
+        return marked if value is node else node
+    if (opened := open_container(node)) is None:
+        return node
+    keys, children, (build, argument) = opened[0], list(opened[1]), opened[2]
+    new = [_marked(x, f"{path}/{key}" if path else str(key), bind) for key, x in zip(keys, children, strict=True)]
+    if is_nnx_object(node) or all(map(operator.is_, new, children)):
+        return node
+    built = build(argument, new)
+    is_same = (
+        type(built) is type(node) and getattr(built, "__dict__", {}).keys() == getattr(node, "__dict__", {}).keys()
+    )
+    return built if is_same else node
+
+
+def mark(path: str, tree: Tree, root: Root | None = None, weight: Array | None = None) -> Tree:
+    """Returns the tree with its arrays marked. Of a module's, only floats are, and a lone one has no path."""
+    if (marking := current_marking()) is None:
+        return tree
+    labels = []
+
+    def bind(leaf: str, x: Array) -> Array:
+        if root is None:
+            marking.tapped[path, leaf] = x.shape, x.dtype
+        elif not jax.numpy.issubdtype(x.dtype, jax.numpy.floating):
+            return x
+        labels.append(Label(path, leaf, root))
+        return mark_p.bind(x, *([] if weight is None else [weight]), mark=Mark(labels[-1], Kind.VALUE))
+
+    tree = _marked(tree, "", bind)
+    if root is not None and len(labels) == 1:
+        labels[0].leaf = ""
+    return tree
+
+
+def mark_weight_gradients(grads: Tree, overrides: bool = False) -> None:
+    """Says that these are the gradients that the optimizer gets. Those of the activations are scaled as they were.
+
+    The first such call that a backward pass leads to counts, unless a later one `overrides` it.
+    """
+    if current_marking() is not None:
+        own = Mark(Label("", ""), Kind.FINAL_GRADIENT if overrides else Kind.WEIGHT_GRADIENT)
+        for x in split(grads, lambda x: isinstance(x, jax.Array))[0]:
+            mark_p.bind(x, mark=own)

@@ -1,0 +1,178 @@
+"""Finds what a step multiplies its gradients by, between the backward pass and the optimizer.
+
+That may be the inverse of a loss scale, or a micro-batch's or a device's share in a mean. The gradient of an activation
+has to be multiplied by the same. Clipping is told apart, since its factor comes from the gradients themselves.
+"""
+
+import collections
+import enum
+import functools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from oscilloscope.arrays.backends._jax_flow import Address, Place, follow
+from oscilloscope.arrays.backends._jax_marks import Kind, mark_p
+
+_NONLINEAR = frozenset(["abs", "integer_pow", "pow", "square", "sqrt", "rsqrt", "sign"])
+_SAME = frozenset(["convert_element_type", "copy", "stop_gradient", "pvary", "pbroadcast"])
+_ARITHMETIC = frozenset(["add", "sub", "mul", "div", "max", "min"])
+
+
+class Scale(NamedTuple):
+    """A product of scalars, whose sign is ignored.
+
+    Attributes:
+        terms: The scalars that are known only when the step runs, each by a number and with its power.
+        summed: The axes of a mesh over which the gradient has been summed.
+        is_clipped: Whether clipping has begun, so that further factors belong to that.
+        is_uneven: Whether it was also multiplied by an array, as by a mask or by a weight for each micro-batch.
+    """
+
+    constant: float = 1.0
+    terms: tuple[tuple[int, int], ...] = ()
+    summed: frozenset[str] = frozenset()
+    is_clipped: bool = False
+    is_uneven: bool = False
+
+
+class Other(enum.Enum):
+    # The value depends on the gradient, but is no multiple of it.
+    DERIVED = enum.auto()
+    # It holds the gradient under different scales.
+    MIXED = enum.auto()
+
+
+# How a value holds each marked cotangent that it depends on.
+_Holds = dict[Address, Scale | Other]
+# That, or for any other scalar a number that it shares with those that are computed in the same way.
+_Fact = _Holds | int | None
+
+
+def _either(a: Scale | Other, b: Scale | Other) -> Scale | Other:
+    if a == b or Other.DERIVED in (a, b):
+        return b if a is Other.DERIVED else a
+    if isinstance(a, Other) or isinstance(b, Other) or a.terms != b.terms or not math.isclose(a.constant, b.constant):
+        return Other.MIXED
+    return a._replace(
+        summed=a.summed & b.summed, is_clipped=a.is_clipped or b.is_clipped, is_uneven=a.is_uneven or b.is_uneven
+    )
+
+
+def _join(a: _Fact, b: _Fact) -> _Fact:
+    if a == b:
+        return a
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a | b | {source: _either(a[source], b[source]) for source in a.keys() & b.keys()}
+    return a if isinstance(a, dict) else b if isinstance(b, dict) else None
+
+
+def _is_linear(fact: _Fact) -> bool:
+    return isinstance(fact, dict) and any(x is not Other.DERIVED for x in fact.values())
+
+
+def _summed(scale: Scale, axes: frozenset[str], place: Place) -> Scale:
+    """A sum over devices of what is the same on each of them is a multiple of it."""
+    sizes = {axis: n for x in place.frames if not x.is_scan for axis, n in x.equation.params["mesh"].shape.items()}
+    copies = 1 if place.is_backward else math.prod(sizes.get(axis, 1) for axis in axes & scale.summed)
+    return scale._replace(constant=scale.constant * copies, summed=scale.summed | axes)
+
+
+class Scales:
+    """What becomes of each marked cotangent of a step.
+
+    Attributes:
+        operands: For each term, an equation that takes it, and which of its operands it is.
+        inputs: For each marked value, the cotangents that it depends on, by way of an earlier update.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.operands: dict[int, tuple[Place, int]] = {}
+        self.inputs: dict[Address, frozenset[Address]] = {}
+        self._numbers: dict[Hashable, int] = {}
+        # For each cotangent, the first gradients that it reaches, and how each of their leaves holds it.
+        self._reached: dict[Address, tuple[object, dict[Address, Scale | Other]]] = {}
+        arguments: list[_Fact] = [self._number(x) for x in jaxpr.invars]
+        follow(jaxpr, arguments, self._rule, _join)
+
+    def of(self, cotangent: Address) -> Scale | Other:
+        """Returns the scale under which a cotangent reaches the optimizer, or `DERIVED` if it does not."""
+        if cotangent not in self._reached:
+            return Other.DERIVED
+        scales = list(self._reached[cotangent][1].values())
+        if (common := functools.reduce(_either, scales)) is not Other.MIXED:
+            return common
+        # If any gradient is left as it is, the loss was not scaled, and the rest have rates of their own.
+        return next((x for x in scales if isinstance(x, Scale) and x[:2] == Scale()[:2]), common)
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _scalar(self, place: Place, equation: JaxprEqn, facts: list[_Fact], index: int) -> int:
+        x, fact = equation.invars[index], facts[index]
+        if isinstance(x, Literal):
+            return self._number(str(x.val))
+        return fact if isinstance(fact, int) else self._number((place.address[:-1], x))
+
+    def _rule(self, place: Place, equation: JaxprEqn, facts: list[_Fact]) -> _Fact:
+        name = equation.primitive.name
+        if equation.primitive is mark_p:
+            return self._at_mark(place, equation, facts[0])
+        if not any(isinstance(fact, dict) for fact in facts):
+            if name not in _SAME | _ARITHMETIC or equation.outvars[0].aval.shape:
+                return None
+            operands = [self._scalar(place, equation, facts, index) for index in range(len(facts))]
+            return operands[0] if name in _SAME else self._number((name, *operands))
+        holds = functools.reduce(_join, facts)
+        assert isinstance(holds, dict)
+        linear = [index for index, fact in enumerate(facts) if _is_linear(fact)]
+        change = None
+        if name.startswith(("psum", "reduce_scatter")):
+            axes = equation.params.get("axes", equation.params.get("axis_name"))
+            change = functools.partial(
+                _summed, axes=frozenset(axes if isinstance(axes, tuple) else [axes]), place=place
+            )
+        elif linear and not place.is_backward:
+            is_product = name in ("mul", "div", "dot_general")
+            is_float = any(jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.inexact) for x in equation.outvars)
+            is_square = is_product and (len(linear) > 1 or (name == "div" and linear == [1]))
+            if place.is_forward or name in _NONLINEAR or is_square or not is_float:
+                return dict.fromkeys(holds, Other.DERIVED)
+            if is_product:
+                change = functools.partial(self._times, place=place, equation=equation, facts=facts, by=1 - linear[0])
+        if change is None:
+            return holds
+        changed = {x: change(x) if isinstance(x, Scale) else x for x in set(holds.values())}
+        return {source: changed[x] for source, x in holds.items()}
+
+    def _times(self, scale: Scale, place: Place, equation: JaxprEqn, facts: list[_Fact], by: int) -> Scale:
+        factor, power = equation.invars[by], -1 if equation.primitive.name == "div" else 1
+        if scale.is_clipped or isinstance(facts[by], dict):
+            return scale._replace(is_clipped=True)
+        if math.prod(factor.aval.shape) != 1:
+            return scale._replace(is_uneven=True)
+        if isinstance(factor, Literal) and (size := abs(complex(factor.val))):
+            return scale._replace(constant=scale.constant * size**power)
+        number = self._scalar(place, equation, facts, by)
+        self.operands.setdefault(number, (place, by))
+        powers = collections.Counter(dict(scale.terms))
+        powers[number] += power
+        return scale._replace(terms=tuple(sorted(pair for pair in powers.items() if pair[1])))
+
+    def _at_mark(self, place: Place, equation: JaxprEqn, fact: _Fact) -> _Fact:
+        mark, holds = equation.params["mark"], fact if isinstance(fact, dict) else {}
+        if mark.kind is Kind.COTANGENT:
+            return holds | {place.address: Scale()}
+        if mark.kind is Kind.VALUE:
+            self.inputs[place.address] = frozenset(holds)
+        elif mark.kind in (Kind.WEIGHT_GRADIENT, Kind.FINAL_GRADIENT):
+            for source in (source for source, scale in holds.items() if scale is not Other.DERIVED):
+                first, by_leaf = self._reached.setdefault(source, (mark.label, {}))
+                if first is mark.label:
+                    by_leaf[place.address] = holds[source]
+                elif mark.kind is Kind.FINAL_GRADIENT:
+                    self._reached[source] = mark.label, {place.address: holds[source]}
+        return fact

@@ -1,0 +1,313 @@
+"""Finds the marks in the jaxpr of a whole step, pairs each value with its gradient, and describes them as sites."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from oscilloscope.arrays._tap_sites import Loop, Site
+from oscilloscope.arrays._types import DType
+from oscilloscope.arrays.backends import _jax_internals as internals
+from oscilloscope.arrays.backends._jax_flow import Address, Frame, Place, follow
+from oscilloscope.arrays.backends._jax_marks import Kind, Mark, Root, mark_p
+from oscilloscope.arrays.backends._jax_scales import Other, Scale, Scales
+from oscilloscope.arrays.backends._jaxprs import inner_jaxprs, varying_in
+
+_SKIP = "Leave it out with paths=."
+_UNUSED = "the gradient of a tap whose result is not used, which JAX does not compute. Write `x = osc.tap(name, x)`."
+_REMOVED = (
+    "in code that JAX traced and then dropped: its result is unused, or a custom derivative took its place. Write "
+    "`x = osc.tap(name, x)`, in the function that the training pass runs."
+)
+_UNMATCHED = f"differentiated more or less often than it is computed, so it has no one gradient. {_SKIP}"
+_BYPASSED = f"differentiated twice under jax.checkpoint, which splits its gradient in two. {_SKIP}"
+_REPLICATED = f"the same on several devices of an unchecked shard_map, which each hold a part of its gradient. {_SKIP}"
+_UNKNOWN_SHARE = (
+    "the gradient of one micro-batch or device, whose share in the update is unknown, since the gradients of the "
+    'weights reach no optax optimizer. Return them as "grads", and use `instrument`.'
+)
+_UNKNOWN_SCALE = (
+    "a gradient whose scale is unknown, since the step rescales the gradients of the weights unevenly before the "
+    "optimizer gets them. Sum them, and multiply them all by the same scalars, outside any cond."
+)
+
+
+class Found(NamedTuple):
+    """One mark in the step. `weight` is the path of the argument that its second operand comes from."""
+
+    place: Place
+    equation: JaxprEqn
+    weight: str | None
+
+    @property
+    def mark(self) -> Mark:
+        return self.equation.params["mark"]  # type: ignore[no-any-return]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.equation.invars[0].aval.shape
+        return tuple(shape[axis] for axis in self.mark.order or range(len(shape)))
+
+    @property
+    def dtype(self) -> DType:
+        return self.equation.invars[0].aval.dtype
+
+
+@dataclasses.dataclass
+class Source:
+    """A marked value and its cotangent.
+
+    Attributes:
+        axes: Those of a `shard_map` along which the value differs.
+        frames: The loops that it runs in.
+        no_gradient: Why its gradient cannot be had. Without this or a cotangent, the step computes none.
+    """
+
+    value: Found
+    cotangent: Found | None = None
+    axes: tuple[str, ...] = ()
+    frames: tuple[Frame, ...] = ()
+    scale: Scale = Scale()  # noqa: RUF009
+    no_gradient: str | None = None
+
+    def loops_at(self, place: Place) -> tuple[Frame, ...]:
+        return tuple(x for x in place.frames if x.is_scan or self.axes)
+
+    def lengths(self, frames: Iterable[Frame]) -> tuple[int, ...]:
+        return tuple(
+            x.equation.params["length"]
+            if x.is_scan
+            else math.prod(x.equation.params["mesh"].shape[axis] for axis in self.axes)
+            for x in frames
+        )
+
+    def frames_of_pass(self) -> list[Address]:
+        """Returns the frames that hold both the value and its cotangent, and so a whole forward and backward pass."""
+        others = [] if self.cotangent is None else [x.address for x in self.cotangent.place.frames]
+        return [x.address for x in self.value.place.frames if x.address in others]
+
+
+def _find(jaxpr: Jaxpr, paths: Sequence[str | None]) -> list[Found]:
+    found: dict[Address, Found] = {}
+
+    def rule(place: Place, equation: JaxprEqn, origins: list[str | None]) -> str | None:
+        if equation.primitive is mark_p:
+            found[place.address] = Found(place, equation, origins[1] if origins[1:] else None)
+            return origins[0]
+        # A weight that was cast, sliced, gathered or updated is still that weight.
+        sizes = [math.prod(getattr(x.aval, "shape", ())) for x in equation.invars]
+        return next(
+            (origin for origin, size in zip(origins, sizes, strict=True) if origin and size == max(sizes)), None
+        )
+
+    follow(jaxpr, paths, rule, lambda a, b: a or b)
+    return list(found.values())
+
+
+def _pair(found: Sequence[Found]) -> list[Source]:
+    """A function that is traced once and called twice has the same token twice. The last call is transposed first."""
+    counts = collections.Counter((x.mark.token, x.mark.kind) for x in found)
+    sources, waiting = [], collections.defaultdict[object, list[Source]](list)
+    for x in found:
+        token = x.mark.token
+        if x.mark.kind is Kind.VALUE:
+            sources.append(source := Source(x))
+            if counts[token, Kind.COTANGENT] == counts[token, Kind.VALUE]:
+                waiting[token].append(source)
+            elif counts[token, Kind.COTANGENT]:
+                source.no_gradient = _UNMATCHED
+        elif x.mark.kind is Kind.COTANGENT and waiting[token]:
+            waiting[token].pop().cotangent = x
+    return sources
+
+
+def _module_paths(values: Sequence[Found]) -> list[str]:
+    """Returns the path of each module's root. Where there are several models, it begins with the model's name."""
+    by_weight = [
+        tuple(x.weight.removesuffix(f"/{root.weight}").split("/"))
+        if (root := x.mark.label.root) and x.weight and x.weight.endswith(f"/{root.weight}")
+        else None
+        for x in values
+    ]
+    columns = zip(*(x for x in by_weight if x is not None), strict=False)
+    start = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    known = {x.mark.label.root: path for x, path in zip(values, by_weight, strict=True) if path is not None}
+    unknown = {root.kind for x in values if (root := x.mark.label.root) and root not in known and not root.parent}
+
+    def path_of(root: Root, own: tuple[str, ...] | None) -> str:
+        if own is not None:
+            return "/".join(part for index, part in enumerate(own[start:]) if (index, part) != (1, "params"))
+        if root.parent is not None:
+            return _joined(path_of(root.parent[0], known.get(root.parent[0])), root.parent[1])
+        return root.kind if known or len(unknown) > 1 else ""
+
+    return [path_of(root, own) if (root := x.mark.label.root) else "" for x, own in zip(values, by_weight, strict=True)]
+
+
+def _joined(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def _named(sources: list[Source]) -> list[tuple[str, Source]]:
+    """Names the sources. Of a name that runs in the training pass, other runs, as for evaluation, are left out."""
+    named = []
+    for source, start in zip(sources, _module_paths([x.value for x in sources]), strict=True):
+        label = source.value.mark.label
+        named.append(
+            (_joined(_joined(start, label.path) or (label.root.kind if label.root else ""), label.leaf), source)
+        )
+    trained = {name for name, source in named if source.value.place.is_forward}
+    return [(name, source) for name, source in named if source.value.place.is_forward or name not in trained]
+
+
+def _are_exclusive(a: Source, b: Source) -> bool:
+    """Returns whether two values are alike, and lie in different branches of one `cond`."""
+    looks = [(x.value.shape, x.value.dtype, x.lengths(x.frames), x.value.place.closed) for x in (a, b)]
+    pairs = zip(a.value.place.branches, b.value.place.branches, strict=False)
+    return looks[0] == looks[1] and any(x[:-1] == y[:-1] and x != y for x, y in pairs)
+
+
+class Survey:
+    """The activations of a step.
+
+    Args:
+        paths: For each argument, its path among the weights, or None. They give NNX modules their paths.
+        tapped: The shape and dtype of each name and leaf that `tap` was called with, whether or not the jaxpr shows it.
+
+    Attributes:
+        sources: For each site, its marks: one, or one for each branch of a `cond`.
+        values: The sites of the activations, and `gradients` those of their gradients.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        paths: Sequence[str | None],
+        tapped: Mapping[tuple[str, str], tuple[tuple[int, ...], DType]],
+    ) -> None:
+        self._jaxpr, self.scales = jaxpr, Scales(jaxpr)
+        self._varying: dict[tuple[Address, str], set[Var]] = {}
+        named = _named(_pair(_find(jaxpr, paths)))
+        self._parts = self._micro_batch_loops([source for _, source in named])
+        self._keys: dict[Address, int] = {}
+        groups: list[tuple[str, list[Source]]] = []
+        for name, source in named:
+            self._describe(source)
+            others = (x for own, x in groups if own == name) if source.value.place.branches else ()
+            if group := next((x for x in others if all(_are_exclusive(source, other) for other in x)), None):
+                group.append(source)
+            else:
+                groups.append((name, [source]))
+        self.sources = [group for _, group in groups]
+        seen = {name for name, _ in groups}
+        removed = [Site(name, *x, lost=_REMOVED) for key, x in tapped.items() if (name := _joined(*key)) not in seen]
+        values = [self._site(name, group[0]) for name, group in groups]
+        self.values = (*values, *removed)
+        self.gradients = (*map(_gradient_site, values, self.sources), *removed)
+
+    def _micro_batch_loops(self, sources: list[Source]) -> set[Address]:
+        """Returns the loops that hold whole passes, none of which depends on the gradient of an earlier one."""
+        loops = {address for source in sources for address in source.frames_of_pass()}
+        inputs = [(value, cotangent) for value, own in self.scales.inputs.items() for cotangent in own] if loops else []
+        return {x for x in loops if not any(a[: len(x)] == x == b[: len(x)] for a, b in inputs)}
+
+    def _is_over_parts(self, frame: Frame) -> bool:
+        return not frame.is_scan or frame.address in self._parts
+
+    def _site(self, name: str, source: Source) -> Site:
+        loops = tuple(
+            Loop(self._keys.setdefault(frame.address, len(self._keys)), length, self._is_over_parts(frame))
+            for frame, length in zip(source.frames, source.lengths(source.frames), strict=True)
+        )
+        closed = source.value.place.closed
+        if sum(not frame.is_scan for frame in source.value.place.frames) > 1:
+            closed = "inside two nested calls of shard_map"
+        lost = (
+            closed
+            and f"{closed}, out of which it cannot be brought. Use a scan of fixed length, or leave it out with paths=."
+        )
+        return Site(name, source.value.shape, source.value.dtype, loops, lost)
+
+    def _describe(self, source: Source) -> None:
+        value, cotangent = source.value, source.cotangent
+        is_divided = False
+        for frame in (x for x in value.place.frames[::-1] if not x.is_scan):
+            mapped = internals.shard_map_of(frame.equation.params)
+            sizes = {axis: n for axis, n in frame.equation.params["mesh"].shape.items() if axis in mapped.axes}
+            source.axes = tuple(axis for axis in sizes if self._varies(value, frame, mapped, axis))
+            is_divided = not mapped.is_checked and any(n > 1 for axis, n in sizes.items() if axis not in source.axes)
+        source.frames = source.loops_at(value.place)
+        if value.mark.label.is_bypassed:
+            source.no_gradient = _BYPASSED
+            return
+        if cotangent is None:
+            if value.mark.token is not None and value.mark.label.root is None and not self._is_used(value):
+                source.no_gradient = _UNUSED
+            return
+        frames = source.loops_at(cotangent.place)
+        fits = cotangent.shape == value.shape[max(0, len(value.shape) - len(cotangent.shape)) :]
+        if not fits or source.lengths(frames)[: len(source.frames)] != source.lengths(source.frames):
+            source.no_gradient = _UNMATCHED
+            return
+        # JAX moves a value that is the same in each run of a scan out of it, but not its gradient.
+        source.frames += frames[len(source.frames) :]
+        if is_divided:
+            source.no_gradient = _REPLICATED
+        elif cotangent.place.closed:
+            source.no_gradient = f"a gradient that arises {cotangent.place.closed}. {_SKIP}"
+        else:
+            source.no_gradient = self._find_scale(source, cotangent.place)
+
+    def _find_scale(self, source: Source, place: Place) -> str | None:
+        """Sets the scale of a source's cotangent, or returns why it is unknown."""
+        scale, frames = self.scales.of(place.address), [x.address for x in place.frames]
+        has_parts = any(self._is_over_parts(x) and x.address in source.frames_of_pass() for x in source.frames)
+        if scale is Other.DERIVED:
+            return _UNKNOWN_SHARE if has_parts else None
+        if isinstance(scale, Other) or (scale.is_uneven and has_parts):
+            return _UNKNOWN_SCALE
+        for number, _ in scale.terms:
+            at = self.scales.operands[number][0]
+            is_around = [x.address for x in at.frames] == frames[: len(at.frames)]
+            if not is_around or at.branches or at.closed or not all(map(self._is_over_parts, at.frames)):
+                return _UNKNOWN_SCALE
+        source.scale = scale
+        return None
+
+    def _jaxpr_at(self, address: Address) -> Jaxpr:
+        jaxpr = self._jaxpr
+        for index, number in zip(address[::2], address[1::2], strict=True):
+            jaxpr = list(inner_jaxprs(jaxpr.eqns[index].params))[number]
+        return jaxpr
+
+    def _is_used(self, value: Found) -> bool:
+        jaxpr, [result] = self._jaxpr_at(value.place.address[:-1]), value.equation.outvars
+        return any(x is result for x in [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)])
+
+    def _varies(self, value: Found, frame: Frame, mapped: internals.ShardMap, axis: str) -> bool:
+        """Returns whether a value inside a `shard_map` may differ along one axis of the mesh."""
+        if mapped.is_checked:
+            return axis in internals.varying_axes(value.equation.invars[0].aval)
+        address, varies = value.place.address, mapped.split_along(axis)
+        for depth in range(len(frame.address) + 1, len(address), 2):
+            jaxpr, key = self._jaxpr_at(address[:depth]), (address[:depth], axis)
+            if key not in self._varying:
+                self._varying[key] = varying_in(jaxpr, varies[-len(jaxpr.invars) :], frozenset([axis]))
+            equation = jaxpr.eqns[address[depth]]
+            varies = [isinstance(x, Var) and x in self._varying[key] for x in equation.invars]
+            if equation.primitive.name in ("scan", "while"):
+                varies = [any(varies)] * len(varies)
+        return varies[0]
+
+
+def _gradient_site(site: Site, sources: list[Source]) -> Site:
+    """A value that nothing is differentiated through, such as an input or an integer, has no gradient to list."""
+    computed = [x for x in sources if x.cotangent is not None]
+    lost = next((x.no_gradient for x in sources if x.no_gradient), None)
+    if len({x.scale[:2] for x in computed}) > 1:
+        lost = _UNKNOWN_SCALE
+    return site._replace(lost=site.lost or lost, is_listed=bool(computed or lost))

@@ -1,0 +1,262 @@
+"""`osc.tap` under JAX's transformations. Most steps descend a loss whose gradients can be read off."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import measurements
+import oscilloscope as osc
+from oscilloscope.adapters.jax import watch
+from oscilloscope.arrays.backends._jax_capture import call_with_taps, mark_weight_gradients
+from tests.support import Recorded
+
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
+X = np.array([1.0, 2.0], "float32")
+
+
+def taps_of(step, *args):
+    """Returns the activations and their gradients as lists, or else the reason why there is none."""
+
+    def read(taps, path):
+        try:
+            return np.asarray(taps[path]).tolist()
+        except ValueError as error:
+            return str(error)
+
+    _, entries = call_with_taps(step, args, None)
+    return [{path: read(taps, path) for path in taps} for taps in entries.values()]
+
+
+def of_loss(loss, w=X):
+    return taps_of(lambda w: mark_weight_gradients(jax.grad(loss)(w)), w)
+
+
+def square(w):
+    """h = 3w, and the gradient of |h|²/2 is h."""
+    return (osc.tap("h", 3 * w) ** 2).sum() / 2
+
+
+def with_custom_vjp(function):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda w: jax.vjp(function, w), lambda pullback, cotangent: pullback(cotangent))
+    return custom
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        square,
+        jax.jit(square),
+        jax.checkpoint(jax.jit(square)),
+        jax.checkpoint(square, policy=jax.checkpoint_policies.everything_saveable),
+        lambda w: jax.vmap(square)(w).sum(),
+        lambda w: jax.lax.cond(w[0] > 0, square, jnp.sum, w),
+        lambda w: jax.lax.cond(w[0] > 0, square, lambda w: square(2 * w), w),
+        lambda w: jax.lax.cond(w[0] < 0, lambda w: square(2 * w), square, w),
+        with_custom_vjp(square),
+    ],
+    ids=["grad", "jit", "checkpoint", "saved", "vmap", "cond", "first of two", "second of two", "custom_vjp"],
+)
+def test_a_tap_and_its_gradient_come_through(loss):
+    assert of_loss(loss) == [{"h": [3, 6]}, {"h": [3, 6]}]
+
+
+def test_a_tap_is_the_identity_when_nothing_watches():
+    tree = {"b": jnp.ones(2), "a": None}
+    assert osc.tap("tree", tree) is tree
+    assert jax.grad(square)(X).tolist() == [9, 18]
+    assert "oscilloscope" not in str(jax.make_jaxpr(jax.grad(square))(X))
+
+
+def test_the_axes_of_vmap_come_first_and_a_tree_keeps_its_order():
+    def loss(w):
+        tapped = osc.tap("t", {"b": w, "a": w.argmax()})
+        assert list(tapped) == ["b", "a"]
+        return tapped["b"] @ X
+
+    w = np.arange(6, dtype="float32").reshape(2, 3)
+    expected = [{"t/b": w.T.tolist(), "t/a": [1, 1, 1]}, {"t/b": [[1, 2]] * 3}]
+    assert of_loss(lambda w: jax.vmap(loss, 1)(w).sum(), w) == expected
+    assert taps_of(lambda w: mark_weight_gradients(jax.vmap(jax.grad(loss), 1)(w).sum(0)), w) == expected
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_layers_of_a_scan_split_in_forward_order(wrap, reverse):
+    def layer(x, w):
+        return osc.tap("out", osc.tap("product", x * w) + 1), None
+
+    weights = np.array([2, 3, 5], "float32")[:: -1 if reverse else 1]
+    values, grads = of_loss(lambda w: jax.lax.scan(wrap(layer), 1.0, w, reverse=reverse)[0], weights)
+    assert list(values) == ["product/0", "out/0", "product/1", "out/1", "product/2", "out/2"]
+    assert list(values.values()) == [2, 3, 9, 10, 50, 51]
+    assert grads == dict(zip(values, [15, 15, 5, 5, 1, 1], strict=True))
+
+
+def test_a_function_that_is_traced_once_and_called_twice_has_two_paths():
+    layer = jax.jit(lambda x: osc.tap("h", 2 * x))
+    assert of_loss(lambda w: 5 * layer(layer(w))[0]) == [
+        {"h/0": [2, 4], "h/1": [4, 8]},
+        {"h/0": [10, 0], "h/1": [5, 0]},
+    ]
+
+
+def test_a_value_that_is_the_same_in_each_layer_has_each_layers_gradient():
+    def loss(w):
+        return jax.lax.scan(lambda x, _: (x * osc.tap("same", 2 * w), None), 1.0, length=2)[0] * 3
+
+    assert of_loss(loss, np.float32(2)) == [{"same/0": 4, "same/1": 4}, {"same/0": 12, "same/1": 12}]
+
+
+def test_a_branch_that_is_not_taken_gives_no_number():
+    values, grads = of_loss(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w))
+    assert np.isnan([values["h"], grads["h"]]).all()
+
+
+def test_a_custom_derivative_shows_the_value_and_no_made_up_gradient():
+    custom = jax.custom_vjp(square)
+    custom.defvjp(lambda w: (custom(w), w), lambda w, cotangent: (cotangent * w,))
+    assert of_loss(jax.jit(custom)) == [{"h": [3, 6]}, {}]
+
+
+def _unused(w):
+    osc.tap("unused", 2 * w)
+    return w.sum()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_a_tap_whose_result_is_unused_is_recorded_and_its_gradient_refused(wrap):
+    assert taps_of(wrap(_unused), X) == [{"unused": [2, 4]}, {}]
+    values, grads = of_loss(wrap(_unused))
+    assert values == {"unused": [2, 4]}
+    assert "x = osc.tap(name, x)" in grads["unused"]
+
+
+def test_an_unused_tap_inside_a_scan_is_recorded_or_refused():
+    values, _ = of_loss(lambda w: jax.lax.scan(lambda x, w: (_unused(x * w), None), 1.0, w)[0])
+    if jax.__version_info__ >= (0, 10):
+        assert values == {"unused/0": 2, "unused/1": 4}
+    else:
+        assert values == {"unused/0": 2, "unused/1": 4} or "traced and then dropped" in values["unused"]
+
+
+def test_a_tap_in_an_unbounded_while_is_an_error_only_when_asked_for():
+    def step(w):
+        return osc.tap("end", jax.lax.while_loop(lambda w: w[0] < 9, lambda w: osc.tap("inner", 3 * w), w))
+
+    recorded = Recorded()
+    recorded.add("end", osc.every(1), measurements.norm("activations", kind="max", paths="end"))
+    recorded.add("all", osc.at(2), measurements.norm("activations"))
+    step = watch(jax.jit(step), recorded.scope)
+    step(X)
+    with pytest.raises(ValueError, match="'inner' cannot be had: it is inside a while_loop"):
+        step(X)
+    assert recorded.series("end") == {1: 18, 2: 18}
+
+
+def test_a_gradient_penalty_gives_the_gradient_of_the_whole_loss():
+    def loss(w, wrap=lambda f: f):
+        # The critic is h²/2 with h = wx, and the penalty its slope in x, which is hw.
+        critic = wrap(lambda x: osc.tap("h", w * x) ** 2 / 2)
+        return 10 * jax.grad(critic)(2.0)
+
+    assert of_loss(loss, np.float32(3)) == [{"h": 6}, {"h": 30}]
+    assert "twice under jax.checkpoint" in of_loss(functools.partial(loss, wrap=jax.checkpoint), np.float32(3))[1]["h"]
+
+
+def test_each_training_pass_counts_and_an_evaluation_pass_does_not():
+    def step(w):
+        before = square(10 * w)
+        mark_weight_gradients(first := jax.grad(square)(w))
+        mark_weight_gradients(jax.grad(lambda w: 2 * square(w))(w + first))
+        return before, osc.tap("outside", w)
+
+    assert taps_of(step, X) == [{"h/0": [3, 6], "h/1": [30, 60], "outside": [1, 2]}, {"h/0": [3, 6], "h/1": [60, 120]}]
+
+
+def test_a_pass_with_several_gradients_is_refused():
+    def step(w):
+        _, pullback = jax.vjp(square, w)
+        return pullback(1.0), pullback(2.0)
+
+    assert "no one gradient" in taps_of(step, X)[1]["h"]
+
+
+def _clipped(grads):
+    return grads * jnp.minimum(1, 0.1 / jnp.linalg.norm(grads))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda grads, scale: grads / scale,
+        lambda grads, scale: _clipped(grads * (1 / scale)),
+        lambda grads, scale: jnp.where(jnp.isfinite(grads).all(), grads / 1024.0, 0) + 0.1 * X,
+        lambda grads, scale: optax.clip_by_global_norm(0.1).update(grads / scale, ())[0],
+    ],
+)
+def test_a_loss_scale_is_taken_out_and_clipping_is_not_put_in(finish):
+    def step(w, scale):
+        mark_weight_gradients(finish(jax.grad(lambda w: scale * square(w))(w), scale))
+
+    assert taps_of(step, X, np.float32(1024))[1] == {"h": [3, 6]}
+
+
+def test_so_is_the_dynamic_scale_of_flax():
+    from flax.training.dynamic_scale import DynamicScale
+
+    def step(w, scale):
+        mark_weight_gradients(scale.value_and_grad(square)(w)[3])
+
+    assert taps_of(step, X, DynamicScale(scale=256.0))[1] == {"h": [3, 6]}
+
+
+MICRO = np.array([[1, 2], [3, 4], [5, 6]], "float32")
+
+
+def _micro_grads(w, x):
+    return jax.grad(lambda w: square(w * x))(w)
+
+
+def _summed(w, shares):
+    return jax.lax.scan(lambda total, x: (total + x[1] * _micro_grads(w, x[0]), None), 0.0, (MICRO, shares))[0]
+
+
+def _running_mean(w, shares):
+    def body(mean, x):
+        return mean + (_micro_grads(w, x[0]) - mean) / x[1], None
+
+    return jax.lax.scan(body, 0.0, (MICRO, jnp.arange(1.0, 4.0)))[0]
+
+
+@pytest.mark.parametrize(
+    ("grads", "shares"),
+    [
+        (lambda w, shares: jax.lax.map(functools.partial(_micro_grads, w), MICRO).mean(), [1 / 3] * 3),
+        (lambda w, shares: _summed(w, shares) / shares.sum(), [0.125, 0.25, 0.625]),
+        (_running_mean, "scale is unknown"),
+        (lambda w, shares: jax.lax.map(functools.partial(_micro_grads, w), MICRO) @ shares, "scale is unknown"),
+        (lambda w, shares: [_summed(w, shares), None][1], "share in the update is unknown"),
+    ],
+)
+def test_a_scan_over_micro_batches_gives_the_whole_update(grads, shares):
+    values, found = taps_of(lambda *args: mark_weight_gradients(grads(*args)), 1.0, np.array([1, 2, 5], "float32"))
+    assert values == {"h": (3 * MICRO).ravel().tolist()}
+    if isinstance(shares, str):
+        assert shares in found["h"]
+    else:
+        assert found["h"] == pytest.approx((3 * MICRO * np.array(shares)[:, None]).ravel())
+
+
+def test_a_scan_over_updates_gives_each_its_own_path():
+    def update(w, _):
+        mark_weight_gradients(grads := jax.grad(square)(w))
+        return w - grads, None
+
+    both = {"h/0": [3, 6], "h/1": [-24, -48]}
+    assert taps_of(lambda w: jax.lax.scan(update, w, length=2), X) == [both, both]
