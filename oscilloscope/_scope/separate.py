@@ -37,23 +37,25 @@ class _Function:
         step_array: Callable[[int], Array],
     ) -> None:
         errors: dict[str, Exception] = {}
+        unlisted: set[str] = set()
 
         def measure(step: Array, given: dict[str, Tree], withheld: _Keys, failed: _Keys, reasons: _Reasons) -> Tree:
             absent = {key: errors[key] if key in failed else _EntryNeeded(key) for key in withheld}
-            dynamic = given | {key: raising(error) for key, error in absent.items()}
+            dynamic = given | {key: raising(error, key not in unlisted) for key, error in absent.items()}
             dynamic |= {key: Unavailable(reason) for key, reason in reasons}
             return sample(make_state(step, dynamic))
 
         self._function = arrays.jit(measure)
         self._make_state, self._step_array = make_state, step_array
         self._reads: list[str] = []
-        self._errors = errors
+        self._errors, self._unlisted = errors, unlisted
 
     def __call__(self, step: int, dynamic_state: Entries) -> Tree:
         if type(dynamic_state) is Members:
             return Members({name: self(step, one) for name, one in dynamic_state.items()})
         state = self._make_state(step, dynamic_state)
         keys = [key for key, entry in dynamic_state.items() if type(entry) is not Unavailable]
+        self._unlisted.update(key for key, x in dynamic_state.items() if type(x) is Lazy and not x.is_listed)
         reasons = tuple((key, x.reason) for key, x in dynamic_state.items() if type(x) is Unavailable)
         while True:
             given = {}
@@ -142,7 +144,9 @@ class SeparateMeasurements:
             return state, computed
         if type(state) is not Members:
             # Each measurement reads through a `State` of its own, and lazy entries are to be shared.
-            state = {key: Lazy(functools.cache(x.compute)) if type(x) is Lazy else x for key, x in state.items()}
+            state = {
+                key: Lazy(functools.cache(x.compute), x.is_listed) if type(x) is Lazy else x for key, x in state.items()
+            }
         if not computed.points and type(state) is not Members:
             computed = self._run_groups(left, plan.step, state, computed)
         functions = dict(computed.functions)

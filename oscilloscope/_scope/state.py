@@ -19,12 +19,12 @@ class Members(dict[str, Any]):
 
 
 class Lazy:
-    """A state entry that is computed when it is read."""
+    """A state entry that is computed when it is read. One that is not listed is left out of a loop over the state."""
 
-    __slots__ = ("compute",)
+    __slots__ = ("compute", "is_listed")
 
-    def __init__(self, compute: Callable[[], Tree]) -> None:
-        self.compute = compute
+    def __init__(self, compute: Callable[[], Tree], is_listed: bool = True) -> None:
+        self.compute, self.is_listed = compute, is_listed
 
 
 def lazy(function: Callable[[], Tree]) -> Tree:
@@ -34,13 +34,13 @@ def lazy(function: Callable[[], Tree]) -> Tree:
     return Lazy(function)
 
 
-def raising(error: BaseException) -> Lazy:
+def raising(error: BaseException, is_listed: bool = True) -> Lazy:
     """Returns a state entry that raises the error when it is read."""
 
     def fail() -> Tree:
         raise error
 
-    return Lazy(fail)
+    return Lazy(fail, is_listed)
 
 
 class Unavailable:
@@ -65,6 +65,13 @@ class MissingState(KeyError):
 
 def _describe_missing(key: str, found: Unavailable | None) -> str:
     return f"{key!r}, which " + (f"is not available: {found.reason}" if found else "is not in the state.")
+
+
+def available(key: str, entry: Tree) -> Tree:
+    """Returns the value of an entry, or raises why it has none. It is for a lazy entry that stands for another."""
+    if type(entry) is Unavailable:
+        raise MissingState(f"A measurement read {_describe_missing(key, entry)}", entry.reason)
+    return entry.compute() if type(entry) is Lazy else entry
 
 
 class State(Mapping[str, Any]):
@@ -143,7 +150,11 @@ class State(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         keys = dict.fromkeys(key for layer in (*self._layers, ("step",)) for key in layer)
-        return (key for key in keys if key == "step" or type(self._entry(key)) is tuple)
+        return (key for key in keys if key == "step" or self._is_listed(key))
+
+    def _is_listed(self, key: str) -> bool:
+        found = self._entry(key)
+        return isinstance(found, tuple) and (type(found[0]) is not Lazy or found[0].is_listed)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

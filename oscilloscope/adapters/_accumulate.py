@@ -10,6 +10,7 @@ from oscilloscope._scope.state import Entries, Lazy, raising
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, share_of, weights_of
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, concatenate, scaled
+from oscilloscope.arrays._taps import Filled, join
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._objects import is_ragged, is_sparse_matrix
 
@@ -37,8 +38,17 @@ def join_rows(*parts: Array) -> Array:
     return concatenate(parts)
 
 
+def join_taps(parts: Sequence[Entries], shares: Sequence[Array]) -> dict[str, Tree]:
+    """Returns the activations of an update and their gradients, given its parts' states and shares in the loss."""
+    return {
+        key: join([part[key] for part in parts], shares if key == "activation_grads" else None)
+        for key in parts[-1]
+        if all(type(part.get(key)) is Filled for part in parts)
+    }
+
+
 class Accumulator:
-    """Averages some entries over weighted micro-batches, joins their batches, and takes the rest from the last."""
+    """Averages some entries over weighted micro-batches, joins batches and taps, and takes the rest from the last."""
 
     def __init__(self, averaged: tuple[str, ...], join: Callable[..., Array] = join_rows) -> None:
         self._averaged, self._join = averaged, join
@@ -49,20 +59,22 @@ class Accumulator:
         self._means: dict[str, Tree] = {}
         self._batches: list[Tree] = []
         self._sizes: list[PartSize] = []
-        self._refused = False
+        self._taps: list[Entries] = []
+        self._refusal: UnknownWeights | None = None
 
     def add(self, state: Entries, read_size: Callable[[], PartSize]) -> None:
         """Adds a micro-batch. Its size is read only if the state has something to average."""
         keys = [key for key in self._averaged if key in state]
-        if keys and not self._refused:
+        self._taps.append({key: x for key, x in state.items() if type(x) is Filled})
+        if (keys or self._taps[-1]) and self._refusal is None:
             try:
                 self._sizes.append(read_size())
                 weights = weights_of(self._sizes)
                 share, new = share_of(weights[-1], weights), {key: _as_arrays(state[key]) for key in keys}
                 trees, shares = ([self._means, new], [1 - share, share]) if self._means else ([new], [share])
-                self._means = self._sum(trees, shares)
+                self._means = self._sum(trees, shares) if keys else {}
             except UnknownWeights as refusal:
-                self._refused = True  # It concerns only a measurement that reads one of the averages.
+                self._refusal = refusal  # It concerns only a measurement that reads one of the averages.
                 self._means = dict.fromkeys(keys, raising(refusal))
         if "batch" in state:
             # A loader may refill a NumPy buffer; arrays on a device do not change.
@@ -71,7 +83,12 @@ class Accumulator:
 
     def result(self, last: Entries) -> dict[str, Tree]:
         """Returns the state of the update, given that of its last micro-batch."""
-        self._sizes = []
+        sizes, self._sizes = self._sizes, []
+        if self._taps and all(self._taps):
+            weights = weights_of(sizes) if self._refusal is None else [1] * len(self._taps)
+            self._means |= join_taps(self._taps, [share_of(weight, weights) for weight in weights])
+            if self._refusal is not None and "activation_grads" in self._taps[-1]:
+                self._means["activation_grads"] = raising(self._refusal)
         batch = {"batch": Lazy(functools.partial(_joined, self._join, self._batches))} if self._batches else {}
         return {**last, **self._means, **batch}
 

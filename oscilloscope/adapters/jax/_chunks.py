@@ -1,6 +1,7 @@
 """The compiled loops that `scan` is made of. Their bounds are arguments, so no chunk compiles anew."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,13 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from oscilloscope._scope.state import Unavailable
-from oscilloscope.adapters._accumulate import check_joinable, join_rows, weighted_tree_sum
+from oscilloscope.adapters._accumulate import check_joinable, join_rows, join_taps, weighted_tree_sum
 from oscilloscope.adapters._weighting import Size, batch_of
+from oscilloscope.adapters.jax._inline import until_readers_are_known
+from oscilloscope.adapters.jax._inside import NO_READERS, Readers
 from oscilloscope.adapters.jax._population import check_own_batch
 from oscilloscope.adapters.jax._program import Program, TrainStep, call_step
 from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.adapters.jax._static import unwrap_static, wrap_static
-from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays import Array, Taps, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _MAX_SLOTS = 256
@@ -44,7 +47,10 @@ def empty_rows(count: int, row: Tree) -> Tree:
 
 
 class Chunks:
-    """`advance` runs plain steps. `measure` runs plain steps up to each of some due steps, and then that step."""
+    """`advance` runs plain steps. `measure` runs plain steps up to each of some due steps, and then that step.
+
+    It is compiled for each set of measurements that read activations.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -57,7 +63,7 @@ class Chunks:
         self.program.refresh()
         if self._version != self.program.version:
             self._version, self._inline = self.program.version, self.program.inline  # It outlives `measure`.
-            self.measure = jax.jit(functools.partial(self._measure))
+            self.measure = jax.jit(functools.partial(self._measure), static_argnums=0)
 
     def _advance(self, loop: Loop, batches: Tree, start: Array, stop: Array) -> Loop:
         def plain(index: Array, loop: Loop) -> Loop:
@@ -66,32 +72,41 @@ class Chunks:
 
         return jax.lax.fori_loop(start, stop, plain, loop)  # type: ignore[no-any-return]
 
-    def _results_shape(self, carry: Tree, batches: Tree) -> Results:
-        mask = self.program.inline.choose(None).mask
+    def _results_shape(self, readers: Readers, carry: Tree, batches: Tree) -> Results:
+        mask, program = self.program.inline.choose(None).mask, self.program.serving(readers)
         results: Results = jax.eval_shape(
-            lambda *given: self.program.measuring(given[0], batch_at(given[1], 0), 0, mask).results, carry, batches
+            lambda *given: program.measuring(given[0], batch_at(given[1], 0), 0, mask).results, carry, batches
         )
         return results
 
-    def slots(self, carry: Tree, batches: Tree) -> int:
+    def slots(self, carry: Tree, batches: Tree, readers: Readers = NO_READERS) -> int:
         """How many due steps one chunk has room for."""
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._results_shape(carry, batches)))
+        results = until_readers_are_known(lambda: self._results_shape(readers, carry, batches))
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(results))
         return int(max(1, min(_MAX_SLOTS, _MAX_BUFFER_BYTES // max(1, size))))
 
     def _measure(
-        self, loop: Loop, batches: Tree, start: Array, due: Array, masks: Array, count: Array, offset: Array
+        self,
+        readers: Readers,
+        loop: Loop,
+        batches: Tree,
+        start: Array,
+        due: Array,
+        masks: Array,
+        count: Array,
+        offset: Array,
     ) -> Tree:
         def until_due(slot: Array, current: tuple[Array, Loop, Results]) -> tuple[Array, Loop, Results]:
             start, loop, results = current
             index = due[slot]
             loop = self._advance(loop, batches, start, index)
-            outputs = self.program.trace_measuring(
+            outputs = self.program.serving(readers).trace_measuring(
                 False, loop.carry, batch_at(batches, index), offset + index, masks[slot]
             )
             loop = Loop(outputs.carry, with_row(loop.kept, index, outputs.kept))
             return index + 1, loop, with_row(results, slot, outputs.results)
 
-        results = empty_rows(len(due), self._results_shape(loop.carry, batches))
+        results = empty_rows(len(due), self._results_shape(readers, loop.carry, batches))
         return jax.lax.fori_loop(0, count, until_due, (start, loop, results))[1:]
 
 
@@ -117,12 +132,14 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
             check_own_batch(state)
             return jax.vmap(functools.partial(_traced_weight, size))(state["batch"])
 
-        def micro_step(carry: Tree, batch: Tree) -> tuple[Tree, dict[str, Tree], Packed, Packed]:
+        def micro_step(carry: Tree, batch: Tree) -> tuple[Tree, dict[str, Tree], Packed, tuple[Packed, Packed]]:
             carry, state = call_step(train_step, carry, (batch,))
             weight = jnp.asarray(weight_of(state, batch))
             share = weighted_tree_sum([{key: state[key] for key in averaged if key in state}], [weight])
             rows = {"batch": state["batch"]} if "batch" in state else {} if stacked else {"batch": batch}
-            return carry, state, pack((share, weight), is_jax_array), pack(rows, is_jax_array)
+            taps = {key: x for key, x in state.items() if isinstance(x, Taps)}
+            each = pack(rows, is_jax_array), pack((taps, weight) if taps else None, is_jax_array)
+            return carry, state, pack((share, weight), is_jax_array), each
 
         def body(current: Tree, batch: Tree) -> Tree:
             carry, _, share, rows = micro_step(unwrap_static(current[0]), batch)
@@ -131,17 +148,21 @@ def as_one_update(train_step: TrainStep, averaged: tuple[str, ...], size: Size, 
         last = jax.tree.map(lambda x: x[-1], micro_batches)
         shape = jax.eval_shape(lambda carry: micro_step(unwrap_static(carry), last)[2], wrap_static(carry))
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shape)
-        (wrapped, total), earlier = jax.lax.scan(
+        (wrapped, total), (earlier, earlier_taps) = jax.lax.scan(
             body, (wrap_static(carry), zeros), jax.tree.map(lambda x: x[:-1], micro_batches)
         )
         # The last is outside the loop, so that its weights are seen to be the carry's.
-        carry, state, share, rows = micro_step(unwrap_static(wrapped), last)
+        carry, state, share, (rows, taps) = micro_step(unwrap_static(wrapped), last)
         try:
             check_joinable(rows.unpack())
             joined = jax.tree.map(lambda xs, x: join(*xs, x) if x.ndim else x, earlier, rows).unpack()
         except ValueError as error:  # It concerns only a measurement that reads the batch.
             joined = {"batch": Unavailable(str(error))}
         sums, weight = jax.tree.map(jnp.add, total, share).unpack()
+        if taps.arrays:
+            parts = [jax.tree.map(operator.itemgetter(i), earlier_taps).unpack() for i in range(count - 1)]
+            parts.append(taps.unpack())
+            joined |= join_taps([own for own, _ in parts], [own / weight for _, own in parts])
         return carry, state | (sums if size is None else weighted_tree_sum([sums], [1 / weight])) | joined
 
     return update

@@ -1,29 +1,54 @@
 """Traces measurements into a step, each to run only when a mask says so."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import Entries, Lazy, Members
+from oscilloscope._scope.state import Entries, Lazy, Members, raising
 from oscilloscope.adapters._tracing_driver import Entry, Plan, Selection, TracingDriver
+from oscilloscope.adapters.jax._inside import NO_POPULATION, NO_READERS, TAP_KEYS
 from oscilloscope.adapters.jax._population import Population, member
 from oscilloscope.adapters.jax._results import Layout, Results, is_jax_array, pack_results
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
+_Result = TypeVar("_Result")
+
 
 class Choice(NamedTuple):
-    """How to run a plan: which groups to turn on, the same on the device, and whether they are all that it needs."""
+    """How to run a plan: which groups to turn on, the same on the device, and whether they are all that it needs.
+
+    Attributes:
+        readers: Its measurements that read activations. A step is compiled for each such set.
+    """
 
     mask: Array
     sent_mask: Array
     is_complete: bool
+    readers: frozenset[Entry]
+
+
+class _ReadsTaps(BaseException):
+    """Ends the trace of a measurement that reads activations, in a step that captures none."""
+
+
+class _NewReaders(BaseException):
+    """Ends the trace of a step before it is compiled, since it may be the wrong variant for the plan."""
+
+
+def until_readers_are_known(call: Callable[[], _Result]) -> _Result:
+    """Makes a call that chooses a variant of a step and runs it. Only a trace shows who reads activations."""
+    while True:
+        with contextlib.suppress(_NewReaders):
+            return call()
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,9 +78,22 @@ class Inline:
             if entry.can_run_in_step:
                 groups.setdefault(entry.run_key, []).append(entry)
         self._groups = list(groups.values())
-        self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups))
+        self._readers: set[Entry] = set()
+        self._served = NO_READERS
+        self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups, self._readers))
         self._layouts: list[Layout] = []
         self.group_count = len(self._groups)
+
+    def serving(self, readers: frozenset[Entry]) -> "Inline":
+        """Returns the same measurements, for a step that captures what these read. Other readers give no result."""
+        inline = copy.copy(self)
+        inline._served = readers
+        return inline
+
+    def rehearse(self, state: Entries) -> None:
+        """Traces the readers, so that the state's recordings note what they ask. Their errors are raised later."""
+        readers = [entry for entry in self._driver.entries if entry in self._served]
+        jax.eval_shape(functools.partial(self._measure_group, readers), pack(dict(state), is_jax_array), 0)
 
     def choose(self, plan: Plan | None) -> Choice:
         choice = self._choose(Selection() if plan is None else plan.selection)
@@ -64,6 +102,7 @@ class Inline:
     def trace(self, state: Packed, step: Array, mask: Array, some_due: bool) -> Results:
         """Returns the results of all entries. Those that the mask turns off are zeros."""
         results: list[Packed] = []
+        known = len(self._readers)
         for index, group in enumerate(self._groups):
             measure = jax.jit(functools.partial(self._measure_group, group), inline=True)
             # A condition keeps XLA from fusing the measurement into the step, so go without where one can.
@@ -73,6 +112,9 @@ class Inline:
             shapes = jax.eval_shape(measure, state, step)
             zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
             results += jax.lax.cond(mask[index], functools.partial(measure, state, step), zeros)
+        if len(self._readers) > known:
+            self._choose.cache_clear()
+            raise _NewReaders
         entries = [entry for group in self._groups for entry in group]
         packed = pack_results(dict(zip(entries, results, strict=True)), functools.partial(_value, self._population))
         self._layouts.append(packed.layout)
@@ -101,14 +143,21 @@ class Inline:
         results = []
         for entry in group:
             try:
+                if entry in self._readers and entry not in self._served:
+                    raise _ReadsTaps
                 results.append(self._measure(entry, state, step))
+            except _ReadsTaps:
+                self._readers.add(entry)
+                results.append(pack({}))
             except Exception as error:
                 results.append(_failed(error))
         return results
 
     def _measure(self, entry: Entry, state: Packed, step: Array) -> Packed:
         def measure(state: Packed) -> Packed:
-            value = entry.sample(self._driver.state_for(entry, step, state.unpack()))
+            uncaptured = NO_POPULATION if self._population else raising(_ReadsTaps(), is_listed=False)
+            taps = {key: uncaptured for key in TAP_KEYS if not self._driver.is_static(key)}
+            value = entry.sample(self._driver.state_for(entry, step, taps | state.unpack()))
             # The copy keeps jit from handing back an input, which could later be donated.
             return pack(arrays.snapshot(value), is_jax_array)
 
@@ -119,12 +168,12 @@ class Inline:
         return pack(each, is_jax_array)
 
 
-def _choice(groups: list[list[Entry]], selection: Selection) -> Choice:
+def _choice(groups: list[list[Entry]], readers: set[Entry], selection: Selection) -> Choice:
     needed = set(selection.entries)
     mask = np.array([not needed.isdisjoint(group) for group in groups], bool)
     with arrays.transfers_allowed(), jax.ensure_compile_time_eval():
         sent = jax.device_put(mask) if jax.device_count() == 1 else mask  # Among several, the step decides where.
-    return Choice(mask, sent, not needed.difference(*groups))
+    return Choice(mask, sent, not needed.difference(*groups), frozenset(needed & readers))
 
 
 def _value(population: Population, result: Packed) -> Tree:

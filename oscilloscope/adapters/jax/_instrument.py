@@ -13,6 +13,8 @@ from oscilloscope.adapters._loop import NOT_ACCUMULATED, MicroBatches, as_keys
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
 from oscilloscope.adapters._weighting import PartSize, Size, as_weight, batch_of, check_size, size_of
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
+from oscilloscope.adapters.jax._inline import until_readers_are_known
+from oscilloscope.adapters.jax._inside import NO_READERS, Readers
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, check_own_batch, member, per_member
 from oscilloscope.adapters.jax._program import Keywords, Outputs, Program, TrainStep, refuse_tracers, step_array
@@ -62,7 +64,10 @@ def instrument(
     check_size(size)
     driver = TracingDriver(scope, start_step, step_array=step_array)
     micro_batches = MicroBatches(driver, accumulation_steps)
-    program = Program(train_step, driver, keep, names, donate, donate and not exact, micro_batches.per_update)
+    count = micro_batches.per_update
+    program = Program(
+        train_step, driver, keep, names, donate, donate and not exact, count, averaged if count > 1 else None
+    )
     return _Step(program, driver, micro_batches, averaged, size, exact)
 
 
@@ -161,10 +166,15 @@ class _Step:
         else:
             if self._exact and not program.can_run_twice(*inputs):
                 raise TypeError("exact=True runs a due step twice, which would change its jax.Ref twice. Leave it off.")
-            _, mask, is_complete = program.inline.choose(plan)
-            needs_state = needs_state or not is_complete
+            choice = program.inline.choose(plan)
+            needs_state = needs_state or not choice.is_complete
+
+            def measure() -> Outputs:
+                due = program.serving(program.inline.choose(self._driver.planned).readers)
+                return (due.with_state if needs_state else due.measuring)(*inputs, self._update.step, choice.sent_mask)
+
             with transfers_allowed():
-                outputs = (program.with_state if needs_state else program.measuring)(*inputs, self._update.step, mask)
+                outputs = until_readers_are_known(measure)
             if self._exact:
                 plain = program.plain(*inputs)
                 outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
@@ -187,7 +197,7 @@ class _Step:
         if (plan := driver.advance(functools.partial(self._state, update))) is None:
             return
         if self._accumulating or outputs.results is None:
-            driver.record(plan, self._state(update))
+            driver.record(plan, self._state(update, plan))
         else:
             driver.record(plan, self._state(update) if needs_state else NO_STATE, outputs.results.computed())
 
@@ -208,24 +218,32 @@ class _Step:
         shapes = [x.shape[1:2] if "batch" in state else x.shape for x in size_of(batch).arrays]
         return PartSize(tuple(n for shape in shapes for n in shape))
 
-    def _state(self, update: _Update) -> Entries:
+    def _state(self, update: _Update, plan: Plan | None = None) -> Entries:
         carry = self._carry.tree()
+        replay = functools.partial(self._replay, update.start, update) if update.start else None
+        args = update.args[-1].tree() if update.args else None
         if update.state is None:
-            replay = functools.partial(self._replay, update.start, update) if update.start else None
-            state = self._program.recover_state(carry, update.args[-1].tree(), replay)
+            state = self._program.recover_state(carry, args, replay)
         else:
             state = fill_from_carry(update.state.unpack(), carry)
             if update.averaged is not None:
                 state |= update.averaged
             elif self._micro_batches.per_update > 1:
                 state |= {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in state}
+        # What was captured for the measurements that are due need not be had again.
+        is_captured = (
+            plan is not None
+            and "activations" in state
+            and all(x.can_run_in_step or x.is_rate for x in plan.selection.entries)
+        )
+        state = self._program.with_taps(state, carry, args, None if is_captured else replay)
         return per_member(state, self._program.population)
 
-    def _replay(self, start: _Frozen, update: _Update) -> dict[str, Tree]:
+    def _replay(self, start: _Frozen, update: _Update, readers: Readers = NO_READERS) -> dict[str, Tree]:
         carry = start.tree()
         accumulator = Accumulator(self._averaged, self._join)
         for args in update.args:
-            outputs = self._program.replay(carry, args.tree(), update.step)
+            outputs = self._program.replay(carry, args.tree(), update.step, readers)
             carry = outputs.carry
             state: dict[str, Tree] = fill_from_carry(outputs.state.unpack(), carry)
             if len(update.args) == 1:

@@ -8,6 +8,7 @@ from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._weighting import PartSize, Size, size_of
+from oscilloscope.adapters.jax._inside import TAP_KEYS
 from oscilloscope.adapters.jax._stages import states_in
 from oscilloscope.adapters.jax._watched_call import Call, Layout, WatchedStep
 from oscilloscope.arrays import Tree, transfers_allowed
@@ -55,20 +56,22 @@ class MultiSteps:
 
     def end_call(self, call: Call, layout: Layout) -> None:
         driver = self._driver
-        state = self._watched.state(call, layout)
+        state = self._watched.state(call, layout, is_update=False)
         is_first = not self._parts
         batch = self._weighed(state, layout)
         self._parts.append((state["loss"], batch))
         if driver.planned is not None:
-            given = {key: state[key] for key in _JOINED if type(state[key]) is not Unavailable}
+            given = {
+                key: state[key] for key in (*_JOINED, *TAP_KEYS) if key in state and type(state[key]) is not Unavailable
+            }
             self._accumulator.add(given, functools.partial(self._size_of, batch))
-        self._latest = {"params": state["params"]}
+        self._latest = {"params": state["params"], **self._watched.rates_left(state, layout)}
         is_done = self._count(state, layout, is_first)
         if not is_done:
             return
         parts, self._parts = self._parts, []
         if not self._is_whole:
-            state |= dict.fromkeys(_JOINED, _PARTIAL)
+            state |= dict.fromkeys((*_JOINED, *TAP_KEYS), _PARTIAL)
         elif driver.planned is not None:
             state = self._accumulator.result(state)
         else:
@@ -86,8 +89,10 @@ class MultiSteps:
     def _count(self, state: Entries, layout: Layout, is_first: bool) -> bool:
         """Counts a call, and returns whether it completes an update."""
         before, period = self._counts, layout.calls_per_update
-        if before is not None and period is not None:
-            self._counts = ((before[0] + 1) % period, before[1] + (before[0] + 1) // period)
+        counted = before and period and ((before[0] + 1) % period, before[1] + (before[0] + 1) // period)
+        # Before an update is recorded the count is checked, since the loop may have reset or restored its optimizer.
+        if counted and (counted[0] or self._driver.planned is None or type(state["opt_state"]) is Unavailable):
+            self._counts = counted
         elif type(state["opt_state"]) is Unavailable:
             self._can_read_counts = self._is_whole = False
             return False
@@ -95,7 +100,9 @@ class MultiSteps:
             own = states_in(_value(state["opt_state"]), "MultiStepsState".__eq__)[0]
             with transfers_allowed():
                 self._counts = (int(_first(own.mini_step)), int(_first(own.gradient_step)))
-            if before is None and is_first:
+            if counted and counted != self._counts:
+                self._is_whole, before = counted[0] == self._counts[0] and self._is_whole, None
+            elif before is None and is_first:
                 self._is_whole = self._counts[0] == 1 or (period is None and self._counts == (0, 1))
         self._can_read_counts = period is not None or layout.entries["opt_state"] is not None
         return self._counts[0] == 0 and self._counts[1] > (0 if before is None else before[1])

@@ -1,28 +1,31 @@
 """Taps what goes into an optax optimizer and what comes out."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 
 from oscilloscope import arrays
+from oscilloscope._util.patches import Patch, Patches
 from oscilloscope.adapters.jax._stages import (
     LearningRate,
+    Rates,
     Stage,
     UpdateFunction,
     Wrapper,
     calls_per_update,
     is_optimizer,
+    rates_from_state,
     rates_of,
+    stages_of,
 )
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_internals import not_intercepted
+from oscilloscope.arrays.backends._jax_marks import mark_weight_gradients
 from oscilloscope.arrays.backends._jax_tap import collecting, is_collecting, tap
 
 Transformation = TypeVar("Transformation")
@@ -38,11 +41,13 @@ class Update:
         function: The identity of the update function.
         is_optimizer: False if it only prepares gradients, or averages weights.
         calls_per_update: How many calls `MultiSteps` takes for one update, or None if that varies.
+        rates_from_state: Gives the rates of the update from the state that it leaves, if they follow from that.
     """
 
     function: int
     is_optimizer: bool
     calls_per_update: int | None
+    rates_from_state: Callable[[Tree], Rates] | None
 
 
 class _Tapping(Wrapper):
@@ -61,7 +66,14 @@ class _Tapping(Wrapper):
             if "updates" not in given or "state" not in given:
                 return result
             whole = Stage(self, given["state"], state)
-            label = Update(id(self.__wrapped__), self._is_chosen or is_optimizer(whole), calls_per_update(whole))
+            rates = rates_of(whole)
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in rates.values())
+            label = Update(
+                id(self.__wrapped__),
+                self._is_chosen or is_optimizer(whole),
+                calls_per_update(whole),
+                rates_from_state(whole) if is_traced else None,
+            )
             trees = {
                 "grads": given["updates"],
                 "updates": updates,
@@ -69,9 +81,12 @@ class _Tapping(Wrapper):
                 "params": _added(given.get("params"), updates),
                 "old_state": given["state"],
                 "opt_state": state,
-                "rates": rates_of(whole),
+                "rates": rates,
             }
+            averages_weights = all(stage.maker == "ema" for stage in stages_of(whole))
         tap(label, trees, MAX_UPDATES)
+        if not averages_weights:
+            mark_weight_gradients(given["updates"])
         return result
 
 
@@ -131,38 +146,14 @@ def _outside_interception(function: Any) -> Any:
     return call
 
 
-class _Patches:
-    """Changes some attributes of classes for as long as any thread needs them changed."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._originals: list[tuple[type, str, object]] = []
-
-    def _wanted(self) -> Iterator[tuple[type, str, Any]]:
-        if (optax := sys.modules.get("optax")) is not None:
-            yield optax.GradientTransformation, "update", _UpdateAttribute
-            yield optax.MultiSteps, "update", _UpdateAttribute
-        # It would take the interception for a `jit`, and refuse.
-        if isinstance(set_mesh := getattr(jax, "set_mesh", None), type):
-            yield set_mesh, "__init__", _outside_interception
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                for owner, name, wrap in self._wanted():
-                    self._originals.append((owner, name, vars(owner)[name]))
-                    setattr(owner, name, wrap(vars(owner)[name]))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                while self._originals and not self._users:
-                    setattr(*self._originals.pop())
+def _patches() -> Iterator[Patch]:
+    if (optax := sys.modules.get("optax")) is not None:
+        yield optax.GradientTransformation, "update", _UpdateAttribute
+        yield optax.MultiSteps, "update", _UpdateAttribute
+    # It would take the interception for a `jit`, and refuse.
+    if isinstance(set_mesh := getattr(jax, "set_mesh", None), type):
+        yield set_mesh, "__init__", _outside_interception
 
 
 # Inside it, every `optimizer.update` is tapped, wherever the optimizer is kept. No object of the user's is changed.
-optimizers_observed = _Patches().applied
+optimizers_observed = Patches(_patches).applied

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from oscilloscope import arrays
@@ -35,11 +35,13 @@ class Optimizers(NamedTuple):
         entries: The state entries, by `KEYS`.
         roots: The paths of the weights and the optimizers' states, before and after the call.
         calls_per_update: How many calls make one update, or None if only `opt_state` can tell.
+        rates_left: Gives the entries of the learning rates from that of `opt_state`, if they can be told from it.
     """
 
     entries: dict[str, Tree]
     roots: frozenset[str]
     calls_per_update: int | None
+    rates_left: Callable[[Tree], dict[str, Tree]] | None = None
 
 
 def _is_missing(*entries: Tree) -> Unavailable | None:
@@ -167,17 +169,28 @@ def _by_name(names: list[str], entries: list[Tree]) -> Tree:
     return _is_missing(*entries) or (entries[0] if len(entries) == 1 else dict(zip(names, entries, strict=True)))
 
 
-def _rate_entries(names: list[str], optimizers: list[_Optimizer]) -> dict[str, Tree]:
+def _rate_entries(names: list[str], each: list[Rates | Unavailable]) -> dict[str, Tree]:
     rates: Rates = {}
-    for name, optimizer in zip(names, optimizers, strict=True):
-        if isinstance(optimizer.rates, Unavailable):
-            return dict.fromkeys(("learning_rate", "learning_rates"), optimizer.rates)
-        for label, rate in optimizer.rates.items():
+    for name, own in zip(names, each, strict=True):
+        if isinstance(own, Unavailable):
+            return dict.fromkeys(("learning_rate", "learning_rates"), own)
+        for label, rate in own.items():
             rates[label if label and len(names) == 1 else join(name, label)] = rate
     known = {name: rate for name, rate in rates.items() if rate is not None}
     several = Unavailable(f"there are several, for {sorted(rates)}. Read 'learning_rates'.")
     only = _NO_RATE if not known else several if len(rates) > 1 else next(iter(known.values()))
     return {"learning_rate": only, "learning_rates": known or _NO_RATE}
+
+
+def _fixed_rates(rates: Rates | Unavailable, state: Tree) -> Rates | Unavailable:
+    return rates
+
+
+def _rates_left(
+    names: list[str], readers: list[Callable[[Tree], Rates | Unavailable]], opt_state: Tree
+) -> dict[str, Tree]:
+    states = [opt_state] if len(names) == 1 else [opt_state[name] for name in names]
+    return _rate_entries(names, [read(state) for read, state in zip(readers, states, strict=True)])
 
 
 def read_optimizers(taps: Sequence[Tapped], before: Paths, after: Paths) -> Optimizers:
@@ -192,6 +205,13 @@ def read_optimizers(taps: Sequence[Tapped], before: Paths, after: Paths) -> Opti
     old_states = [root_of(x.old_state, before) for x in optimizers]
     old_weights = [root_of(x.old_params, before) for x in optimizers]
     roots = {root for root in (*old_states, *old_weights) if root is not None}
+
+    # Only the very state that an optimizer gave tells its rate: the step may have put back the old one.
+    readers: list[Callable[[Tree], Rates | Unavailable]] = [
+        (paths_of(x.rates) and x.label.rates_from_state) or functools.partial(_fixed_rates, x.rates)
+        for x in optimizers
+        if not paths_of(x.rates) or (x.label.rates_from_state and root_of(x.opt_state, after))
+    ]
 
     # The step may have gone on to change what the optimizer gave, so what it left counts first.
     for optimizer, old_root in zip(optimizers, old_states, strict=True):
@@ -220,7 +240,9 @@ def read_optimizers(taps: Sequence[Tapped], before: Paths, after: Paths) -> Opti
     periods = {x.label.calls_per_update if x.count == 1 else 1 for x in optimizers}
     together = len(periods) == 1 and (len(optimizers) == 1 or None not in periods)
     period = periods.pop() if together and type(entries["opt_state"]) is not Unavailable else 1
-    return Optimizers(entries | _rate_entries(names, optimizers), frozenset(roots), period)
+    entries |= _rate_entries(names, [x.rates for x in optimizers])
+    rates_left = functools.partial(_rates_left, names, readers) if len(readers) == len(names) else None
+    return Optimizers(entries, frozenset(roots), period, rates_left)
 
 
 def _fresh(like: Tree, after: Paths, changed: Paths) -> list[str]:

@@ -1,5 +1,7 @@
 """A user's step, and the few compiled variants of it that a scope needs."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,13 +12,23 @@ from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.adapters._loop import FREED, as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters.jax._carry import CarryLeaf, fill_from_carry
+from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import first_outputs, flops_of
-from oscilloscope.adapters.jax._inline import Inline
+from oscilloscope.adapters.jax._inline import Inline, until_readers_are_known
+from oscilloscope.adapters.jax._inside import (
+    NO_POPULATION,
+    NO_READERS,
+    NOT_CAPTURED,
+    TAP_KEYS,
+    Readers,
+    with_taps_on_demand,
+)
 from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_refs
 from oscilloscope.adapters.jax._mutation import MutationCheck
 from oscilloscope.adapters.jax._population import Population, check_stacked
 from oscilloscope.adapters.jax._results import Results, is_jax_array
-from oscilloscope.adapters.jax._static import unwrap_static, wrap_like
+from oscilloscope.adapters.jax._static import unwrap_static, wrap_like, wrap_static
+from oscilloscope.adapters.jax._tapped_step import call_tapped
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import split
@@ -69,6 +81,14 @@ def call_step(
     return result[0], state
 
 
+def _with_batch(state: dict[str, Tree], args: Tree) -> dict[str, Tree]:
+    return (
+        state | {"batch": args[0]}
+        if "batch" not in state and len(args) == 1 and type(args[0]) is not Keywords
+        else state
+    )
+
+
 def _is_float_array(x: Array) -> bool:
     return is_jax_array(x) and x.ndim > 0 and jax.numpy.issubdtype(x.dtype, jax.numpy.floating)
 
@@ -93,8 +113,12 @@ def _refuse_pmap(key: str) -> None:
 class Program:
     """The step compiled as `plain`, as `measuring` with a mask of what is due, and as `with_state`, which returns both.
 
-    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`. Given `calls_per_update`, the
-    state has "flops".
+    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`.
+
+    Args:
+        calls_per_update: How many of its calls make an update.
+        averaged: Under accumulation, the keys that are averaged over the user's micro-batches.
+        as_update: Makes the step that is compiled from the user's.
     """
 
     def __init__(
@@ -105,35 +129,73 @@ class Program:
         population: Population,
         donate: bool = False,
         donate_when_due: bool = False,
-        calls_per_update: int | None = None,
+        calls_per_update: int = 1,
+        averaged: tuple[str, ...] | None = None,
+        as_update: Callable[[TrainStep], TrainStep] = lambda step: step,
     ) -> None:
         if not callable(train_step):
             raise TypeError(f"The train step must be callable, not {train_step!r}.")
         self.population = population
-        self._train_step = train_step
+        self._user_step, self._averaged, self._as_update = train_step, averaged, as_update
         self._driver = driver
         self.keep = keep
         self.donate = donate
         self.calls_per_update = calls_per_update
         self._donate_when_due = donate_when_due
-        # Through jit, so that the user's Python runs once however many variants there are.
-        self._own_step = jax.jit(self._traced_step, inline=True)
-        self._step = jax.jit(self._step_refusing_pmap, inline=True)
         self._writes_refs: bool | None = None
+        self._draws, self._is_plain = Draws(), True
+        self._set_step(train_step)
         self.plain = self._variant(self.trace_plain, donate)
         self.version = -1
         self.refresh()
+
+    def _set_step(self, train_step: TrainStep) -> None:
+        self._train_step = self._as_update(train_step)
+        # Through jit, so that the user's Python runs once however many variants there are.
+        self._own_step = jax.jit(self._traced_step, inline=True)
+        self._step = jax.jit(self._step_refusing_pmap, inline=True)
+
+    def _set_measurements(self, inline: Inline) -> None:
+        self.inline = inline
+        self.measuring = self._variant(functools.partial(self.trace_measuring, False), self._donate_when_due)
+        self.with_state = self._variant(functools.partial(self.trace_measuring, True), self._donate_when_due)
 
     def refresh(self) -> None:
         """Follows a change in the scope's measurements."""
         if self.version == self._driver.version:
             return
         self.version = self._driver.version
-        self.inline = Inline(self._driver, self.population)
+        self._serving: dict[Readers, Program] = {}
         if self.donate:  # What it returns in case it is the last depends on them.
             self.plain = self._variant(self.trace_plain, self.donate)
-        self.measuring = self._variant(functools.partial(self.trace_measuring, False), self._donate_when_due)
-        self.with_state = self._variant(functools.partial(self.trace_measuring, True), self._donate_when_due)
+        self._set_measurements(Inline(self._driver, self.population))
+
+    def serving(self, readers: Readers) -> "Program":
+        """Returns the program whose `measuring` and `with_state` have the activations that these measurements read."""
+        if readers == NO_READERS:
+            return self
+        if readers not in self._serving:
+            program = self._serving[readers] = copy.copy(self)
+            program._is_plain = False
+            program._set_measurements(self.inline.serving(readers or NO_READERS))
+            read = None if readers is None else program.inline.rehearse
+            program._set_step(functools.partial(self._tapped_step, read))
+        return self._serving[readers]
+
+    def _tapped_step(
+        self, read: Callable[[dict[str, Tree]], None] | None, carry: Tree, *args: Tree, **kwargs: Tree
+    ) -> tuple[Tree, dict[str, Tree]]:
+        def step(carry: Tree, args: Tree) -> tuple[Tree, dict[str, Tree]]:
+            carry, state = call_step(self._user_step, carry, args)
+            return carry, _with_batch(state, args)
+
+        def constants() -> list[bytes]:
+            arrays = jax.jit(lambda *given: pack(step(*map(unwrap_static, given)), is_jax_array))
+            return constants_of(lambda: arrays(wrap_static(carry), wrap_static(args)))
+
+        args = (*args, Keywords(kwargs)) if kwargs else args
+        with self._draws.repeated(constants):
+            return call_tapped(step, carry, args, read, self._averaged)
 
     def _variant(self, trace: Callable[..., Outputs], donate: bool) -> Callable[..., Outputs]:
         def train_step(carry: Tree, *rest: Tree) -> Outputs:
@@ -143,11 +205,12 @@ class Program:
         return variant
 
     def _traced_step(self, carry: Tree, args: Tree) -> tuple[Tree, Packed]:
-        new_carry, state = call_step(self._train_step, unwrap_static(carry), unwrap_static(args), self.keep)
+        with self._draws.noted() if self._is_plain else contextlib.nullcontext():
+            new_carry, state = call_step(self._train_step, unwrap_static(carry), unwrap_static(args), self.keep)
         if self.population is not None:
             check_stacked(state, self.population)
-        elif len(unwrap_static(args)) == 1 and type(unwrap_static(args)[0]) is not Keywords:
-            state.setdefault("batch", unwrap_static(args)[0])
+        else:
+            state = _with_batch(state, unwrap_static(args))
         return wrap_like(carry, new_carry), pack(state, is_jax_array)
 
     def _step_refusing_pmap(self, carry: Tree, args: Tree) -> tuple[Tree, Packed]:
@@ -166,7 +229,7 @@ class Program:
         return new_carry, pack(whole, is_jax_array)
 
     def _with_flops(self, carry: Tree, args: Tree, state: Packed) -> Packed:
-        if self.calls_per_update is None or self.population is not None or self._driver.is_static("flops"):
+        if self.population is not None or self._driver.is_static("flops"):
             return state
         whole = self._own_step.trace(carry, args).jaxpr
         plain = first_outputs(whole, len(whole.out_avals) - len(state.arrays))
@@ -227,10 +290,24 @@ class Program:
         copies = times_one(self._state_without_carry(carry, args, state), one)
         return pack(fill_from_carry(copies, new_carry), is_jax_array)
 
-    def replay(self, carry: Tree, args: Tree, step: int) -> Outputs:
+    def replay(self, carry: Tree, args: Tree, step: int, readers: Readers = NO_READERS) -> Outputs:
         """Runs a step for its state alone."""
         self.refresh()
-        return self.with_state(carry, args, step, self.inline.choose(None).mask)
+        mask = self.inline.choose(None).mask
+        return until_readers_are_known(lambda: self.serving(readers).with_state(carry, args, step, mask))
+
+    def with_taps(
+        self, state: dict[str, Tree], carry: Tree, args: Tree, replay: Callable[[Readers], dict[str, Tree]] | None
+    ) -> dict[str, Tree]:
+        """Returns a state on the host, with the activations that `replay` gives."""
+        if self.population is not None or replay is None:
+            return with_taps_on_demand(state, self._driver, NO_POPULATION if self.population else NOT_CAPTURED)
+
+        def guarded(readers: Readers) -> dict[str, Tree]:
+            with transfers_allowed():
+                return replay(readers) if self.can_run_twice(carry, args) else dict.fromkeys(TAP_KEYS, _NO_SECOND_RUN)
+
+        return with_taps_on_demand(state, self._driver, guarded)
 
     def recover_state(self, carry: Tree, args: Tree, replay: Callable[[], dict[str, Tree]] | None) -> dict[str, Tree]:
         """Returns the state of a step that did not return it: from the carry where it can be, and else by `replay`."""

@@ -1,9 +1,10 @@
 """Measuring in a JAX loop that is compiled whole."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,10 +16,11 @@ from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys
-from oscilloscope.adapters._tracing_driver import Plan, TracingDriver, cache_of
+from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver, cache_of
 from oscilloscope.adapters._weighting import Size, check_size
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows
+from oscilloscope.adapters.jax._inside import NO_READERS, Readers
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, per_member
 from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, step_array
@@ -70,9 +72,10 @@ def scan(
     if key not in cache:
         if len(cache) >= _MAX_CACHED:
             del cache[next(iter(cache))]
-        step = train_step if count == 1 else as_one_update(train_step, averaged, size, names is not None)
+        as_update = functools.partial(as_one_update, averaged=averaged, size=size, stacked=names is not None)
+        options: dict[str, Any] = {} if count == 1 else {"averaged": averaged, "as_update": as_update}
         driver = TracingDriver(scope, start_step, step_array=step_array)
-        cache[key] = _Scanner(Program(step, driver, keep, names), driver)
+        cache[key] = _Scanner(Program(train_step, driver, keep, names, **options), driver)
     carry, kept = cache[key].run(wrap_static(carry) if has_static(carry) else carry, batches, start_step)
     return (unwrap_static(carry), kept.unpack()) if keep else unwrap_static(carry)
 
@@ -107,7 +110,7 @@ class _Scanner:
         self._driver = driver
         self._chunks = Chunks(program)
         self._length = _FIRST_LENGTH
-        self._shapes: dict[object, tuple[int, Tree]] = {}
+        self._shapes: dict[object, tuple[dict[Readers, int], Tree]] = {}
         self._running: _Chunk | None = None
         self._busy_at = 0.0
         self._carry: Tree = None
@@ -139,8 +142,13 @@ class _Scanner:
                 plans, stop = self._plan(taken + 1, index, total, slots)
                 alone = plans.pop() if plans and not self._program.inline.choose(plans[-1]).is_complete else None
                 compiled_stop = stop - (alone is not None)
-                if index < compiled_stop:
-                    loop = self._dispatch(loop, batches, index, compiled_stop, plans, taken + 1, slots)
+                # Due steps that capture different activations go in different chunks.
+                runs = [(readers, list(own)) for readers, own in itertools.groupby(plans, self._readers)]
+                for number, (readers, own) in enumerate(runs or [(NO_READERS, [])], start=1):
+                    end = own[-1].step - taken if number < len(runs) else compiled_stop
+                    if index < end:
+                        loop = self._dispatch(loop, batches, index, end, own, taken + 1, slots(readers))
+                    index = end
                 if alone is not None:
                     loop = self._run_alone(loop, batches, compiled_stop, alone)
                 index = stop
@@ -149,24 +157,36 @@ class _Scanner:
         self._driver.wait_for_alarms()
         return loop if index == total else Loop(loop.carry, jax.tree.map(lambda x: x[:index], loop.kept))
 
-    def _sizes(self, carry: Tree, batches: Tree) -> tuple[int, Tree]:
-        """How many due steps fit in a chunk, and the shapes of one row of kept entries."""
+    def _readers(self, plan: Plan) -> frozenset[Entry]:
+        return self._program.inline.choose(plan).readers
+
+    def _sizes(self, carry: Tree, batches: Tree) -> tuple[Callable[[Readers], int], Tree]:
+        """How many due steps with some readers fit in a chunk, and the shapes of one row of kept entries."""
         leaves, treedef = jax.tree.flatten((carry, batches))
         key = (self._program.version, treedef, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves))
         if key not in self._shapes:
             kept = jax.eval_shape(self._program.plain, carry, self._chunks.batch_at(batches, 0)).kept
-            self._shapes[key] = (self._chunks.slots(carry, batches), kept)
-        return self._shapes[key]
+            self._shapes[key] = {NO_READERS: self._chunks.slots(carry, batches)}, kept
+        known, kept = self._shapes[key]
 
-    def _plan(self, offset: int, start: int, total: int, slots: int) -> tuple[list[Plan], int]:
+        def slots(readers: Readers) -> int:
+            if readers not in known:
+                known[readers] = self._chunks.slots(carry, batches, readers)
+            return known[readers]
+
+        return slots, kept
+
+    def _plan(self, offset: int, start: int, total: int, slots: Callable[[Readers], int]) -> tuple[list[Plan], int]:
         """Returns the plans of the next chunk, and the index at which it stops."""
         length = min(self._length, _SHORT_LENGTH) if self._driver.has_alarms else self._length
         if current_process().world_size > 1:
             length = _SHORT_LENGTH
-        plans, stop = [], min(total, start + length)
+        plans, stop, room = [], min(total, start + length), slots(NO_READERS)
         for plan in self._driver.plan_ahead(offset + start, offset + stop):
             plans.append(plan)
-            if len(plans) == slots or plan.reads_clock or not self._program.inline.choose(plan).is_complete:
+            choice = self._program.inline.choose(plan)
+            room = min(room, slots(choice.readers)) if choice.readers and choice.is_complete else room
+            if len(plans) >= room or plan.reads_clock or not choice.is_complete:
                 return plans, plan.step - offset + 1
         return plans, stop
 
@@ -179,7 +199,9 @@ class _Scanner:
             masks = np.zeros((slots, self._program.inline.group_count), bool)
             due[: len(plans)] = [plan.step - offset for plan in plans]
             masks[: len(plans)] = [self._program.inline.choose(plan).mask for plan in plans]
-            loop, results = self._chunks.measure(loop, batches, np.int32(start), due, masks, len(plans), offset)
+            loop, results = self._chunks.measure(
+                self._readers(plans[0]), loop, batches, np.int32(start), due, masks, len(plans), offset
+            )
             after_due = plans[-1].step - offset + 1
         if after_due < stop:
             loop = self._chunks.advance(loop, batches, after_due, stop)
@@ -193,11 +215,14 @@ class _Scanner:
         return loop
 
     def _run_alone(self, loop: Loop, batches: Tree, index: int, plan: Plan) -> Loop:
-        program = self._program
-        outputs = program.with_state(
-            loop.carry, self._chunks.batch_at(batches, index), plan.step, program.inline.choose(plan).mask
+        program, carry, args = self._program, _copy_containers(loop.carry), self._chunks.batch_at(batches, index)
+        choice = program.inline.choose(plan)
+        outputs = program.serving(choice.readers).with_state(carry, args, plan.step, choice.mask)
+        own = fill_from_carry(outputs.state.unpack(), outputs.carry)
+        own = program.with_taps(
+            own, carry, args, lambda readers: program.replay(carry, args, 0, readers).state.unpack()
         )
-        state = per_member(fill_from_carry(outputs.state.unpack(), outputs.carry), program.population)
+        state = per_member(own, program.population)
         self._reach(plan.step, outputs.carry, lambda: state)
         self._collect(None)
         assert outputs.results is not None
@@ -230,11 +255,12 @@ class _Scanner:
         with transfers_allowed():
             args = self._chunks.batch_at(batches, last)
 
-        def replay() -> Tree:
+        def replay(readers: Readers = NO_READERS) -> Tree:
             loop = self._chunks.advance(before, batches, start, last)
-            return fill_from_carry(self._program.replay(loop.carry, args, 0).state.unpack(), carry)
+            return fill_from_carry(self._program.replay(loop.carry, args, 0, readers).state.unpack(), carry)
 
-        return per_member(self._program.recover_state(carry, args, replay), self._program.population)
+        state = self._program.with_taps(self._program.recover_state(carry, args, replay), carry, args, replay)
+        return per_member(state, self._program.population)
 
 
 def _copy_containers(tree: Tree) -> Tree:

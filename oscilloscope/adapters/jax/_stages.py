@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 UpdateFunction = Callable[..., tuple[Tree, Tree]]
 LearningRate = float | Array | Callable[[Array], Array] | None
@@ -141,6 +143,30 @@ def rates_of(whole: Stage) -> Rates:
     sign = math.prod(x.sign or 1 for x in factors if x is not None)
     is_plain = all(i in flips or _is_among(x, _KEEP_SIGN) for i, x in enumerate(stages[:index]))
     return {"": abs(factor.value) if sign < 0 or is_plain else None}
+
+
+def rates_from_state(whole: Stage) -> Callable[[Tree], Rates] | None:
+    """Returns a function from the state that an update leaves to its rates, if nothing else goes into them."""
+    if states_in(whole.after, "ApplyIfFiniteState".__eq__):  # It may have skipped the update, and not counted it.
+        return None
+
+    def rewound(state: Tree) -> Tree:
+        def back(part: Tree) -> Tree:
+            inside = type(part)(*map(rewound, part))
+            return inside._replace(count=part.count - 1)
+
+        def has_count(x: Tree) -> bool:
+            return isinstance(x, tuple) and "count" in getattr(x, "_fields", ())
+
+        return jax.tree.map(lambda x: back(x) if has_count(x) else x, state, is_leaf=has_count)
+
+    def rates(after: Tree) -> Packed:
+        return pack(rates_of(Stage(whole.update, rewound(after), after)), lambda x: isinstance(x, jax.Array))
+
+    traced, shape = jax.make_jaxpr(rates, return_shape=True)(whole.after)
+    if any(isinstance(x, jax.core.Tracer) for x in traced.consts):
+        return None
+    return lambda state: shape.skeleton.fill(jaxpr_as_fun(traced)(*jax.tree.leaves(state)))
 
 
 def _own_rates(stage: Stage) -> Rates | None:

@@ -31,7 +31,8 @@ def watch(
     """Returns a training step that also records what is due. It takes, returns and changes what `step` does.
 
     Measurements can read `grads`, `updates`, `params`, `opt_state`, `learning_rate` and `learning_rates`, which come
-    from the optax optimizers that the step calls, and `outputs`, `args`, `loss`, `batch` and `flops`. If a measurement
+    from the optax optimizers that the step calls, and `outputs`, `args`, `loss`, `batch`, `flops`,
+    `activations` and `activation_grads`. If a measurement
     raises, the exception's `outputs` is what the call would have returned.
 
     Args:
@@ -174,7 +175,7 @@ class _Watcher:
     def _last_state(self) -> Entries:
         call, plan = self._last, self._last_plan
         assert self._layout is not None
-        state = self._watched.last_state(call, self._driver.step, self._layout)
+        state = self._watched.last_state(call, self._layout)
         if plan is None or call.seen is None or call.seen.results is None:
             return state
         # What an alarm measured on this step need not be measured again, which donation may have made impossible.

@@ -2,28 +2,30 @@
 
 import dataclasses
 import functools
-import pickle
-import random
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope._scope.state import Lazy, Unavailable, available
 from oscilloscope.adapters._loop import FREED
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
 from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, as_returned, find_loss
+from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import GIVEN, flops_of_call
-from oscilloscope.adapters.jax._inline import Inline
+from oscilloscope.adapters.jax._inline import Inline, until_readers_are_known
+from oscilloscope.adapters.jax._inside import NO_READERS, NOT_CAPTURED, Readers, as_entries, with_taps_on_demand
 from oscilloscope.adapters.jax._jitted import Args, Callee, Compiler, Function, Kwargs
 from oscilloscope.adapters.jax._observe import optimizers_observed
 from oscilloscope.adapters.jax._optimizers import KEYS, read_optimizers
 from oscilloscope.adapters.jax._places import Paths, Place, argument_paths, paths_of
 from oscilloscope.adapters.jax._program import times_one
 from oscilloscope.adapters.jax._results import Results, is_jax_array
-from oscilloscope.arrays import Tree
+from oscilloscope.arrays import Tree, to_numpy
 from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._jax_capture import Capture
 from oscilloscope.arrays.backends._jax_collect import collect
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
@@ -32,6 +34,15 @@ _NOT_KEPT = Unavailable(
     "the step did not keep it, and cannot be run again, since it donates or changes its arguments, has side effects or "
     "is not jitted. Use a trigger that fires during training."
 )
+_NOT_JITTED = Unavailable(
+    "the step is plain Python, and would have to be run twice. Put it under jax.jit, nnx.jit or eqx.filter_jit, or "
+    "watch the jitted function that it calls."
+)
+_CHANGED = Unavailable(
+    "running the step again gave another loss, so its arguments have been changed since, as by refilling a NumPy "
+    "batch. Give each step a batch of its own, or use a `compiled` measurement that is due during training."
+)
+_RATES = ("learning_rate", "learning_rates")
 _STEP, _MASK = "_oscilloscope_step", "_oscilloscope_mask"
 
 
@@ -44,6 +55,7 @@ class Layout:
         roots: The paths of the weights and the optimizers' states.
         calls_per_update: How many calls make an update, or None if only `opt_state` can tell.
         is_pure: Whether running it again would give the same, and change nothing.
+        rates_left: Gives the learning rates' entries from `opt_state`, if they can be told from it.
     """
 
     entries: dict[str, Tree]
@@ -51,6 +63,7 @@ class Layout:
     calls_per_update: int | None
     flops: Lazy | Unavailable
     is_pure: bool
+    rates_left: Callable[[Tree], dict[str, Tree]] | None
 
 
 jax.tree_util.register_static(Layout)
@@ -108,13 +121,14 @@ def _placed(entry: Tree, places: dict[int, Place]) -> Tree:
 
 
 class WatchedStep:
-    """A user's step, and the two compiled variants of it that measure: one returns the state for the host as well."""
+    """A user's step, and the compiled variants of it that measure. Some keep the state for the host as well."""
 
     def __init__(self, step: Function, driver: TracingDriver, loss: LossOption, batch: BatchOption) -> None:
         self.callee = Callee(step)
         self._arguments = Arguments(self.callee.function, batch)
         self._driver, self._loss = driver, loss
         self._version = -1
+        self._draws = Draws()
 
     # Running it.
 
@@ -123,50 +137,92 @@ class WatchedStep:
         if (compiler := self.callee.compiler) is None:
             return None
         args, kwargs = self.callee.arguments(args, kwargs)
-        generators = random.getstate(), np.random.get_state()
-        layout: Layout = _trace(compiler, lambda args, kwargs: self._watch(args, kwargs)[1], args, kwargs)
-        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
-            # What is drawn while tracing becomes a constant, so the plain step has to draw the same.
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
+        with self._draws.noted():
+            layout: Layout = _trace(compiler, lambda args, kwargs: self._watch(args, kwargs)[1], args, kwargs)
+        if self._draws.has_moved and self._draws.rewind(
+            functools.partial(self._constants, args, kwargs)
+        ):  # The plain step has to draw the same.
             _trace(compiler, lambda args, kwargs: self.callee.function(*args, **kwargs) is None, args, kwargs)
         return layout
 
+    def _constants(self, args: Args, kwargs: Kwargs) -> list[bytes]:
+        def constants(args: Args, kwargs: Kwargs) -> list[bytes]:
+            return constants_of(lambda: self.callee.function(*args, **kwargs))
+
+        assert self.callee.compiler is not None
+        return _trace(self.callee.compiler, constants, args, kwargs)  # type: ignore[no-any-return]
+
     def run(self, args: Args, kwargs: Kwargs, step: int, plan: Plan | None, keep: bool) -> tuple[Tree, Seen]:
-        """Makes a call, with the plan's compiled measurements. With `keep`, the whole state can be read afterwards."""
-        compiler = self.callee.compiler
-        args, kwargs = self.callee.arguments(args, kwargs)
-        if compiler is None:
-            outputs, layout, entries = self._watch(args, kwargs)
+        """Makes a call, with the plan's compiled measurements, and the activations that those of the planned step read.
+
+        With `keep`, the whole state can be read afterwards.
+        """
+        if self.callee.compiler is None:
+            outputs, layout, entries = self._watch(*self.callee.arguments(args, kwargs))
             return outputs, Seen(layout, None, pack(entries, is_jax_array))
-        if self._version != self._driver.version:
-            self._version, self._inline = self._driver.version, Inline(self._driver, None)
-            self._variants = [compiler.jit(self._variant(self._inline, keeps)) for keeps in (False, True)]
-        choice = self._inline.choose(plan)
-        if plan is not None and not choice.is_complete:
+        inline, planned = self._current_inline(), self._driver.planned
+        if plan is not None and not inline.choose(plan).is_complete:
             # A rate on the host reads a clock or a count, and is no reason to store every gradient.
             on_host = (entry for entry in plan.selection.entries if not entry.can_run_in_step)
             keep = keep or plan.serves_calls or not all(entry.is_rate for entry in on_host)
+        return until_readers_are_known(
+            lambda: self._call(args, kwargs, step, plan, keep, inline.choose(planned).readers)
+        )
+
+    def _current_inline(self) -> Inline:
+        if self._version != self._driver.version:
+            self._version, self._inline = self._driver.version, Inline(self._driver, None)
+            self._variants: dict[tuple[bool, Readers], Function] = {}
+        return self._inline
+
+    def _call(
+        self, args: Args, kwargs: Kwargs, step: int, plan: Plan | None, keep: bool, readers: Readers
+    ) -> tuple[Tree, Seen]:
+        compiler, choice = self.callee.compiler, self._current_inline().choose(plan)
+        assert compiler is not None
+        if (keep, readers) not in self._variants:
+            self._variants[keep, readers] = compiler.jit(self._variant(compiler, keep, readers))
+        args, kwargs = self.callee.arguments(args, kwargs)
         if compiler.is_filtered:
             kwargs = {**kwargs, _STEP: np.asarray(step, np.int32), _MASK: choice.mask}
         else:
             kwargs = {**kwargs, _STEP: step, _MASK: choice.sent_mask}
         with transfers_allowed():
-            return self._variants[keep](*args, **kwargs)  # type: ignore[no-any-return]
+            return self._variants[keep, readers](*args, **kwargs)  # type: ignore[no-any-return]
+
+    def _replay(self, call: Call, readers: Readers = NO_READERS) -> dict[str, Tree]:
+        """Makes a pure call again, and returns what it keeps."""
+        assert call.inputs is not None
+        args, kwargs = call.inputs
+        outputs, seen = until_readers_are_known(
+            lambda: self._call(args, kwargs, self._driver.step, None, True, readers)
+        )
+        assert seen.kept is not None
+        kept: dict[str, Tree] = seen.kept.unpack()
+        losses: list[Tree] = [find_loss(x, self._loss, seen.layout.roots) for x in (outputs, call.outputs)]
+        if all(is_jax_array(x) and jnp.issubdtype(x.dtype, jnp.floating) and not x.is_deleted() for x in losses):
+            again, first = (to_numpy(x, gather=True).astype(float) for x in losses)
+            if not np.allclose(
+                again, first, max(1e-4, 4 * float(jnp.finfo(losses[0].dtype).eps)), 1e-6, equal_nan=True
+            ):
+                return dict.fromkeys(kept, _CHANGED)
+        return kept
 
     def reads_on_host(self, plan: Plan) -> bool:
         """Returns whether a plan that `run` was given has more than the compiled measurements."""
         return not self._inline.choose(plan).is_complete
 
-    def _watch(self, args: Args, kwargs: Kwargs) -> tuple[Tree, Layout, dict[str, Tree]]:
+    def _watch(
+        self, args: Args, kwargs: Kwargs, capture: Capture | None = None
+    ) -> tuple[Tree, Layout, dict[str, Tree]]:
         """Calls the function once, eagerly or in a trace. Returns its outputs, and what its optimizers did."""
         named = self._arguments.by_name(args, kwargs)
         before = argument_paths(named)
-        with optimizers_observed(), collect() as collected:
+        with optimizers_observed(), collect() if capture is None else capture.collect(before) as collected:
             outputs = self.callee.function(*args, **kwargs)
         arguments = argument_paths(named)
         after = paths_of(outputs, "outputs") | arguments
-        entries, roots, calls_per_update = read_optimizers(collected.taps, before, after)
+        entries, roots, calls_per_update, rates_left = read_optimizers(collected.taps, before, after)
         places = {id(x): Place(path) for path, x in reversed(after.items())}
         compiler = self.callee.compiler
         changes = arguments.keys() != before.keys() or any(x is not before[path] for path, x in arguments.items())
@@ -177,18 +233,31 @@ class WatchedStep:
             calls_per_update,
             flops_of_call(collected, compiler is not None),
             is_pure=compiler is not None and not (compiler.donates or changes or has_effects),
+            rates_left=rates_left,
         )
-        return outputs, layout, entries
+        return outputs, layout, entries if capture is None else entries | as_entries(capture.entries(collected))
 
-    def _variant(self, inline: Inline, keeps: bool) -> Function:
+    def _variant(self, compiler: Compiler, keeps: bool, readers: Readers) -> Function:
+        inline = self._inline.serving(readers or NO_READERS)
+
+        def rehearse(capture: Capture, args: Args, kwargs: Kwargs) -> None:
+            outputs, layout, entries = self._watch(args, kwargs, capture)
+            inline.rehearse(entries | self._own_entries(self._arguments.by_name(args, kwargs), outputs, layout))
+
         def train_step(*args: Tree, **kwargs: Tree) -> tuple[Tree, Seen]:
             step, mask = kwargs.pop(_STEP), kwargs.pop(_MASK)
-            outputs, layout, entries = self._watch(args, kwargs)
+            capture = None if readers == NO_READERS else Capture()
+            with self._draws.repeated(functools.partial(self._constants, args, kwargs)):
+                if capture is not None:
+                    _trace(compiler, functools.partial(rehearse, capture), args, kwargs)
+                    capture.settle(wants_everything=readers is None)
+                outputs, layout, entries = self._watch(args, kwargs, capture)
             own = self._own_entries(self._arguments.by_name(args, kwargs), outputs, layout)
             kept = {key: entries[key] for key in KEYS if layout.entries[key] is None}
             if inline.group_count == 1 and not keeps:
                 entries |= times_one(kept, mask[0])
-            if self.callee.compiler is not None and self.callee.compiler.donates:
+            kept |= {key: entries[key] for key in entries if key not in KEYS}
+            if compiler.donates:
                 kept["batch"] = own["batch"]
             results = inline.trace(pack(entries | own, is_jax_array), step, mask, some_due=not keeps)
             return outputs, Seen(layout, results, pack(kept, is_jax_array) if keeps else None)
@@ -209,9 +278,11 @@ class WatchedStep:
     def named(self, call: Call) -> dict[str, Tree] | None:
         return None if call.inputs is None else self._arguments.by_name(*self.callee.arguments(*call.inputs))
 
-    def state(self, call: Call, layout: Layout, replay: Callable[[], Seen] | None = None) -> dict[str, Tree]:
-        """Returns a call's state. What it neither left nor kept comes from `replay`, if that is given."""
+    def state(self, call: Call, layout: Layout, is_update: bool = True) -> dict[str, Tree]:
+        """Returns a call's state. If it is a whole update and pure, what it did not keep comes from making it again."""
         named = self.named(call)
+        can_replay = is_update and layout.is_pure and named is not None
+        replay = functools.cache(functools.partial(self._replay, call))
 
         @functools.cache
         def after() -> Paths:
@@ -222,7 +293,7 @@ class WatchedStep:
             return skeleton.fill([after()[place.path] for place in places])
 
         def replayed(key: str) -> Tree:
-            return replay().kept.unpack()[key]  # type: ignore[misc, union-attr]
+            return available(key, replay()[key])
 
         kept = {} if call.seen is None or call.seen.kept is None else call.seen.kept.unpack()
         state = self._own_entries(named, call.outputs, layout) | kept
@@ -230,7 +301,7 @@ class WatchedStep:
             if key in kept:
                 continue
             if entry is None:
-                state[key] = _NOT_KEPT if replay is None else Lazy(functools.partial(replayed, key))
+                state[key] = Lazy(functools.partial(replayed, key)) if can_replay else _NOT_KEPT
             elif type(entry) is Unavailable:
                 state[key] = entry
             elif (call.seen is None or named is None) and not all(
@@ -239,15 +310,31 @@ class WatchedStep:
                 state[key] = FREED if named is None else _NOT_KEPT
             else:
                 state[key] = Lazy(functools.partial(fill, entry))
-        return state
+        state |= {
+            key: x
+            for key, x in self.rates_left(state, layout).items()
+            if key not in kept and layout.entries[key] is None
+        }
+        reason = _NOT_JITTED if self.callee.compiler is None else NOT_CAPTURED
+        return with_taps_on_demand(state, self._driver, replay if can_replay else reason)
 
-    def last_state(self, call: Call, step: int, known: Layout) -> dict[str, Tree]:
+    def rates_left(self, state: dict[str, Tree], layout: Layout) -> dict[str, Tree]:
+        """Returns the learning rates of the latest update, if they can be told from the optimizer's state."""
+        if (read := layout.rates_left) is None or type(opt_state := state["opt_state"]) is not Lazy:
+            return {}
+
+        def rates(key: str) -> Tree:
+            with transfers_allowed():
+                return available(key, read(opt_state.compute())[key])
+
+        return {
+            key: Lazy(functools.partial(rates, key)) for key in _RATES if type(layout.entries[key]) is not Unavailable
+        }
+
+    def last_state(self, call: Call, known: Layout) -> dict[str, Tree]:
         """Returns all that can still be had of a call, once it has turned out to be the last."""
         layout = call.seen.layout if call.seen is not None else call.inputs and self.probe(*call.inputs)
         if not layout:  # Of an earlier call, only the places of the weights and of the optimizer's state still hold.
             entries = dict.fromkeys(KEYS) | {key: known.entries[key] for key in ("params", "opt_state")}
-            layout = dataclasses.replace(known, entries=entries, flops=_NOT_KEPT)
-        if not layout.is_pure or call.inputs is None:
-            return self.state(call, layout)
-        inputs = call.inputs
-        return self.state(call, layout, functools.cache(lambda: self.run(*inputs, step, None, keep=True)[1]))
+            layout = dataclasses.replace(known, entries=entries, flops=_NOT_KEPT, rates_left=None)
+        return self.state(call, layout)

@@ -1,6 +1,7 @@
 """`watch` on descent of |w|²/2 times the batch's mean, whose gradient is w times that mean."""
 
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 import measurements
 import oscilloscope as osc
-from oscilloscope.adapters.jax import instrument, observe, watch
+from oscilloscope.adapters.jax import instrument, observe, scan, watch
 from tests.support import Recorded
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest]
@@ -343,11 +344,72 @@ def test_flops_are_those_of_the_plain_step_or_say_why_not():
     a, b, reads = jnp.ones((8, 3)), jnp.ones((3, 3)), Reads("flops")
     watch(jax.jit(jnp.matmul), reads.scope)(a, b)
     instrument(lambda a, b: (a @ b, {"unread": a @ b.T}), reads.scope)(a, b)
-    watch(jax.jit(lambda a: jax.lax.fori_loop(0, 3, lambda _, a: a @ b, a)), reads.scope)(a)
+    watch(jax.jit(lambda a: jax.lax.while_loop(lambda a: a[0, 0] < 9, lambda a: a @ b, a)), reads.scope)(a)
     watch(lambda a: jax.lax.dot(a, b), reads.scope)(a)
     assert reads.steps[1] == reads.steps[2] == {"flops": 2 * 8 * 3 * 3}
-    assert "body of a loop once" in reads.steps[3]["flops"]
+    assert "how often a while_loop runs" in reads.steps[3]["flops"]
     assert "not compiled" in reads.steps[4]["flops"]
+
+
+def test_the_body_of_a_scan_counts_as_often_as_it_runs():
+    def layers(a, _=None):
+        def layer(a, _):
+            return jax.lax.fori_loop(0, 3, lambda _, a: a @ a, a), a @ a.T  # Nothing reads the second.
+
+        return jax.lax.scan(layer, a, length=5, unroll=2)[0], {}
+
+    a, reads = jnp.ones((32, 32)), Reads("flops")
+    watch(jax.jit(layers), reads.scope)(a)
+    scan(layers, reads.scope, a, np.zeros(1))
+    scan(layers, reads.scope, a, np.zeros(4), accumulation_steps=4)
+    counts = [step["flops"].expected / (15 * 2 * 32**3) for step in reads.steps.values()]
+    assert counts == pytest.approx([1, 1, 4], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["schedule", "by hand", "injected", "given"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_last_rate_of_a_donating_step_comes_from_the_state_that_it_left(name, count):
+    optimizer, reads = RATES[name][0](), Reads("learning_rate", trigger=osc.at_end())
+    train(optimizer if count == 1 else optax.MultiSteps(optimizer, 2), reads, [ONES] * (3 * count - 1), donating)
+    reads.scope.finish()
+    assert reads.steps == {2: {"learning_rate": 0.3}}
+
+
+def test_it_does_not_if_the_update_may_have_been_skipped():
+    reads = Reads("learning_rate", trigger=osc.at_end())
+    train(optax.apply_if_finite(optax.sgd(SCHEDULE), 3), reads, jit=donating)
+    reads.scope.finish()
+    assert "cannot be run again" in reads.steps[2]["learning_rate"]
+
+
+def test_a_last_step_whose_batch_was_refilled_is_not_run_again_on_other_data():
+    reads, batch = Reads("grads", trigger=osc.at_end()), ONES.copy()
+    jax.block_until_ready(watch(jax.jit(step_of(optax.sgd(0.1))), reads.scope)(start(), ((), ()), batch))
+    batch *= 2
+    reads.scope.finish()
+    assert "have been changed since" in reads.steps[1]["grads"]
+
+
+def test_a_reset_of_multi_steps_is_noticed_before_an_update_is_recorded():
+    optimizer, reads = optax.MultiSteps(optax.sgd(0.1), 2), Reads("loss")
+    step, state = watch(jax.jit(step_of(optimizer)), reads.scope), (start(), optimizer.init(start()))
+    for call in range(6):
+        *state, _ = step(state[0], optimizer.init(start()) if call == 3 else state[1], ONES)
+    assert list(reads.steps) == [1, 2]
+    assert "began before" in reads.steps[2]["loss"]
+
+
+def test_what_another_thread_draws_while_the_step_is_traced_is_not_drawn_again():
+    drawn = []
+
+    def step(params):
+        loader = threading.Thread(target=lambda: drawn.append(np.random.rand()))
+        loader.start()
+        loader.join()
+        return _update(params, params)
+
+    watch(jax.jit(step), osc.MetricCallback())(start())
+    assert len({*drawn, np.random.rand()}) == len(drawn) + 1
 
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="Older versions have no set_mesh.")

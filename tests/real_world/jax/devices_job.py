@@ -9,6 +9,7 @@ import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.jax import watch
 from tests.real_world.jax.programs import sharded
@@ -40,9 +41,38 @@ def recorded_by(step, key, *args):
     return recorded.series(key)[1]
 
 
+def check_taps(is_checked):
+    """Each device has one row of the batch. The loss is the mean of h²/2 for h = wx, so the gradient is h / 8."""
+
+    def loss(w, batch):
+        return (osc.tap("h", osc.tap("w", w) * batch) ** 2).mean() / 2
+
+    def inside(w, batch):
+        if is_checked:  # JAX sums the gradient of a replicated weight itself.
+            grads = jax.grad(lambda w: jax.lax.pmean(loss(w, batch), "data"))(w)
+        else:
+            grads = jax.lax.pmean(jax.grad(loss)(w, batch), "data")
+        return w + OPTIMIZER.update(grads, OPTIMIZER.init(w))[0]
+
+    def outside(w, batch):
+        grads = jax.grad(shard_map(lambda *args: jax.lax.pmean(loss(*args), "data"), is_checked))(w, batch)
+        return w + OPTIMIZER.update(grads, OPTIMIZER.init(w))[0]
+
+    for step in (shard_map(inside, is_checked), jax.jit(outside)):
+        recorded = Recorded()
+        recorded.add("values", osc.every(1), measurements.norm("activations", per_layer=True))
+        recorded.add("norm", osc.every(1), measurements.norm("activation_grads", paths="h"))
+        recorded.add("whole", osc.every(1), lambda state: state["activation_grads"]["h"], compiled=True)
+        watch(step, recorded.scope)(jnp.full(2, 2.0), BATCH)
+        found = [recorded.series(name)[1] for name in ("values/w", "values/h", "norm")]
+        np.testing.assert_allclose(found, [8**0.5, 2 * 140**0.5, 140**0.5 / 4], rtol=1e-6)
+        np.testing.assert_allclose(recorded.series("whole")[1], BATCH / 4)
+
+
 def main():
     check_watched(sharded)
     for is_checked in (True, False):
+        check_taps(is_checked)
         np.testing.assert_array_equal(recorded_by(shard_map(step, is_checked), "grads", jnp.ones(2), BATCH), [3, 4])
         with pytest.raises(KeyError, match="different on each device"):
             recorded_by(shard_map(functools.partial(step, reduce_first=False), is_checked), "grads", jnp.ones(2), BATCH)

@@ -1,0 +1,83 @@
+"""One network, with the same weights in every framework, gives the activations and gradients of NumPy's passes."""
+
+import pytest
+
+import oscilloscope as osc
+from tests.inside import INPUTS, RATE, TARGETS, WEIGHTS, Inside
+
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
+
+def _watch_jax(scope, apply, params):
+    import jax
+    import optax
+
+    from oscilloscope.adapters.jax import watch
+
+    optimizer = optax.sgd(RATE)
+
+    @jax.jit
+    def train_step(params, opt_state, x, y):
+        grads = jax.grad(lambda params: ((apply(params, x) - y) ** 2).mean())(params)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    train_step, state = watch(train_step, scope), (params, optimizer.init(params))
+    for x, y in zip(INPUTS, TARGETS, strict=True):
+        state = train_step(*state, x, y)
+
+
+def plain_jax(scope):
+    import jax.numpy as jnp
+
+    def apply(params, x):
+        x = osc.tap("hidden", x @ params["hidden"]["kernel"] + params["hidden"]["bias"])
+        return osc.tap("head", osc.tap("tanh", jnp.tanh(x)) @ params["head"]["kernel"] + params["head"]["bias"])
+
+    _watch_jax(scope, apply, WEIGHTS)
+
+
+def linen(scope):
+    import flax.linen as nn
+
+    class Tanh(nn.Module):
+        def __call__(self, x):
+            return nn.tanh(x)
+
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2, name="head")(Tanh(name="tanh")(nn.Dense(5, name="hidden")(x)))
+
+    _watch_jax(scope, lambda params, x: Network().apply({"params": params}, x), WEIGHTS)
+
+
+def nnx(scope):
+    import jax.numpy as jnp
+    from flax import nnx
+
+    def dense(kernel, bias):
+        given = {"kernel_init": lambda *_: jnp.asarray(kernel), "bias_init": lambda *_: jnp.asarray(bias)}
+        return nnx.Linear(*kernel.shape, rngs=nnx.Rngs(0), **given)
+
+    class Tanh(nnx.Module):
+        def __call__(self, x):
+            return nnx.tanh(x)
+
+    class Network(nnx.Module):
+        def __init__(self):
+            self.hidden, self.tanh, self.head = dense(**WEIGHTS["hidden"]), Tanh(), dense(**WEIGHTS["head"])
+
+        def __call__(self, x):
+            return self.head(self.tanh(self.hidden(x)))
+
+    graph, params = nnx.split(Network())
+    _watch_jax(scope, lambda params, x: nnx.merge(graph, params)(x), params)
+
+
+@pytest.mark.parametrize("train", [plain_jax, linen, nnx])
+def test_every_framework_gives_the_activations_and_gradients_of_a_hand_written_pass(train):
+    inside = Inside()
+    train(inside.scope)
+    inside.scope.finish()
+    inside.check()
