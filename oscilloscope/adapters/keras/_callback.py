@@ -87,7 +87,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._positions = BackupPositions(self._peers, ours.index(self) if self in ours else 0)
 
     def on_epoch_begin(self, epoch: int, logs: Entries | None = None) -> None:
-        self._started().epoch = epoch
+        self._started(epoch).epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         # Not self.model, which on JAX would copy the state into the variables on every batch.
@@ -112,7 +112,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Entries | None = None) -> None:
         fit = self._started()
         fit.logs = dict(logs or {})
-        self._save_position(fit)
+        self._save_position(fit, epoch + 1)
         with fit.measuring():
             self._scope.end_epoch(fit.step)
         if self._scope.should_stop:
@@ -134,13 +134,16 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         with fit.measuring():
             self._scope.finish(fit.step)
 
-    def _started(self) -> Fit:
+    def _started(self, epoch: int = 0) -> Fit:
         """Returns the fit, starting it on first use, which comes after every on_train_begin."""
         if self._fit is None:
             model, scope = self.model, self._scope
             applied = _internals.apply_count(model)
             iterations = applied // (_internals.accumulation_steps(model) or 1)
             restored = self._positions.restored(iterations) if self._applied_before not in (None, applied) else None
+            batches = (self.params or {}).get("steps")
+            if not applied:
+                restored = self._positions.restored_by_epoch(batches or 0, self._per_update_of_fit or 1) or restored
             runner = self._runner(model, restored)
             if self._start_step is not None:
                 step = self._start_step
@@ -152,10 +155,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 step = max(scope.last_step or 0, iterations)
             if restored is not None and (scope.last_step or 0) > step:
                 scope.rewind(step)
-            batches = (self.params or {}).get("steps")
             self._fit = Fit(scope, runner, step, batches, any(map(_may_stop_on_a_batch, self._peers)))
             self._start_step = self._applied_before = None
-            self._save_position(self._fit)
+            self._save_position(self._fit, epoch, restored.restored_from if restored else 0)
         return self._fit
 
     def _runner(self, model: keras.Model, restored: Position | None) -> Runner:
@@ -183,7 +185,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         counter.applied = applied
         return runner
 
-    def _save_position(self, fit: Fit) -> None:
+    def _save_position(self, fit: Fit, epoch: int = 0, restored_from: int = 0) -> None:
         """Notes where training stands, for the next `fit` and for a backup."""
         model, counter = self.model, fit.runner.counter
         if counter.per_update > 1 or self._positions.is_written:
@@ -191,7 +193,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         _PHASES[model] = counter.current.count
         if self._positions.is_written:
             iterations = counter.applied // (_internals.accumulation_steps(model) or 1)
-            self._positions.add(Position(iterations, fit.step, counter.current.count))
+            self._positions.add(Position(iterations, fit.step, counter.current.count, epoch, restored_from))
 
 
 def _after_the_others(hook: str, call: Callable[[], None]) -> None:

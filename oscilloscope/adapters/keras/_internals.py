@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import pathlib
 import re
 import sys
 import types
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import orjson
 
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Tree
@@ -103,6 +105,14 @@ def fit_arguments() -> dict[str, object]:
         frame = frame.f_back
     names = ("batch_size", "epochs", "initial_epoch", "shuffle", "class_weight", "validation_split", "validation_freq")
     return {} if frame is None else {name: frame.f_locals.get(name) for name in names}
+
+
+def backup_progress(backup: Any) -> tuple[int, int, int] | None:
+    """Returns the epoch of a `BackupAndRestore`'s backup, its batches into that, and when it was written."""
+    if not (path := pathlib.Path(getattr(backup, "_training_metadata_path", ""))).is_file():
+        return None
+    progress = orjson.loads(path.read_bytes())
+    return progress["epoch"], 0 if backup.save_freq == "epoch" else progress["batch"] + 1, path.stat().st_mtime_ns
 
 
 def keras_caller() -> str | None:

@@ -62,6 +62,7 @@ class TapeObserver:
         self._variables: dict[str, tf.Variable] = {}
         self._slots: dict[int, Slots] = {}
         self._counter: UpdateCounter | None = None
+        self._read_applied: Callable[[], int] | None = None
         self._reason = _NO_OPTIMIZER
         self._captures = self._repeats = self._refused = self._is_blind = False
         self._before: dict[str, Array] | None = None
@@ -72,12 +73,24 @@ class TapeObserver:
             self._reason, self._is_blind = _SEEDED, True
         return not self._is_blind
 
+    @property
+    def may_withhold(self) -> bool:
+        """Whether it cannot be told in advance which step a call will belong to."""
+        return self._counter is not None and self._counter.read_applied is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all calls of the last update were kept."""
+        return self._counter is not None and self._counter.last.is_whole
+
     # One call.
 
     def begin_call(self, captures: bool, with_updates: bool) -> None:
         """With `captures`, the call's update may be measured. `with_updates` costs a copy of the weights."""
         self._captures = captures
         counter = self._counter
+        if captures and counter is not None and self._read_applied is not None:
+            counter.align(self._read_applied())  # A checkpoint, or a call that was not watched, may have moved it.
         may_complete = counter is None or counter.current.count == self.per_update - 1 or counter.read_applied
         self._before = read_weights(self._variables) if with_updates and may_complete else None
 
@@ -129,9 +142,8 @@ class TapeObserver:
             return UpdateCounter(self.per_update)
         first, applied = next(iter(self._applied.values()))
         may_withhold = first is not _internals.unscaled(first)
-        counter = UpdateCounter(
-            size, True, functools.partial(_internals.times_applied, first) if may_withhold else None
-        )
+        self._read_applied = functools.partial(_internals.times_applied, first)
+        counter = UpdateCounter(size, True, self._read_applied if may_withhold else None)
         counter.applied = applied or 0
         counter.current = Update(counter.applied % size)
         return counter

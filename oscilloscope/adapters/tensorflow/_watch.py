@@ -69,6 +69,21 @@ def watch(
     return FunctionOrMethod(step, scope, build)
 
 
+class _Parts(Accumulator):
+    """The losses and batches of the calls of one update."""
+
+    def __init__(self) -> None:
+        super().__init__(("loss",))
+
+    def clear(self) -> None:
+        super().clear()
+        self.count = 0
+
+    def add(self, state: Entries, read_size: Callable[[], PartSize]) -> None:
+        super().add(state, read_size)
+        self.count += 1
+
+
 class _WatchedStep:
     """Runs a step, counts its calls as micro-batches or updates, and records what is due."""
 
@@ -99,8 +114,9 @@ class _WatchedStep:
                 return AsReturned(outputs), seen
 
             self._graph = GraphFunction(observed, inspect.signature(python_function), **options)
-        self._accumulator = Accumulator(("loss",))
-        self._captures, self._added = False, 0
+        # Calls that loss scaling withholds make up attempted updates of their own.
+        self._taken, self._withheld = _Parts(), _Parts()
+        self._captures = False
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         if not tf.executing_eagerly():
@@ -129,10 +145,9 @@ class _WatchedStep:
         driver = self._driver
         if self._observer.per_update == 1:
             driver.replace_last_state(self._only_variables)  # Frees the last gradients before the next are made.
-        else:
-            self._accumulator.clear()
-            self._added = 0
         self._captures = driver.plan() or self._readers.has_events
+        if self._observer.per_update > 1 and self._observer.may_withhold:
+            self._captures = bool(driver.entries)
 
     def _complete(self, read_state: Callable[[], dict[str, Tree]]) -> None:
         if (plan := self._driver.advance(read_state)) is not None:
@@ -151,13 +166,15 @@ class _WatchedStep:
     def _accumulated(self, own: Entries, completes: bool) -> Callable[[], Entries]:
         """Adds a micro-batch, and returns what gives the entries of its update."""
         parts = {key: own[key] for key in ("loss", "batch") if type(own[key]) is not Unavailable}
-        if self._captures and not self._observer.was_withheld:
-            self._accumulator.add(parts, functools.partial(_size, parts.get("batch", own["args"])))
-            self._added += 1
-        if completes and self._added == self._observer.per_update:
-            own = self._accumulator.result(own)
+        update = self._withheld if self._observer.was_withheld else self._taken
+        if self._captures:
+            update.add(parts, functools.partial(_size, parts.get("batch", own["args"])))
+        if completes and update.count == self._observer.per_update and self._observer.is_whole:
+            own = update.result(own)
         else:
             own = {**own, **dict.fromkeys(parts, NOT_ACCUMULATED)}
+        if completes:
+            update.clear()
         return lambda: own
 
     def _only_variables(self) -> Entries:

@@ -11,6 +11,7 @@ from tests.adapters.keras import custom
 from tests.adapters.keras.reference import RATE, WEIGHTS, X, Y, batches, predict, train, train_in_turns
 from tests.adapters.keras.support import (
     ON_JAX,
+    OnBatch,
     assert_close,
     assert_recorded,
     assert_same_weights,
@@ -239,3 +240,24 @@ def test_only_train_on_batch_is_taken():
         adapter.watch(network().fit, watch())
     with pytest.raises(TypeError, match="MetricCallback"):
         adapter.watch(network().train_on_batch, {})
+
+
+@pytest.mark.parametrize(("frequency", "crashes", "held"), [("epoch", [9], 6), (4, [9, 1], 8), (4, [5, 5], 8)])
+def test_the_run_rewinds_with_a_backup_though_the_models_own_optimizer_is_never_applied(frequency, crashes, held):
+    def attempt(*more):
+        model, backup = network(InTurns), keras.callbacks.BackupAndRestore("backup", frequency)
+        fit(model, scope, epochs=2, before=[backup], after=more)
+
+    def crash(_):
+        raise InterruptedError
+
+    scope = watch(keys=["params"])
+    for batches_run in crashes:
+        with pytest.raises(InterruptedError):
+            attempt(OnBatch(batches_run, crash))
+    before = len(scope.reporter.steps["params"])
+    attempt()
+    assert scope.reporter.steps["params"][before] == held + 1
+    data = batches(4) * 2 if crashes[0] > 6 else batches(4)[:4] * 2
+    expected = train_in_turns([*data[:held], batches(4)[0]], 1)[held + 1]["params"]
+    assert_close(scope.reporter.values["params"][held + 1], expected)

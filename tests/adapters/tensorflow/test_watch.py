@@ -125,6 +125,25 @@ def test_accumulation_leaves_out_a_call_that_loss_scaling_withheld():
     assert_recorded(scope, train(DATA, parts=2))
 
 
+def test_calls_that_overflow_make_an_attempted_update_in_the_middle_of_another():
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE, gradient_accumulation_steps=2))
+    bad = (DATA[0][0] * np.nan, DATA[0][1])
+    scope = support.watch(osc.at(3, 4))
+    scope.add_measurement("attempted", osc.at(2), measurements.value("loss"))
+    run(watch(tf.function(tape_step(optimizer)), scope), [*DATA[:3], bad, bad, *DATA[3:]])
+    assert np.isnan(scope.reporter.values["attempted"][2])
+    assert_recorded(scope, {step + 1: state for step, state in train(DATA, parts=2).items()}, [3, 4])
+
+
+def test_updates_follow_an_optimizer_that_was_moved_between_two_calls():
+    plain = tape_step(keras.optimizers.SGD(RATE, gradient_accumulation_steps=2))
+    step = watch(plain, scope := support.watch(on_error="warn"))
+    run(step, DATA[:2])
+    run(plain, DATA[2:3])
+    run(step, DATA[3:])
+    assert_recorded(scope, train(DATA, parts=2), [1, 3], ["loss", "grads"])
+
+
 def test_an_update_that_began_before_watch_has_no_loss_or_gradient():
     step = tape_step(keras.optimizers.SGD(RATE, gradient_accumulation_steps=2))
     run(step, DATA[:1])
