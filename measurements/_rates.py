@@ -112,6 +112,10 @@ class Throughput(osc.Stateful):
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
         return self._every_step
 
+    @property
+    def _wants_none(self) -> bool:
+        return not self._every_step
+
     def sample(self, state: osc.State) -> Tree:
         return _step_output(state), self._count(state) if callable(self._count) else self._count
 

@@ -11,6 +11,7 @@ from oscilloscope._reporting.reporter import Reporter, ReportRefused, as_reporte
 from oscilloscope._util.checks import as_name
 from oscilloscope._util.logging import logging
 from oscilloscope._util.worker import Worker
+from oscilloscope._values.block import Block
 from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.plain import as_plain
 from oscilloscope._values.snapshot import Snapshot
@@ -37,6 +38,7 @@ class BackgroundReporter(Reporter):
         self._pid = os.getpid()
         self._last_calls: list[Callable[[], None]] = []
         self._last_step = reporter.last_step
+        self._block: Block | None = None
         self._worker = Worker(as_count(capacity, "capacity"), shutdown.register_worker, reporter)
         reporter._add_upstream(self)
         shutdown.register(self)
@@ -48,7 +50,7 @@ class BackgroundReporter(Reporter):
 
     @property
     def last_step(self) -> int | None:
-        return self._last_step
+        return self._last_step if (block := self._block) is None else max(block.step, self._last_step or 0)
 
     def report_all(self, step: int, values: Mapping[str, Value]) -> None:
         step, snapshot = as_step(step), Snapshot.of(values)
@@ -74,7 +76,7 @@ class BackgroundReporter(Reporter):
         self._check_open()
         self._worker.drop_after(step)
         self._put(lambda: self._reporter.rewind(step))
-        self._last_step = step
+        self._block, self._last_step = None, step
         super().rewind(step)
 
     def flush(self) -> None:
@@ -89,6 +91,13 @@ class BackgroundReporter(Reporter):
         self._end(lambda: self._reporter.__exit__(kind, error, traceback))
         self.close()
 
+    def _open_block(self, like: Snapshot, step: int) -> Block | None:
+        if (store := getattr(self._reporter, "_report_rows", None)) is None or not self._takes_snapshots:
+            return None
+        self._last_step = self.last_step
+        self._block = Block(like, step, self._worker, store)
+        return self._block
+
     def _before_closing(self, call: Callable[[], None]) -> None:
         """Has `call` made when it is closed, while it still takes reports. A signal does not wait for that."""
         self._last_calls.append(call)
@@ -102,7 +111,7 @@ class BackgroundReporter(Reporter):
 
     def _rewound(self, step: int) -> None:
         if not self._worker.is_current:
-            self._last_step = step
+            self._block, self._last_step = None, step
             super().rewind(step)
 
     def _put(self, call: Callable[[], object]) -> None:

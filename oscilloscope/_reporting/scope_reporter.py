@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Callable
 
+from oscilloscope._reporting.background import BackgroundReporter
 from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter, send_snapshot
+from oscilloscope._values.block import Block
 from oscilloscope._values.snapshot import Snapshot
 
 
@@ -28,6 +30,11 @@ class ScopeReporter(ForwardingReporter):
     def report_snapshot(self, step: int, snapshot: Snapshot) -> None:
         """Is `report_all` without the checks, which the scope has made."""
         self._each_here(lambda reporter: send_snapshot(reporter, step, snapshot))
+
+    def open_block(self, like: Snapshot, step: int) -> Block | None:
+        """Returns a block for the steps after one that was just reported, if the reporter takes many at once."""
+        only = self._reporters[0] if self._reporters and self._is_for_here else None
+        return only._open_block(like, step) if isinstance(only, BackgroundReporter) else None
 
     def _each_here(self, call: Callable[[Reporter], object]) -> None:
         if (is_for_here := self._is_for_here) is None:

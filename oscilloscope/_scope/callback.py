@@ -11,6 +11,7 @@ from oscilloscope._reporting.reporter import Reporter
 from oscilloscope._scope import checkpoint
 from oscilloscope._scope.engine import Engine, Measured
 from oscilloscope._scope.entry import Entry
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED
 from oscilloscope._scope.measurement import Stateful, definition
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.remote import is_remote
@@ -290,11 +291,11 @@ class MetricCallback:
             self._engine.step, self._engine.last_state.read = step, None
 
     def _run(self, plan: Plan | None, state: Entries | None, report: bool) -> Measured:
-        engine, read = self._engine, self._engine.last_state.read
+        computed = NOTHING_COMPUTED
         if state is None:
-            state = read() if read is not None and plan is not None and plan.step == engine.step else {}
+            state, computed = (plan and self._engine.state_at(plan.step)) or ({}, computed)
         check_state(state, "dynamic_state")
-        return None if plan is None else engine.run(plan, state, report=report)
+        return None if plan is None else self._engine.run(plan, state, computed, report)
 
 
 def check_state(state: Entries, what: str) -> Entries:

@@ -10,11 +10,12 @@ from oscilloscope._reporting.abandon import abandon_job_if_fatal
 from oscilloscope._reporting.reporter import Reporter
 from oscilloscope._reporting.scope_reporter import ScopeReporter
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, MeasuredState, Outcome
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, Outcome
 from oscilloscope._scope.last_state import LastState
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.registry import Registry
 from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
+from oscilloscope._scope.repeats import Repeats
 from oscilloscope._scope.schedule import Schedule
 from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope._util.logging import logging
@@ -50,6 +51,7 @@ class Engine:
         self.calls = self.schedule.calls
         self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
         self.registry = Registry(self.schedule, self.evaluator, self.monitor)
+        self._repeats = Repeats(self.reporter, self.monitor)
         self.last_state = LastState()
         self.step: int | None = None
         self.should_stop = self.has_driver = False
@@ -117,8 +119,6 @@ class Engine:
     ) -> Measured:
         """Evaluates a plan, and reports what is due. A measurement's error is raised after the rest is reported."""
         calls, remote, values = self.calls, self._remote, None
-        if type(state) is MeasuredState:
-            computed = state.computed
         try:
             if calls.open_plan is plan and calls.loop_id != threading.get_ident():
                 calls.note_loop()  # A compiled loop may plan and run a step on different threads.
@@ -128,15 +128,15 @@ class Engine:
                 self._checked_version = self.schedule.version
                 self.fired &= set(self.schedule.entries.values())
             plan.commit()
-            if not remote.is_used and (state is NO_STATE or not holds_remote(state)):
+            is_remote = state is not NO_STATE and holds_remote(state)
+            if not is_remote and remote.worker is None:
                 values = self._evaluate(plan, computed, report, returns, state)
-            elif report and holds_remote(state):
+            elif is_remote and report:
                 remote.submit(functools.partial(self._evaluate, plan, computed, True, False), state)
                 remote.raise_error()
             else:
                 remote.drain()
-                state_now = fetched(state) if holds_remote(state) else state
-                values = self._evaluate(plan, computed, report, returns, state_now)
+                values = self._evaluate(plan, computed, report, returns, fetched(state) if is_remote else state)
                 remote.raise_error()
             if plan.serves_calls:
                 self._serve(state)
@@ -145,16 +145,20 @@ class Engine:
             if calls.open_plan is plan:
                 calls.end_step()
 
+    def state_at(self, step: int) -> tuple[Entries, Computed] | None:
+        """Returns an adapter's state and what its step has measured, if this is the last step."""
+        last = self.last_state
+        return None if last.read is None or step != self.step else (last.read(), last.results())
+
     def run_last_step(self, step: int, given: Entries | None) -> None:
         """Records what `at_last_step()` selects, from what is left of that step."""
         if (plan := self.schedule.plan_last_step(step)) is None:
             return
         try:
-            read = self.last_state.read
-            state = read() if read is not None and step == self.step else self.last_state.scalars(step)
+            state, computed = self.state_at(step) or (self.last_state.scalars(step), NOTHING_COMPUTED)
             if given is not None:
-                state = {**state, **given} if type(state) in (dict, MeasuredState) and type(given) is dict else given
-            self.run(plan, state, returns=False)
+                state = {**state, **given} if type(state) is dict and type(given) is dict else given
+            self.run(plan, state, computed if given is None else NOTHING_COMPUTED, returns=False)
         except Exception as error:
             logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)
 
@@ -177,17 +181,15 @@ class Engine:
     def _evaluate(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Measured:
         key, outcomes = (plan.selection, self.schedule.version), computed.outcomes
         if outcomes is not None and (outcome := outcomes.get(key)) is not None:
-            stored = None if outcome.stored is None else outcome.stored.with_vectors(computed.vectors)
-            judged = None if outcome.judged is None else outcome.judged.with_vectors(computed.vectors)
+            self._repeats.send(plan.step, outcome, computed.vectors)
         else:
             outcome = self._outcome(plan, computed, report, returns, state)
-            stored, judged = outcome.stored, outcome.judged
             if outcomes is not None and outcome.is_packed and len(outcomes) < _MAX_OUTCOMES:
                 outcomes[key] = outcome
-        if stored is not None:
-            self.reporter.report_snapshot(plan.step, stored)
-        if judged is not None:
-            self.monitor.submit(plan.step, judged, outcome.stored_names)
+            if outcome.stored is not None:
+                self.reporter.report_snapshot(plan.step, outcome.stored)
+            if outcome.judged is not None:
+                self.monitor.submit(plan.step, outcome.judged, outcome.stored_names)
         if outcome.error is not None:
             abandon_job_if_fatal()
             raise outcome.error
@@ -230,7 +232,7 @@ class Engine:
         last = self.last_state
         lends = last.read is None and state is not None
         if lends:
-            last.read = lambda: state or {}
+            last.read, last.results = lambda: state or {}, Computed
         try:
             self.calls.serve()
         finally:
@@ -244,7 +246,7 @@ class Engine:
             self._remote.drain()
             self.monitor.drain()
 
-    _drain = drain
+    _drain = drain  # Its name as an `Upstream` of the reporter.
 
     def _rewound(self, step: int) -> None:
         def go_back() -> None:

@@ -58,7 +58,8 @@ class Entry:
             return step
         if not self._asleep[0] <= step <= self._asleep[1]:
             read = self.next_read(step)
-            self._asleep = (step, read if self.stateful is None else self._next_wanted(self.stateful, step, read))
+            asks = self.stateful is not None and not self.stateful._wants_none
+            self._asleep = (step, self._next_wanted(step, read) if asks else read)
         return self._asleep[1]
 
     def next_read(self, step: int) -> float:
@@ -84,8 +85,9 @@ class Entry:
         alarm = self.alarm_trigger
         return self.trigger._may_fire(step) or (alarm is not None and alarm._may_fire(step))
 
-    def _next_wanted(self, stateful: Stateful, first: int, read: float) -> int:
-        step, wants, may_be_read = first, stateful.wants, self._may_be_read
+    def _next_wanted(self, first: int, read: float) -> int:
+        assert self.stateful is not None
+        step, wants, may_be_read = first, self.stateful.wants, self._may_be_read
         try:
             for step in range(first, int(min(read, first + _LOOKAHEAD)) + 1):
                 if wants(step, may_be_read):

@@ -52,14 +52,6 @@ class Computed(NamedTuple):
 NOTHING_COMPUTED = Computed()
 
 
-class MeasuredState(dict[str, Tree]):
-    """The state of a last step, with the results of the measurements that ran inside it."""
-
-    def __init__(self, entries: Entries, computed: Computed) -> None:
-        super().__init__(entries)
-        self.computed = computed
-
-
 class Evaluator:
     """Evaluates entries, and keeps their costs and failures."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oscilloscope._scope.evaluate import Computed
 from oscilloscope._scope.state import Entries
 
 _NUMBERS = frozenset([float, int, np.float32, np.float64])
@@ -18,13 +19,15 @@ class LastState:
 
     Attributes:
         read: Gives the adapter's state, or is None.
+        results: While there is `read`, gives what the step itself has measured, which the state may no longer allow.
     """
 
-    __slots__ = ("_first_few", "_key_count", "_pick", "_scalar_keys", "_scalars", "_step", "read")
+    __slots__ = ("_first_few", "_key_count", "_pick", "_scalar_keys", "_scalars", "_step", "read", "results")
 
     def __init__(self) -> None:
         self._learn_keys({})
         self.read: Callable[[], Entries] | None = None
+        self.results: Callable[[], Computed] = Computed
         self.forget_scalars()
 
     def forget_scalars(self) -> None:

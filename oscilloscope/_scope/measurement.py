@@ -41,6 +41,11 @@ class Stateful(abc.ABC):
     timed: bool = False
     resamples: bool = False
 
+    @property
+    def _wants_none(self) -> bool:
+        """Whether `wants` is false on every step, and so need not be asked ahead."""
+        return False
+
     def initial(self) -> Memory:
         """Returns the memory before the first sample, and after training goes back."""
         return None

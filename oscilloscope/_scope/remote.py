@@ -39,8 +39,7 @@ class RemoteSteps:
 
     def __init__(self, failures: Failures, raises: bool) -> None:
         self._failures, self._raises = failures, raises
-        self._worker: Worker | None = None
-        self.is_used = False
+        self.worker: Worker | None = None
         self._error: Exception | None = None
 
     def submit(self, measure: Callable[[Entries], object], state: Entries) -> None:
@@ -53,9 +52,8 @@ class RemoteSteps:
                 self._failures.add("Measuring remote values", error)
                 self._error = self._error or (error if self._raises else None)
 
-        self.is_used = True
-        self._worker = self._worker or Worker(_MAX_STEPS, register_worker)
-        self._worker.submit(run)
+        self.worker = self.worker or Worker(_MAX_STEPS, register_worker)
+        self.worker.submit(run)
 
     def raise_error(self) -> None:
         if (error := self._error) is not None:
@@ -63,9 +61,9 @@ class RemoteSteps:
             raise error
 
     def drain(self) -> None:
-        if self._worker is not None:
-            self._worker.drain()
+        if self.worker is not None:
+            self.worker.drain()
 
     def stop(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
+        if self.worker is not None:
+            self.worker.stop()

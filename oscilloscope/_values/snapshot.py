@@ -61,47 +61,45 @@ def _flatten_into(flat: dict[str, Any], prefix: str, nested: dict[str, Any]) -> 
             flat[prefix + key] = value
 
 
+class Layout:
+    """The points of a snapshot. Steps whose values are all in vectors share one, and what is worked out from it.
+
+    Attributes:
+        held: The values that are not `_PLAIN`.
+    """
+
+    __slots__ = ("held", "lock", "points", "size")
+
+    def __init__(self, points: list[Point], held: list[Value] | None = None) -> None:
+        self.points = points
+        self.held = [x for _, _, x in points if type(x) not in _PLAIN] if held is None else held
+        self.size = _POINT_BYTES * len(points) + sum(kind.size(x) for x in self.held if (kind := kind_of(x)))
+        self.lock = _thread.RLock()
+
+
 class Snapshot(Mapping[str, Any]):
     """The values of one step on their way to the stores. Reading it as a mapping waits for the device.
 
     Holding and fetching an array costs the same whatever its size, so scalars on a device share a few vectors.
 
     Args:
-        points: Values that nothing can change any more.
+        layout: Points whose values nothing can change any more.
         vectors: What the points' `Cell`s refer to.
         at: When the values were recorded; by default, now.
-        held: The values that are not `_PLAIN`, if the caller knows them.
     """
 
-    __slots__ = (
-        "_held",
-        "_holder",
-        "_lock",
-        "_on_host",
-        "_parts",
-        "_points",
-        "_receivers",
-        "_source",
-        "_vectors",
-        "time",
-    )
+    # One is made for every step, so what it seldom needs is not set on it.
+    _source: "tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None" = None
+    _on_host: list[Point] | None = None
+    _parts: "list[Snapshot] | None" = None
+    _receivers: tuple[object, ...] = ()
+    _holder: threading.Thread | None = None
+    has_more = False
 
-    def __init__(
-        self,
-        points: list[Point],
-        vectors: Sequence[Array] = (),
-        at: float | None = None,
-        held: list[Value] | None = None,
-    ) -> None:
+    def __init__(self, layout: "Layout | list[Point]", vectors: Sequence[Array] = (), at: float | None = None) -> None:
         self.time = time.time() if at is None else at
-        self._points, self._vectors = points, vectors
-        self._held = [x for _, _, x in points if type(x) not in _PLAIN] if held is None else held
-        self._source: tuple[Snapshot, Callable[[list[Point]], list[Point]]] | None = None
-        self._on_host: list[Point] | None = None
-        self._receivers: list[object] = []
-        self._parts: list[Snapshot] | None = None
-        self._lock = _thread.RLock()
-        self._holder: threading.Thread | None = None
+        self.layout = layout if isinstance(layout, Layout) else Layout(layout)
+        self._vectors = vectors
 
     @staticmethod
     def of(values: Mapping[str, Value]) -> "Snapshot":
@@ -119,20 +117,20 @@ class Snapshot(Mapping[str, Any]):
 
     @property
     def is_empty(self) -> bool:
-        return not self._points
+        return not self.layout.points
 
     def only(self, names: Container[str]) -> "Snapshot":
         """Returns the values of these measurements."""
-        return Snapshot([point for point in self._points if point[1][0] in names], self._vectors, self.time)
+        return Snapshot([point for point in self.layout.points if point[1][0] in names], self._vectors, self.time)
 
     def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
         """Returns the snapshot of another step, if all of these values are in vectors."""
-        return Snapshot(self._points, vectors, None, self._held)
+        return Snapshot(self.layout, vectors)
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
-        zeros = [np.dtype(vector.dtype.name).type() for vector in self._vectors]
-        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self._points]
+        zeros = [np.zeros((), vector.dtype.name)[()] for vector in self._vectors]
+        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self.layout.points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
         """Returns a snapshot whose host values are changed, once, by whichever thread first needs them."""
@@ -144,7 +142,7 @@ class Snapshot(Mapping[str, Any]):
         """Returns the values that are unresolved Futures, by name."""
         if self._source is not None:
             return self._source[0].pending()
-        return {name: x for name, _, x in self._points if isinstance(x, Future) and not x.done()}
+        return {name: x for name, _, x in self.layout.points if isinstance(x, Future) and not x.done()}
 
     def split(self) -> list["Snapshot"]:
         """Returns a snapshot without the unresolved Futures, and then one for each. Every store gets the same parts."""
@@ -153,8 +151,10 @@ class Snapshot(Mapping[str, Any]):
                 self._parts = [part.then(self._source[1]) for part in self._source[0].split()]
             else:
                 pending = self.pending()
-                rest = Snapshot([point for point in self._points if point[0] not in pending], self._vectors, self.time)
-                self._parts = [rest, *(Snapshot([x], at=self.time) for x in self._points if x[0] in pending)]
+                rest = Snapshot(
+                    [point for point in self.layout.points if point[0] not in pending], self._vectors, self.time
+                )
+                self._parts = [rest, *(Snapshot([x], at=self.time) for x in self.layout.points if x[0] in pending)]
         return self._parts
 
     def send_to(self, report: Callable[[int, Values], object], step: int) -> None:
@@ -175,26 +175,28 @@ class Snapshot(Mapping[str, Any]):
         """Returns False if this snapshot has reached `receiver` already, by another route."""
         if receiver in self._receivers:
             return False
-        self._receivers.append(receiver)
+        self._receivers += (receiver,)
         return True
 
     def is_ready(self) -> bool:
         if self._source is not None:
             return self._source[0].is_ready()
-        return all(map(_is_computed, self._vectors)) and (not self._held or all(map(_is_ready, self._held)))
+        held = self.layout.held
+        return all(map(_is_computed, self._vectors)) and (not held or all(map(_is_ready, held)))
 
     def size(self) -> int:
         """Returns roughly how many bytes it holds."""
-        total = _POINT_BYTES * len(self._points) + (0 if self._source is None else self._source[0].size())
-        for value in self._held:
-            total += 0 if (kind := kind_of(value)) is None else kind.size(value)
-        return total
+        return self.layout.size if self._source is None else self._source[0].size()
 
     def host_points(self) -> list[Point]:
         if self._on_host is not None:
             return self._on_host
+        if not self.layout.held and self._source is None:  # To fetch these twice does no harm.
+            self._on_host = self._fetch()
+            return self._on_host
+        lock = self.layout.lock
         # The main thread may be in a signal handler that waits for this one. The values are then fetched twice.
-        while not (locked := self._lock.acquire(timeout=1)) and self._holder not in (None, threading.main_thread()):
+        while not (locked := lock.acquire(timeout=1)) and self._holder not in (None, threading.main_thread()):
             pass
         try:
             self._holder = threading.current_thread()
@@ -203,21 +205,21 @@ class Snapshot(Mapping[str, Any]):
             return self._on_host
         finally:
             if locked:
-                self._lock.release()
+                lock.release()
 
     def _fetch(self) -> list[Point]:
         if self._parts is not None:
             return [point for part in self._parts for point in part.host_points()]
         if self._source is not None:
             return self._source[1](self._source[0].host_points())
-        points = self._points
+        points = self.layout.points
         if self._vectors:
             try:
                 cells = [to_numpy(vector).tolist() for vector in self._vectors]
                 points = [(name, keys, cells[x[0]][x[1]] if type(x) is Cell else x) for name, keys, x in points]
             except Exception:  # One failed computation must not cost the other values, so each vector is tried alone.
                 return fetch_points(points, self._vectors)
-        return fetch_points(points) if self._held else points
+        return fetch_points(points) if self.layout.held else points
 
     def to_host(self) -> Values:
         values = Values(nest(self.host_points()))
@@ -249,7 +251,7 @@ def take_snapshot(
     names, keys, values = zip(*points, strict=True) if points else ((), (), ())
     types = set(map(type, values))
     if types <= _PLAIN:
-        return Snapshot(points, vectors, held=[]), points if with_copies else []
+        return Snapshot(Layout(points, held=[]), vectors), points if with_copies else []
     held, copies = list(values), list(values)
     for owner, places in _by_owner(keys, values, safe, len(types) == 1).items():
         group = list(map(values.__getitem__, places))
@@ -258,7 +260,7 @@ def take_snapshot(
         else:
             stacks, made = {}, group if owner is None else owner.snapshot(group)
         if len(stacks) == 1 and len(next(iter(stacks))) == len(points):  # The usual step, of scalars alone.
-            snapshot = Snapshot(_in_one_vector(keys, len(vectors)), [*vectors, *stacks.values()], held=[])
+            snapshot = Snapshot(_in_one_vector(keys, len(vectors)), [*vectors, *stacks.values()])
             return snapshot, list(zip(names, keys, made, strict=True)) if with_copies else []
         for place, copy in zip(places, made, strict=True):
             held[place] = copies[place] = copy
@@ -288,8 +290,8 @@ def _by_owner(
 
 
 @functools.lru_cache(256)
-def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> list[Point]:
-    return [("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)]
+def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> Layout:
+    return Layout([("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)])
 
 
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:

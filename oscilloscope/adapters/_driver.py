@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from oscilloscope._scope.callback import MetricCallback, check_state
+from oscilloscope._scope.evaluate import Computed
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_step
@@ -34,6 +35,7 @@ class Driver:
         self._plan: Plan | None = None
         self._now: float | None = None
         self._restarts = 0
+        self._last_results: Callable[[], Computed] = Computed
         self._begin(start_step)
 
     @property
@@ -105,7 +107,7 @@ class Driver:
         self._plan = None if is_repeated else engine.schedule.plan(step, since, self._now)
         self._planned = step
 
-    def _advance(self, read_state: Callable[[], Entries], step: int | None) -> Plan | None:
+    def _advance(self, read_state: Callable[[], Entries], step: int | None = None) -> Plan | None:
         if self._planned is None:
             self.plan(step)
         elif step is not None and step != self._planned:
@@ -119,7 +121,8 @@ class Driver:
         return plan
 
     def _keep(self, read_state: Callable[[], Entries]) -> None:
-        self._engine.last_state.read = read_state
+        last = self._engine.last_state
+        last.read, last.results = read_state, self._last_results
 
     def _record(self, plan: Plan, state: Entries) -> None:
         self._engine.run(plan, state, returns=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
-from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, MeasuredState
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
 from oscilloscope._scope.plan import Plan, Selection
 from oscilloscope._scope.separate import SeparateMeasurements
 from oscilloscope._scope.state import Entries, State
@@ -18,7 +18,6 @@ from oscilloscope.arrays import Array
 __all__ = [
     "Computed",
     "Entry",
-    "MeasuredState",
     "Places",
     "Plan",
     "Selection",
@@ -116,9 +115,8 @@ class TracingDriver(Driver):
         engine.calls.begin_step()
         return self._planned == self.step + 1 and self._restarts == engine.restarts
 
-    def advance(self, read_state: Callable[[], Entries], step: int | None = None) -> Plan | None:
-        """The first half of `complete`: counts the step, and returns the plan that is then to be given to `record`."""
-        return self._advance(read_state, step)
+    # The first half of `complete`: counts the step, and returns the plan that is then to be given to `record`.
+    advance = Driver._advance
 
     def record(self, plan: Plan, state: Entries, computed: Computed = NOTHING_COMPUTED) -> None:
         """The second half of `complete`: runs the plan. Entries in `computed` do not read the state."""
@@ -133,6 +131,10 @@ class TracingDriver(Driver):
         """Records what `at_last_step()` selects, for a loop that may change the weights before the scope finishes."""
         engine = self._engine
         engine.between_steps("finish", lambda: engine.run_last_step(self.step, None))
+
+    def offer_last_results(self, read: Callable[[], Computed]) -> None:
+        """Names what gives the last step's own results, so that a measurement forced afterwards need not run again."""
+        self._last_results = read
 
     def replace_last_state(self, read_state: Callable[[], Entries]) -> None:
         """Puts something smaller in the place of a weakly held last state, to free memory for the next step."""
@@ -175,7 +177,8 @@ class TracingDriver(Driver):
 
     def _keep(self, read_state: Callable[[], Entries]) -> None:
         self._read_state = read_state
-        self._engine.last_state.read = self._read_weakly or read_state
+        last = self._engine.last_state
+        last.read, last.results = self._read_weakly or read_state, self._last_results
 
     def _record(self, plan: Plan, state: Entries) -> None:
         self.record(plan, state)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from oscilloscope._reporting.shutdown import register_worker
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.logging import logging
 from oscilloscope._util.worker import Worker
+from oscilloscope._values.block import Block, Row
 from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.points import Point
 from oscilloscope._values.snapshot import Snapshot
@@ -116,7 +118,17 @@ class Monitor:
 
     def submit(self, step: int, snapshot: Snapshot, stored: frozenset[str]) -> None:
         """Queues a step's values. `stored` names the measurements among them that were reported."""
-        self._worker.submit(functools.partial(self._judge_all, self._histories, step, stored), snapshot)
+        self._worker.submit(functools.partial(self._judge_snapshot, self._histories, step, stored), snapshot)
+
+    def open_block(self, like: Snapshot, step: int, stored: frozenset[str]) -> Block:
+        """Returns a block for the steps after one that was just submitted."""
+        histories, keys = self._histories, {name: keys for name, keys, _ in like.layout.points}
+
+        def judge(rows: list[Row]) -> None:
+            samples = [_Sample(step, at, [(x, keys[x], flat[x]) for x in flat], stored) for step, at, flat in rows]
+            self._judge_all(histories, samples)
+
+        return Block(like, step, self._worker, judge)
 
     def drain(self) -> None:
         """Waits until all that was submitted is judged."""
@@ -128,11 +140,13 @@ class Monitor:
         self.checks.summarize()
         self._failures.summarize()
 
-    def _judge_all(self, histories: list[_History], step: int, stored: frozenset[str], values: Snapshot) -> None:
-        sample = _Sample(step, values.time, values.host_points(), stored)
+    def _judge_snapshot(self, histories: list[_History], step: int, stored: frozenset[str], values: Snapshot) -> None:
+        self._judge_all(histories, [_Sample(step, values.time, values.host_points(), stored)])
+
+    def _judge_all(self, histories: list[_History], samples: list[_Sample]) -> None:
         self._judging_thread = threading.get_ident()
         try:
-            for history in histories:
+            for sample, history in itertools.product(samples, histories):
                 try:
                     self._judge(history, sample)
                 except Exception as error:

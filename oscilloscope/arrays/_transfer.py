@@ -40,7 +40,7 @@ def to_numpy(x: Array, *, gather: bool = False) -> HostArray:
         x = converted(unwrap(x))
         backend = backend_of(x) or NUMPY
     array = backend.to_host(x, gather)
-    if array.dtype.type.__module__.startswith("ml_dtypes"):
+    if array.dtype.isbuiltin != 1 and array.dtype.type.__module__.startswith("ml_dtypes"):
         return array.astype(np.int32 if "int" in array.dtype.name else np.float32)
     return array
 

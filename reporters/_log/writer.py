@@ -106,6 +106,12 @@ class Writer(_Session):
         host = osc.Values.of(values)
         self._file.add(values_line(step, host.time, host.flat()))
 
+    def _report_rows(self, rows: list[tuple[int, float, dict[str, Any]]]) -> None:
+        """Takes many steps from a `BackgroundReporter` at once, each with its time and its flat values."""
+        for step, at, flat in rows:
+            if flat:
+                self._file.add(values_line(step, at, flat))
+
     def report_params(self, params: Mapping[str, object]) -> None:
         self._add("params", params=storable_params(params))
 

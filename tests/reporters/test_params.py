@@ -231,10 +231,10 @@ def test_long_keys_and_texts_are_shortened_and_stay_distinct(caplog):
     assert "shortened from 2,001 characters" in caplog.text
 
 
-def test_shared_parts_cannot_multiply_without_end(monkeypatch, caplog):
-    monkeypatch.setattr("oscilloscope._values.plain.MAX_SIZE", 1000)
+@pytest.mark.slow
+def test_shared_parts_cannot_multiply_without_end(caplog):
     config = functools.reduce(lambda inner, _: [inner] * 10, range(30), 0)
-    assert str(osc.plain_data({"x": config})).count("0") < 5000
+    assert str(osc.plain_data({"x": config})).count("0") < 5 * 2**20
     assert "too many" in caplog.text
 
 

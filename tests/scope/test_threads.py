@@ -190,9 +190,9 @@ def test_an_evaluation_on_another_thread_does_not_hold_up_the_loop():
     assert (evaluation.result(), recorded.scope.last_step) == ({"test": True}, 49)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "expected"), [("finish", {"final": 1}), ("end_epoch", None)])
-def test_the_wait_for_a_step_that_does_not_end_has_an_end(call, expected, monkeypatch):
-    monkeypatch.setattr("oscilloscope._scope.call_queue._MAX_WAIT_SECONDS", 0)
+def test_the_wait_for_a_step_that_does_not_end_has_an_end(call, expected):
     recorded, began, go_on = Recorded(), threading.Event(), threading.Event()
     recorded.add("slow", osc.at(1), lambda state: began.set() or go_on.wait(60))
     recorded.add("final", osc.at_end() | osc.epoch_end(), lambda state: 1)

@@ -1,6 +1,5 @@
 """Traces measurements into a step, each to run only when a mask says so."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -44,11 +43,13 @@ class _NewReaders(BaseException):
     """Ends the trace of a step before it is compiled, since it may be the wrong variant for the plan."""
 
 
-def until_readers_are_known(call: Callable[[], _Result]) -> _Result:
+def until_readers_are_known(call: Callable[..., _Result], *args: object) -> _Result:
     """Makes a call that chooses a variant of a step and runs it. Only a trace shows who reads activations."""
     while True:
-        with contextlib.suppress(_NewReaders):
-            return call()
+        try:
+            return call(*args)
+        except _NewReaders:
+            continue
 
 
 @dataclasses.dataclass(eq=False)

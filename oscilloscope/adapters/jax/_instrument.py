@@ -71,16 +71,13 @@ def instrument(
     return _Step(program, driver, micro_batches, averaged, size, exact)
 
 
-class _Frozen:
-    """A tree as it was when given: the caller may go on to change the containers that it is made of."""
+# A tree as it was when given, as its leaves and its structure: the caller may go on to change its containers.
+_Frozen = tuple[list[Tree], Any]
+_freeze: Callable[[Tree], _Frozen] = jax.tree_util.default_registry.flatten
 
-    __slots__ = ("_leaves", "_treedef")
 
-    def __init__(self, tree: Tree) -> None:
-        self._leaves, self._treedef = jax.tree_util.tree_flatten(tree)
-
-    def tree(self) -> Tree:
-        return self._treedef.unflatten(self._leaves)
+def _thawed(frozen: _Frozen) -> Tree:
+    return frozen[1].unflatten(frozen[0])
 
 
 class _Update:
@@ -118,7 +115,7 @@ class _Step:
         self._accumulating = False
         self._has_static: bool | None = None
         self._update = _Update(driver.step)
-        self._carry = _Frozen(None)
+        self._carry = _freeze(None)
         self._carry_of_failed_call: Tree = _NONE
 
     def __call__(self, carry: Tree, *args: Tree, **kwargs: Tree) -> Tree:
@@ -166,28 +163,29 @@ class _Step:
         else:
             if self._exact and not program.can_run_twice(*inputs):
                 raise TypeError("exact=True runs a due step twice, which would change its jax.Ref twice. Leave it off.")
-            choice = program.inline.choose(plan)
-            needs_state = needs_state or not choice.is_complete
-
-            def measure() -> Outputs:
-                due = program.serving(program.inline.choose(self._driver.planned).readers)
-                return (due.with_state if needs_state else due.measuring)(*inputs, self._update.step, choice.sent_mask)
-
             with transfers_allowed():
-                outputs = until_readers_are_known(measure)
+                outputs, needs_state = until_readers_are_known(self._measure, inputs, plan)
             if self._exact:
                 plain = program.plain(*inputs)
                 outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
         self._update.state = outputs.state
         return outputs, needs_state
 
+    def _measure(self, inputs: tuple[Tree, Tree], plan: Plan | None) -> tuple[Outputs, bool]:
+        program = self._program
+        _, mask, is_complete, readers = program.inline.choose(plan)
+        if self._accumulating:
+            is_complete, readers = False, program.inline.choose(self._driver.planned).readers
+        due = program.serving(readers) if readers else program
+        return (due.measuring if is_complete else due.with_state)(*inputs, self._update.step, mask), not is_complete
+
     def _end_call(self, inputs: tuple[Tree, Tree], outputs: Outputs, needs_state: bool) -> None:
         """Counts a call that has run, and records if it completes a due update."""
         update, driver = self._update, self._driver
-        self._carry = _Frozen(outputs.carry)
+        self._carry = _freeze(outputs.carry)
         if not self._program.donate:
-            update.start = update.start or _Frozen(inputs[0])
-            update.args.append(_Frozen(inputs[1]))
+            update.start = update.start or _freeze(inputs[0])
+            update.args.append(_freeze(inputs[1]))
         if self._accumulating:
             self._add(self._accumulator, fill_from_carry(outputs.state.unpack(), outputs.carry), inputs[1])
         if not self._micro_batches.end():
@@ -219,9 +217,9 @@ class _Step:
         return PartSize(tuple(n for shape in shapes for n in shape))
 
     def _state(self, update: _Update, plan: Plan | None = None) -> Entries:
-        carry = self._carry.tree()
+        carry = _thawed(self._carry)
         replay = functools.partial(self._replay, update.start, update) if update.start else None
-        args = update.args[-1].tree() if update.args else None
+        args = _thawed(update.args[-1]) if update.args else None
         if update.state is None:
             state = self._program.recover_state(carry, args, replay)
         else:
@@ -240,13 +238,13 @@ class _Step:
         return per_member(state, self._program.population)
 
     def _replay(self, start: _Frozen, update: _Update, readers: Readers = NO_READERS) -> dict[str, Tree]:
-        carry = start.tree()
+        carry = _thawed(start)
         accumulator = Accumulator(self._averaged, self._join)
         for args in update.args:
-            outputs = self._program.replay(carry, args.tree(), update.step, readers)
+            outputs = self._program.replay(carry, _thawed(args), update.step, readers)
             carry = outputs.carry
             state: dict[str, Tree] = fill_from_carry(outputs.state.unpack(), carry)
             if len(update.args) == 1:
                 return state
-            self._add(accumulator, state, args.tree())
+            self._add(accumulator, state, _thawed(args))
         return accumulator.result(state)

@@ -7,7 +7,7 @@ from typing import Any
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Entries
-from oscilloscope.adapters._tracing_driver import MeasuredState, Plan, TracingDriver
+from oscilloscope.adapters._tracing_driver import Computed, Plan, TracingDriver
 from oscilloscope.adapters._watching import BatchOption, FunctionOrMethod, LossOption, Step, check_loss_option
 from oscilloscope.adapters._weighting import Size, check_size
 from oscilloscope.adapters.jax._jitted import Args, Kwargs
@@ -74,6 +74,7 @@ class _Watcher:
         self._last = Call(None, None)
         self._last_plan: Plan | None = None
         self._read_last = self._last_state
+        driver.offer_last_results(self._last_results)
         self._plain: Step = self._first_plain
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
@@ -173,10 +174,12 @@ class _Watcher:
         self._layout = layout
 
     def _last_state(self) -> Entries:
-        call, plan = self._last, self._last_plan
         assert self._layout is not None
-        state = self._watched.last_state(call, self._layout)
-        if plan is None or call.seen is None or call.seen.results is None:
-            return state
-        # What an alarm measured on this step need not be measured again, which donation may have made impossible.
-        return MeasuredState(state, call.seen.results.computed_for(plan.selection.entries))
+        return self._watched.last_state(self._last, self._layout)
+
+    def _last_results(self) -> Computed:
+        """What an alarm measured on the last step, which donation may have made impossible to measure again."""
+        seen, plan = self._last.seen, self._last_plan
+        if plan is None or seen is None or seen.results is None:
+            return Computed()
+        return seen.results.computed_for(plan.selection.entries)

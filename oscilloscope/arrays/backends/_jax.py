@@ -66,6 +66,8 @@ class JaxBackend(Backend):
                 return [copier()([x])[0] for x in arrays]  # They live on different devices.
 
     def to_host(self, x: Array, gather: bool = False) -> HostArray:
+        if not gather and not is_guarded():
+            return np.asarray(x)
         with transfers_allowed():
             return np.asarray(gathered(x) if gather else x)
 

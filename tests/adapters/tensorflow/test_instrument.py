@@ -255,3 +255,16 @@ def test_defaults_are_read_on_every_call():
     for settings["scale"] in (1.0, 1.0, 1.0, 2.0, 2.0, 2.0):
         step((tf.constant(3.0), tf.constant(0.0)))
     assert list(recorded.series("loss").values()) == [3.5] * 3 + [6.5] * 3
+
+
+def test_a_measurement_that_fails_inside_the_graph_costs_those_of_its_call_nothing():
+    recorded = Recorded(on_error="warn")
+    recorded.add("loss", osc.every(1), measurements.value("loss"))
+    recorded.add("checked", osc.every(1), lambda s: tf.debugging.check_numerics(1 / s["loss"], "zero"), compiled=True)
+    recorded.add("text", osc.every(1), lambda s: "fixed", compiled=True)
+    step = instrument(lambda x: {"loss": x}, recorded.scope)
+    for x in (2.0, 1.0, 0.0, 4.0):
+        step(tf.constant(x))
+    assert recorded.series("loss") == {1: 2, 2: 1, 3: 0, 4: 4}
+    assert recorded.series("checked") == {1: 0.5, 2: 1, 4: 0.25}
+    assert (recorded.steps("text"), dict(recorded.scope.failures)) == ([1, 2, 3, 4], {"checked": 1})
