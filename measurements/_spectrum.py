@@ -21,7 +21,7 @@ def _spectrum(ops: Ops, x: Array, axis: int) -> Array | None:
     peak = ops.max(ops.abs(x))
     finite, scale = ops.isfinite(peak), ops.asarray(safe_scale(ops, peak), peak.dtype)
     x = x / ops.asarray(scale, x.dtype)
-    unit = ops.where(peak > 0, peak / scale, scale)
+    unit = ops.where(peak > 0, peak / scale, ops.zeros_like(peak) + 1)
     x = ops.where(finite, x / ops.asarray(unit, x.dtype), ops.zeros_like(x))  # TensorFlow's solver raises on NaN.
     squares = ops.real(ops.eigvalsh(ops.gram(x, axis % rank)))
     top, total = ops.max(squares), ops.sum(ops.abs(x) * ops.abs(x))

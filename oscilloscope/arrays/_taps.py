@@ -82,8 +82,8 @@ class Taps(Mapping[str, Array], Compact):
     def reduce(self, function: Reducer, paths: Iterable[str] | None = None) -> list[Reduced]:
         """Applies `function(ops, x)` to each part of these paths' values, or of all, where they arise.
 
-        The function gives a tree of small arrays, or None. Its results are found again by the function itself, so make
-        it once, and not anew on each call. The caller merges the parts.
+        The function gives a tree of small arrays, or None to leave the part out. Its results are found again by the
+        function itself, so make it once. The caller merges the parts.
         """
         rows: dict[int, dict[str, int]] = {}
         for path in self if paths is None else paths:
@@ -129,6 +129,7 @@ class Taps(Mapping[str, Array], Compact):
 
     def _reduced(self, function: Reducer, index: int, rows: dict[str, int]) -> Reduced:
         parts = self._parts(function, index, next(iter(rows)))
+        parts = [part for part in parts if part.tree is not None] or parts[:1]
         results = [part.rows(list(rows.values())) for part in parts]
         factors = [part.each_factor() for part in parts]
         if len(parts) > 1:

@@ -18,9 +18,15 @@ def reduce_all(x):
 def check_inside(x, split):
     """The same as with NumPy, which other tests check."""
     panel = [m.dead_units("g", threshold=1.2), m.attention_entropy("g"), m.overflow("g", dtype="float16", scale=1e5)]
-    for measurement in [*panel, m.spectral_norm("g"), m.norm("g", True, stacked="*"), m.log_z("g", True, stacked="*")]:
+    for measurement in [*panel, m.spectral_norm("g"), m.norm("g", True, stacked="*")]:
         ours, theirs = (once(measurement, {"g": given}) for given in (split, x))
         np.testing.assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(theirs), rtol=1e-5)
+    if jax.__version_info__ < (0, 7) and split.sharding.spec[0]:
+        return  # Its vmap does not shard a constant along an explicit axis.
+    found = once(m.log_z("g", True, stacked="*"), {"g": split})
+    np.testing.assert_allclose(list(found.values()), np.log(np.exp(x).sum(1)), rtol=1e-5)
+    found = once(m.spectral_norm("g", True, stacked="*"), {"g": split[:, :, None]})
+    np.testing.assert_allclose(list(found.values()), np.linalg.norm(x, axis=1), rtol=1e-5)
 
 
 def main():

@@ -7,7 +7,7 @@ import measurements as m
 import oscilloscope as osc
 from oscilloscope.arrays._tap_sites import Loop
 from oscilloscope.arrays._trees import split
-from tests.measurements.helpers import FRAMEWORKS, by_step, convert, f32, once, series, watched
+from tests.measurements.helpers import DIFFERENTIABLE, FRAMEWORKS, by_step, convert, f32, once, series, watched
 from tests.measurements.taps import tapped
 
 A, G = "activations", "activation_grads"
@@ -102,6 +102,59 @@ def test_without_per_layer_the_arrays_are_pooled(name):
     assert once(factory("x", stacked="block", **options), {"x": tree}) == pytest.approx(expected, rel=1e-5)
     taps = tapped("numpy", [tree], None, {"block": (Loop(0, 3),)})
     assert once(factory(A, **options), {A: taps}) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("framework", DIFFERENTIABLE)
+def test_alike_layers_that_are_done_together_keep_their_own_values(framework):
+    weights = {f"{i}/w": normal(2, 5, seed=i) for i in range(6)}
+    state = {"x": convert(framework, weights | {f"{i}/ids": np.int32([i]) for i in range(6)})}
+    for name in ("dead", "spectral", "overflow", "entropy"):
+        factory, options, formula, _ = CASES[name]
+        found = once(factory("x", True, paths="*" if name in ("dead", "spectral") else "*/w", **options), state)
+        assert found == approximately({path: formula(x) for path, x in weights.items()})
+
+
+@pytest.mark.parametrize("name", ["summary", "zeros", "dead", "tanh", "logit", "entropy", "overflow", "epsilon"])
+def test_a_part_with_no_examples_changes_nothing(name):
+    factory, options, formula, _ = CASES[name]
+    taps = tapped("numpy", [{"h": BLOCKS[0, :0]}, {"h": BLOCKS[0]}])
+    assert once(factory(A, **options), {A: taps}) == pytest.approx(formula(BLOCKS[0]), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [1, 2])
+def test_every_built_in_under_a_watched_step(parts):
+    import jax
+    import optax
+
+    from oscilloscope.adapters.jax import observe, watch
+
+    optimizer = observe(optax.MultiSteps(optax.sgd(0.0), parts) if parts > 1 else optax.sgd(0.0))
+
+    def loss_fun(w, batch):
+        """Each layer's output is its rows of the batch, and its gradient those over the number of examples."""
+        _, outputs = jax.lax.scan(lambda w, x: (w, osc.tap("block", w * x)), w, batch.swapaxes(0, 1))
+        return (outputs**2).sum() / 2 / len(batch)
+
+    @jax.jit
+    def step(w, opt_state, batch):
+        loss, grads = jax.value_and_grad(loss_fun)(w, batch)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return w + updates, opt_state, loss
+
+    scope, store = watched(m.dead_units(per_layer=True, window=True), osc.at(2))
+    for key in (A, G):
+        for name, (factory, options, _, _) in CASES.items():
+            scope.add_measurement(f"{key}/{name}", osc.at(2), factory(key, True, **options))
+    step, w = watch(step, scope), jax.numpy.ones(1)
+    opt_state = optimizer.init(w)
+    for batch in np.split(BLOCKS.swapaxes(0, 1), parts) * 2:
+        w, opt_state, _ = step(w, opt_state, batch)
+    assert [by_step(store, f"x/block/{layer}")[2] for layer in range(3)] == pytest.approx([0.2, 0.4, 0])
+    for key, x in ((A, BLOCKS[1]), (G, BLOCKS[1] / 6)):
+        for name, (_, _, formula, _) in CASES.items():
+            expected, path = (x.std(), "block/1/std") if name == "summary" else (formula(x), "block/1")
+            assert by_step(store, f"{key}/{name}/{path}") == {2: pytest.approx(expected, rel=1e-4)}, (key, name)
 
 
 def test_a_key_that_reaches_into_taps_is_reduced_in_place_too():

@@ -8,6 +8,7 @@ import oscilloscope as osc
 from oscilloscope.arrays._tap_sites import Loop, Site
 from oscilloscope.arrays._taps import Recording
 from tests.measurements.helpers import DIFFERENTIABLE, FRAMEWORKS, convert, once, series
+from tests.processes import run_script
 
 RNG = np.random.default_rng(0)
 X, Y = ({"blocks": RNG.normal(size=(3, 4)).astype("f"), "head": RNG.normal(size=4).astype("f")} for _ in range(2))
@@ -70,3 +71,14 @@ def test_the_program_does_not_grow_with_the_layers(factory):
         return jax.jit(measure).lower(np.ones((count, 4, 4), "f")).as_text().count("\n")
 
     assert lines(48) == lines(3)
+
+
+@pytest.mark.slow
+def test_many_stacks_of_singular_values_do_not_deadlock():
+    source = """
+        import jax.numpy as jnp, measurements
+        state = {"params": [jnp.ones((48, 64, 64)) for _ in range(8)]}
+        spectral_norm = measurements.spectral_norm(stacked="*")
+        print({round(float(spectral_norm(state))) for _ in range(3)})
+    """
+    assert run_script(source)[:2] == (0, "{64}\n")

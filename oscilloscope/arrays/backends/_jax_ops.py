@@ -1,5 +1,6 @@
 """The array operations in JAX."""
 
+import contextlib
 import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,18 @@ def _replicated(x: Array) -> jax.sharding.NamedSharding | None:
     return replicated_on(mesh) if explicit else None
 
 
+def _is_vector(x: object) -> bool:
+    return isinstance(x, jax.Array) and x.ndim == 1
+
+
+def _moved(name: str) -> Callable[..., Tree]:
+    """Returns a function of `jax.sharding` that older JAX has elsewhere."""
+    found: Callable[..., Tree] = getattr(jax.sharding, name, None) or getattr(
+        importlib.import_module("jax.experimental.shard"), name
+    )
+    return found
+
+
 def _bincount(x: Array, length: int) -> Array:
     def count(x: Array, **options: object) -> Array:
         return jnp.zeros(length, "int32").at[x].add(1, **options)
@@ -32,10 +45,23 @@ def _bincount(x: Array, length: int) -> Array:
     if "out_sharding" in inspect.signature(x.at[0].add).parameters:
         return count(x, out_sharding=sharding)
     # Older JAX has only this way, which was moved and renamed.
-    auto_axes = getattr(jax.sharding, "auto_axes", None) or importlib.import_module("jax.experimental.shard").auto_axes
+    auto_axes = _moved("auto_axes")
     [keyword] = [name for name in inspect.signature(auto_axes).parameters if name.startswith("out_sharding")]
     with jax._src.mesh.use_abstract_mesh(sharding.mesh):
         return auto_axes(count, **{keyword: sharding.spec})(x)
+
+
+_eigvalsh = jax.custom_batching.custom_vmap(lambda matrix: jnp.linalg.eigvalsh(matrix))
+
+
+def _one_by_one(count: int, is_batched: list[bool], matrices: Array) -> tuple[Array, bool]:
+    """On a CPU, batched solvers that run at once can each wait for threads that the others hold, for ever."""
+    if (sharding := _replicated(matrices)) is not None:
+        matrices = _moved("reshard")(matrices, sharding)
+    return jax.lax.map(_eigvalsh, matrices), True
+
+
+_eigvalsh.def_vmap(_one_by_one)
 
 
 class JaxOps(Ops):
@@ -69,11 +95,22 @@ class JaxOps(Ops):
         return Scalars(names, jnp.stack([values[name] for name in names]))
 
     def by_row(self, names: Sequence[str], stacked: Tree) -> Mapping[str, Tree]:
-        is_vector = isinstance(stacked, jax.Array) and stacked.ndim == 1
-        return Scalars(tuple(names), stacked) if is_vector else super().by_row(names, stacked)
+        if _is_vector(stacked):
+            return Scalars(tuple(names), stacked)
+        if (
+            type(stacked) is dict
+            and all(map(_is_vector, stacked.values()))
+            and len({x.dtype for x in stacked.values()}) == 1
+        ):
+            table = jnp.stack(list(stacked.values()), -1)
+            return {name: Scalars(tuple(stacked), table[row]) for row, name in enumerate(names)}
+        return super().by_row(names, stacked)
 
     def map_rows(self, function: Callable[..., Tree], *xs: Array) -> Tree:
-        return jax.vmap(lambda *row: pack(function(*row)))(*xs).unpack()
+        # Older JAX maps over an explicitly sharded axis only inside its mesh.
+        sharding = _replicated(xs[0])
+        with contextlib.nullcontext() if sharding is None else jax._src.mesh.use_abstract_mesh(sharding.mesh):
+            return jax.vmap(lambda *row: pack(function(*row)))(*xs).unpack()
 
     def take(self, x: Array, rows: Array) -> Array:
         x = self.asarray(x)
@@ -82,6 +119,9 @@ class JaxOps(Ops):
     def _contract(self, x: Array, y: Array, axes: list[int]) -> Array:
         dimensions = ((axes, axes), ((), ()))
         return jax.lax.dot_general(x, y, dimensions, precision="highest", out_sharding=_replicated(x))
+
+    def eigvalsh(self, matrix: Array) -> Array:
+        return _eigvalsh(matrix)
 
     def cond(self, condition: Array, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
         if hasattr(condition, "batch_dim"):  # Under vmap both run anyway, and JAX's rule fails on explicit meshes.
