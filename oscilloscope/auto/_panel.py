@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import cast
 
 from measurements import (
+    dead_units,
     device_memory,
     norm,
     process_cpu,
@@ -135,6 +137,29 @@ def _scalar_outputs(state: State) -> dict[str, Array]:
     }
 
 
+class _Activations:
+    """Measures those activations that can be had, and names the others once."""
+
+    def __init__(self) -> None:
+        self._lost: dict[str, str] = {}
+
+    def can_have(self, path: str) -> bool:
+        return path not in self._lost
+
+    def measuring(self, measurement: Measurement) -> Measurement:
+        def measure(state: State) -> Tree:
+            taps = state["activations"]
+            if not taps:
+                raise ValueError("the step runs no Keras layer or Flax module. Mark values with osc.tap(name, x).")
+            lost = taps._layout.lost if isinstance(taps, arrays.Taps) else {}
+            if new := [path for path in lost if path not in self._lost]:
+                self._lost |= lost
+                logging.warning("auto does not record the activations %s: the first is %s", new[:12], lost[new[0]])
+            return {} if self._lost.keys() >= taps.keys() else measurement(state)
+
+        return measure
+
+
 def _is_scalar(x: Array) -> bool:
     return bool(x.shape == ())
 
@@ -149,6 +174,9 @@ def add_panel(scope: MetricCallback, sees_each_step: Callable[[], bool] = lambda
     # A pass over the weights can cost a deep model a whole step, so a young run has fewer of them than of losses.
     for_norms, looks = seldom | (often & every(_ALARM_EVERY)), seldom | every(_ALARM_EVERY)
     alarm = _NonfiniteAlarm(scope, looks & OnSteps("seen", lambda step: step if sees_each_step() else math.inf))
+    inside = _Activations()
+    rms = norm("activations", kind="rms", per_layer=True, paths=inside.can_have)
+    dead = cast(Measurement, dead_units(per_layer=True, paths=inside.can_have))
     panel: dict[str, tuple[Trigger, Measurement]] = {
         "learning_rate": (often, _learning_rate),
         "outputs": (often, _scalar_outputs),
@@ -158,6 +186,8 @@ def add_panel(scope: MetricCallback, sees_each_step: Callable[[], bool] = lambda
         "layer_grad_norm": (seldom, norm("grads", per_layer=True)),
         "layer_param_norm": (seldom, norm("params", per_layer=True)),
         "layer_update_ratio": (seldom, update_ratio(per_layer=True)),
+        "layer_activation_rms": (seldom, inside.measuring(rms)),
+        "layer_dead_units": (seldom, inside.measuring(dead)),
     }
     scope.add_measurement("loss", often | at_last_step(), gaps.optional("loss", _loss, alarm.arm))
     for name, (trigger, measurement) in panel.items():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import oscilloscope as osc
 import reporters
 from oscilloscope import auto
 from tests import loops
@@ -23,7 +24,7 @@ def jax_training(returns_loss=True, rate=1 - loops.DECAY, **options):
 
     @jax.jit
     def train_step(state):
-        loss, grads = jax.value_and_grad(lambda params: params["w"][0] ** 2 / 2)(state.params)
+        loss, grads = jax.value_and_grad(lambda params: osc.tap("out", params["w"])[0] ** 2 / 2)(state.params)
         return state.apply_gradients(grads=grads), {"loss": loss, "double": 2 * loss} if returns_loss else None
 
     step = auto.jax_step(train_step, **options)
@@ -46,7 +47,7 @@ def tensorflow_training(returns_loss=True, rate=1 - loops.DECAY, **options):
     @tf.function
     def train_step():
         with tf.GradientTape() as tape:
-            loss = w[0] ** 2 / 2
+            loss = osc.tap("out", w * 1)[0] ** 2 / 2
         optimizer.apply_gradients(zip(tape.gradient(loss, [w]), [w], strict=True))
         return {"loss": loss, "double": 2 * loss} if returns_loss else None
 
@@ -71,10 +72,11 @@ def test_the_panel_has_the_true_numbers_and_the_last_step(training):
     steps = [*range(1, 51), *range(52, 103, 2), 103]
     assert (log.status, series(log, "loss")) == ("finished", losses(steps))
     assert series(log, "outputs/double")[103] == pytest.approx(2 * loops.loss(103), rel=1e-4)
-    for name in ("grad_norm", "layer_grad_norm/w"):
+    for name in ("grad_norm", "layer_grad_norm/w", "layer_activation_rms/out"):
         assert series(log, name)[100] == pytest.approx(loops.weight(99), rel=1e-4)
     assert series(log, "param_norm")[103] == pytest.approx(loops.weight(103), rel=1e-4)
     assert series(log, "update_ratio")[100] == pytest.approx(0.01, rel=0.02)
+    assert series(log, "layer_dead_units/out")[100] == 0
     assert {"steps_per_second", "system/memory_bytes"} <= set(log.names)
 
 
@@ -115,8 +117,8 @@ def test_what_a_step_cannot_supply_is_named_once_and_the_rest_is_recorded(caplog
         w, _ = step(w)
     step.close()
     assert series(reporters.read_run(step.run.directory), "loss") == losses(range(1, 31))
-    [warning] = [record.getMessage() for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
-    assert "observe" in warning
+    first, second = [record.getMessage() for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+    assert "observe" in first and "osc.tap" in second
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", "finished"), ("1 / 0", "failed")])
@@ -151,3 +153,20 @@ def test_a_watched_step_still_has_what_a_compiled_function_has():
     import jax
 
     assert "multiply" in auto.jax_step(jax.jit(lambda x: x * x), mlflow=False).lower(1.0).as_text()
+
+
+def test_an_activation_that_cannot_be_had_is_named_and_costs_the_others_nothing(caplog):
+    import jax
+
+    @jax.jit
+    def train_step(x):
+        looped = jax.lax.while_loop(lambda y: y.sum() < 9, lambda y: osc.tap("looped", 2 * y + 1), x)
+        return osc.tap("out", jax.nn.relu(x)).sum() + looped.sum()
+
+    step = auto.jax_step(train_step, mlflow=False)
+    for _ in range(3):
+        step(jax.numpy.array([[3.0, -1.0, 4.0, 0.0]]))
+    step.close()
+    log = reporters.read_run(step.run.directory)
+    assert (series(log, "layer_activation_rms/out")[3], series(log, "layer_dead_units/out")[3]) == (2.5, 0.5)
+    assert caplog.text.count("['looped']") == 1
