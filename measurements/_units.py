@@ -17,7 +17,7 @@ _Peaks: TypeAlias = dict[tuple[str, ...], Array]
 
 
 def _unit_peaks(ops: Ops, x: Array, axis: int) -> Array | None:
-    if not is_float(x) or 0 in tuple(x.shape):
+    if not is_float(x) or getattr(x.shape, "rank", 0) is None or 0 in tuple(x.shape):
         return None
     [sizes], rank = ops.floats([ops.abs(ops.asarray(x))]), len(x.shape)
     if rank < 2:
@@ -96,7 +96,8 @@ def dead_units(
 ) -> Measurement | osc.Stateful:
     """Measures the share of units that are zero for every example and position. Other arguments are those of `norm`.
 
-    An array with fewer than two axes is one unit. Integers, booleans and empty arrays have none, and are left out.
+    An array with fewer than two axes is one unit. Integers, booleans, empty arrays and a graph's tensors of unknown
+    rank are left out.
 
     Formula: Σⱼ[max|xⱼ| ≤ `threshold`] / units, where xⱼ is all that unit j gave in the batch or the window.
     Reads: `key`; with `window`, on every step.

@@ -321,6 +321,7 @@ def test_tensorflow_graphs_with_unknown_dimensions(xla):
     expected = [np.mean([*map(entropy, softmax_rows(LOGITS, CAUSAL))]), 0, np.mean(np.abs(LOGITS) > 4.64)]
     expected += [*map(np.linalg.norm, LOGITS), np.linalg.norm(matrix(LOGITS), 2)]
     assert [float(x) for x in tf.nest.flatten(step(LOGITS))] == pytest.approx(expected, rel=1e-5)
+    assert tf.function(lambda x: panel[1]({"x": x}) is None, [tf.TensorSpec(None)], autograph=False)(LOGITS)
 
 
 # Precision.
