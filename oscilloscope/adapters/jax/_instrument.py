@@ -20,6 +20,7 @@ from oscilloscope.adapters.jax._population import as_population, check_own_batch
 from oscilloscope.adapters.jax._program import Keywords, Outputs, Program, TrainStep, refuse_tracers, step_array
 from oscilloscope.adapters.jax._static import has_static, unwrap_static, wrap_static
 from oscilloscope.arrays import Tree
+from oscilloscope.arrays._compile_clock import first_call
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import Packed
 
@@ -112,7 +113,7 @@ class _Step:
         self._averaged, self._size, self._exact = averaged, size, exact
         self._join = join_rows if program.population is None else jax.vmap(join_rows)
         self._accumulator = Accumulator(averaged, self._join)
-        self._accumulating = False
+        self._accumulating = self._ran_plain = False
         self._has_static: bool | None = None
         self._update = _Update(driver.step)
         self._carry = _freeze(None)
@@ -159,7 +160,7 @@ class _Step:
         program, needs_state = self._program, self._accumulating
         program.refresh()
         if plan is None and not needs_state:
-            outputs = program.plain(*inputs)
+            outputs = program.plain(*inputs) if self._ran_plain else self._first_plain(inputs)
         else:
             if self._exact and not program.can_run_twice(*inputs):
                 raise TypeError("exact=True runs a due step twice, which would change its jax.Ref twice. Leave it off.")
@@ -170,6 +171,11 @@ class _Step:
                 outputs = outputs._replace(carry=plain.carry, kept=plain.kept)
         self._update.state = outputs.state
         return outputs, needs_state
+
+    def _first_plain(self, inputs: tuple[Tree, Tree]) -> Outputs:
+        self._ran_plain = True
+        with first_call():
+            return self._program.plain(*inputs)
 
     def _measure(self, inputs: tuple[Tree, Tree], plan: Plan | None) -> tuple[Outputs, bool]:
         program = self._program
