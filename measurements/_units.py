@@ -43,6 +43,7 @@ def _dead_share(layers: Layers, threshold: float) -> Callable[[_Peaks, list[str]
         ops, groups = arrays.ops_for(peaks), list[Group]()
         for paths, x in peaks.items():
             dead = ops.sum(ops.asarray(x <= threshold, x.dtype), 1)
+            dead = ops.where(ops.sum(ops.asarray(x == x, x.dtype), 1) == 0, x[:, 0], dead)
             units = ops.zeros_like(dead) + cast_count(ops, ops.size(x, 1), dead)
             groups.append((paths, ops.concat([dead[:, None, None], units[:, None, None]], 2), ONE_PART))
         return finish(groups, order)
@@ -100,6 +101,7 @@ def dead_units(
     rank are left out.
 
     Formula: Σⱼ[max|xⱼ| ≤ `threshold`] / units, where xⱼ is all that unit j gave in the batch or the window.
+        It is NaN if every unit is, as in a branch that was not taken.
     Reads: `key`; with `window`, on every step.
     Cost: one pass over each array. A step keeps one number for each unit.
 

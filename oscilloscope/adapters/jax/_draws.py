@@ -28,12 +28,13 @@ def _restore(states: _States) -> None:
 
 
 def constants_of(call: Callable[[], object]) -> list[bytes]:
-    """Traces anew the jitted functions that `call` calls, and returns the constants in them. It must be in a trace."""
+    """Traces anew the jitted functions that `call` calls, and returns their constants. Use it in a throwaway trace."""
     with collect(Marking()) as collected:
         call()
-    equations = [x for program in collected.programs for x in equations_in(program.jaxpr)]
+    programs = collected.programs
+    equations = [x for program in programs for x in equations_in(program.jaxpr)]
     inner = [x for equation in equations for x in equation.params.values() if isinstance(x, ClosedJaxpr)]
-    constants = [x for program in (*collected.programs, *inner) for x in program.consts]
+    constants = [x for program in (*programs, *inner) for x in program.consts]
     constants += [x.val for equation in equations for x in equation.invars if isinstance(x, Literal)]
     plain = (x for x in constants if not isinstance(x, jax.core.Tracer))
     return [np.asarray(jax.random.key_data(x) if "key<" in str(jax.typeof(x)) else x).tobytes() for x in plain]

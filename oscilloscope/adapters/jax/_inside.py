@@ -16,6 +16,7 @@ NO_READERS: frozenset[Entry] = frozenset()
 _NOTHING_TAPPED = Unavailable(
     "the step calls no Flax module, and taps nothing. Mark the values to measure with `x = osc.tap(name, x)`."
 )
+_NOT_DIFFERENTIATED = Unavailable("the step differentiates through none of its activations.")
 NO_POPULATION = Unavailable(
     "a population's members are not told apart inside the model. Return the values in the state."
 )
@@ -27,7 +28,8 @@ NOT_CAPTURED = Unavailable(
 
 
 def as_entries(taps: Mapping[str, Taps]) -> dict[str, Tree]:
-    return dict(taps) if taps["activations"] else dict.fromkeys(TAP_KEYS, _NOTHING_TAPPED)
+    reason = _NOT_DIFFERENTIATED if taps["activations"] else _NOTHING_TAPPED
+    return {key: own or reason for key, own in taps.items()}
 
 
 def with_taps_on_demand(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,14 @@ def _compiler_of(function: Any) -> Compiler | None:
     return Compiler(functools.partial(jit, **options._asdict(), **mode), any(options[2:]))
 
 
+def _cached_partial(function: object) -> Mapping[str, Any] | None:
+    """Returns what a function from `nnx.cached_partial` holds. Its arguments share their variables with the user's."""
+    if not inspect.isfunction(function) or function.__code__.co_name != "cache_args_wrapper":
+        return None
+    held = inspect.getclosurevars(function).nonlocals
+    return held if {"f", "cached_args"} <= held.keys() and _compiler_of(held["f"]) else None
+
+
 class Callee:
     """The function behind a step, which may be a bound method or a partial application of it.
 
@@ -73,6 +81,8 @@ class Callee:
             elif type(function) in (functools.partial, jax.tree_util.Partial) or is_a(function, "equinox", "Partial"):
                 self._args, self._kwargs = (*function.args, *self._args), function.keywords | self._kwargs
                 function = function.func
+            elif (held := _cached_partial(function)) is not None:
+                function, self._args = held["f"], (*held["cached_args"], *self._args)
             else:
                 break
         self.function: Function = function

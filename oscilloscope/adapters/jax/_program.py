@@ -29,7 +29,7 @@ from oscilloscope.adapters.jax._population import Population, check_stacked
 from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.adapters.jax._static import unwrap_static, wrap_like, wrap_static
 from oscilloscope.adapters.jax._tapped_step import call_tapped
-from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays import Array, Taps, Tree
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
@@ -191,7 +191,9 @@ class Program:
 
         def constants() -> list[bytes]:
             arrays = jax.jit(lambda *given: pack(step(*map(unwrap_static, given)), is_jax_array))
-            return constants_of(lambda: arrays(wrap_static(carry), wrap_static(args)))
+            found: list[bytes] = []
+            jax.eval_shape(lambda: found.extend(constants_of(lambda: arrays(wrap_static(carry), wrap_static(args)))))
+            return found
 
         args = (*args, Keywords(kwargs)) if kwargs else args
         with self._draws.repeated(constants):
@@ -272,6 +274,8 @@ class Program:
         return {
             key: x
             if key in wanted or not split(x, is_jax_array)[0]
+            else NOT_CAPTURED
+            if isinstance(x, Taps)
             else Unavailable(f"the step's inputs were donated. Pass keep=[{key!r}] or donate=False to instrument.")
             for key, x in returned.items()
         }

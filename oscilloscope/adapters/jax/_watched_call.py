@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from oscilloscope._scope.state import Lazy, Unavailable, available
@@ -124,7 +123,7 @@ class WatchedStep:
     """A user's step, and the compiled variants of it that measure. Some keep the state for the host as well."""
 
     def __init__(self, step: Function, driver: TracingDriver, loss: LossOption, batch: BatchOption) -> None:
-        self.callee = Callee(step)
+        self._step, self.callee = step, Callee(step)
         self._arguments = Arguments(self.callee.function, batch)
         self._driver, self._loss = driver, loss
         self._version = -1
@@ -199,14 +198,12 @@ class WatchedStep:
         )
         assert seen.kept is not None
         kept: dict[str, Tree] = seen.kept.unpack()
-        losses: list[Tree] = [find_loss(x, self._loss, seen.layout.roots) for x in (outputs, call.outputs)]
-        if all(is_jax_array(x) and jnp.issubdtype(x.dtype, jnp.floating) and not x.is_deleted() for x in losses):
-            again, first = (to_numpy(x, gather=True).astype(float) for x in losses)
-            if not np.allclose(
-                again, first, max(1e-4, 4 * float(jnp.finfo(losses[0].dtype).eps)), 1e-6, equal_nan=True
-            ):
-                return dict.fromkeys(kept, _CHANGED)
-        return kept
+        # The step itself gives its loss again to the last digits, where another variant may round otherwise.
+        again, tolerance = (outputs, 1e-2) if call.seen else (self._step(*args, **kwargs), 1e-6)
+        losses = [find_loss(x, self._loss, seen.layout.roots) for x in (again, call.outputs)]
+        numbers = [to_numpy(x, gather=True).astype(float) for x in losses if is_jax_array(x)]
+        is_same = len(numbers) < 2 or np.allclose(numbers[0], numbers[1], tolerance, tolerance / 1e4, equal_nan=True)
+        return kept if is_same else dict.fromkeys(kept, _CHANGED)
 
     def reads_on_host(self, plan: Plan) -> bool:
         """Returns whether a plan that `run` was given has more than the compiled measurements."""

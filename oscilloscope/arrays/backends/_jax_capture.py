@@ -159,6 +159,9 @@ def _reduce(found: Found, shape: tuple[int, ...], wanted: Wanted, x: Array) -> t
     x = jnp.transpose(x, found.mark.order) if found.mark.order else jnp.asarray(x)
     # Under `vmap`, a gradient that is the same for all examples has no axis for them.
     x = x if x.shape == shape else jnp.broadcast_to(x, shape)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        # If XLA had to store the value itself, it would fuse the step otherwise, and so round otherwise.
+        x = x * jax.lax.optimization_barrier(jnp.ones((), x.dtype))
     return capture(wanted, x), jnp.ones((), bool) if found.place.branches else None
 
 

@@ -245,7 +245,8 @@ def _shard_map(primitive: Primitive, args: list[Array], params: Params) -> _Ran:
         if mapped.is_checked:
             varies = [bool(internals.varying_axes(jax.typeof(x))) for x in results]
         else:
-            varies = varying_results(threaded.jaxpr.jaxpr, mapped.split_along(*mapped.axes), mapped.axes)
+            is_split = [any(axis is not None for axis in spec) for spec in mapped.in_specs]
+            varies = varying_results(threaded.jaxpr.jaxpr, is_split, mapped.axes)
         further: dict[tuple[str, ...], dict[int, Array]] = {axes: {} for axes in specs}
         for tapped in taps:
             for place in (x for x in tapped.leaves if type(x) is int and x >= first):

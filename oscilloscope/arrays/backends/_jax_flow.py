@@ -91,7 +91,8 @@ def follow(
             results = [rule(place, equation, given)] * len(equation.outvars)
         else:
             each = [follow(body, given[name == "cond" :], rule, join, inside) for body, inside in inner]
-            results = [functools.reduce(join, column) for column in zip(*each, strict=True)]
+            choice = given[: name == "cond"]
+            results = [functools.reduce(join, (*column, *choice)) for column in zip(*each, strict=True)]
             if name == "scan":
                 start, count = equation.params["num_consts"], equation.params["num_carry"]
                 carry = list(map(join, given[start : start + count], results))

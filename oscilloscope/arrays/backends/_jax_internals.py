@@ -162,10 +162,6 @@ class ShardMap(NamedTuple):
     is_checked: bool
     apply: Callable[[Callable[..., Tree], Tree], Callable[..., Tree]]
 
-    def split_along(self, *axes: str) -> list[bool]:
-        """Returns which arguments are split along any of these axes."""
-        return [any(axis in axes for axis in jax.tree.leaves(tuple(spec))) for spec in self.in_specs]
-
 
 def shard_map_of(params: Params) -> ShardMap:
     mesh = params["mesh"]

@@ -93,6 +93,9 @@ class Scales:
         self.operands: dict[int, tuple[Place, int]] = {}
         self.inputs: dict[Address, frozenset[Address]] = {}
         self._numbers: dict[Hashable, int] = {}
+        # The scalars that a loss is multiplied by, what each scalar was divided by, and what each cotangent was.
+        self._loss_factors: set[int] = set()
+        self._divisors = collections.defaultdict[int | Address, set[int]](set)
         # For each cotangent, the first gradients that it reaches, and how each of their leaves holds it.
         self._reached: dict[Address, tuple[object, dict[Address, Scale | Other]]] = {}
         arguments: list[_Fact] = [self._number(x) for x in jaxpr.invars]
@@ -108,13 +111,20 @@ class Scales:
         # If any gradient is left as it is, the loss was not scaled, and the rest have rates of their own.
         return next((x for x in scales if isinstance(x, Scale) and x[:2] == Scale()[:2]), common)
 
+    def is_unscaled_somewhere(self, cotangent: Address) -> bool:
+        """Returns whether the step divides what comes of a cotangent by something that it multiplied its loss by."""
+        return bool(self._divisors[cotangent] & self._loss_factors - {self._literal(1)})
+
+    def _literal(self, value: complex) -> int:
+        return self._number(f"{abs(value):.6g}")
+
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _scalar(self, place: Place, equation: JaxprEqn, facts: list[_Fact], index: int) -> int:
         x, fact = equation.invars[index], facts[index]
         if isinstance(x, Literal):
-            return self._number(str(x.val))
+            return self._literal(complex(x.val))
         return fact if isinstance(fact, int) else self._number((place.address[:-1], x))
 
     def _rule(self, place: Place, equation: JaxprEqn, facts: list[_Fact]) -> _Fact:
@@ -125,7 +135,14 @@ class Scales:
             if name not in _SAME | _ARITHMETIC or equation.outvars[0].aval.shape:
                 return None
             operands = [self._scalar(place, equation, facts, index) for index in range(len(facts))]
-            return operands[0] if name in _SAME else self._number((name, *operands))
+            if name in _SAME:
+                return operands[0]
+            number = self._number((name, *operands))
+            self._divisors[number] |= self._divisors[operands[0]] | (
+                {operands[1]} if name == "div" else self._divisors[operands[1]]
+            )
+            self._loss_factors.update(operands if name == "mul" and place.is_backward else ())
+            return number
         holds = functools.reduce(_join, facts)
         assert isinstance(holds, dict)
         linear = [index for index, fact in enumerate(facts) if _is_linear(fact)]
@@ -142,11 +159,26 @@ class Scales:
             if place.is_forward or name in _NONLINEAR or is_square or not is_float:
                 return dict.fromkeys(holds, Other.DERIVED)
             if is_product:
+                self._note_division(place, equation, facts, 1 - linear[0])
                 change = functools.partial(self._times, place=place, equation=equation, facts=facts, by=1 - linear[0])
         if change is None:
             return holds
         changed = {x: change(x) if isinstance(x, Scale) else x for x in set(holds.values())}
         return {source: changed[x] for source, x in holds.items()}
+
+    def _note_division(self, place: Place, equation: JaxprEqn, facts: list[_Fact], by: int) -> None:
+        factor, holds, number = equation.invars[by], facts[1 - by], self._scalar(place, equation, facts, by)
+        if equation.primitive.name == "div":
+            divisors = {number}
+        else:
+            size = abs(complex(factor.val)) if isinstance(factor, Literal) else 0
+            # A learning rate may happen to be the inverse of a loss's weight, but hardly of a power of two this large.
+            divisors = (
+                {self._literal(1 / size)} if size < 0.1 and math.frexp(size)[0] == 0.5 else self._divisors[number]
+            )
+        for source in holds if divisors and isinstance(holds, dict) else ():
+            if source not in self._reached:  # What the optimizer divides by is its own affair.
+                self._divisors[source] |= divisors
 
     def _times(self, scale: Scale, place: Place, equation: JaxprEqn, facts: list[_Fact], by: int) -> Scale:
         factor, power = equation.invars[by], -1 if equation.primitive.name == "div" else 1

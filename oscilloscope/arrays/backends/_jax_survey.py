@@ -7,17 +7,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from oscilloscope.arrays._tap_sites import Loop, Site
 from oscilloscope.arrays._types import DType
-from oscilloscope.arrays.backends import _jax_internals as internals
 from oscilloscope.arrays.backends._jax_flow import Address, Frame, Place, follow
 from oscilloscope.arrays.backends._jax_marks import Kind, Mark, Root, mark_p
 from oscilloscope.arrays.backends._jax_scales import Other, Scale, Scales
-from oscilloscope.arrays.backends._jaxprs import inner_jaxprs, varying_in
+from oscilloscope.arrays.backends._jax_shards import Shards, shards_in
+from oscilloscope.arrays.backends._jaxprs import inner_jaxprs
 
 _SKIP = "Leave it out with paths=."
+_CLOSED = "out of which it cannot be brought. Use a scan of fixed length, or leave it out with paths=."
 _UNUSED = "the gradient of a tap whose result is not used, which JAX does not compute. Write `x = osc.tap(name, x)`."
 _REMOVED = (
     "in code that JAX traced and then dropped: its result is unused, or a custom derivative took its place. Write "
@@ -26,9 +27,17 @@ _REMOVED = (
 _UNMATCHED = f"differentiated more or less often than it is computed, so it has no one gradient. {_SKIP}"
 _BYPASSED = f"differentiated twice under jax.checkpoint, which splits its gradient in two. {_SKIP}"
 _REPLICATED = f"the same on several devices of an unchecked shard_map, which each hold a part of its gradient. {_SKIP}"
+_BY_UNIT = (
+    "split among the devices of a shard_map by weights that are sharded on their last axis, so its shards are no rows "
+    "of a batch. Tap it after the psum or all_gather, or leave it out with paths=."
+)
 _UNKNOWN_SHARE = (
     "the gradient of one micro-batch or device, whose share in the update is unknown, since the gradients of the "
     'weights reach no optax optimizer. Return them as "grads", and use `instrument`.'
+)
+_STILL_SCALED = (
+    "the gradient of a scaled loss, and the unscaled gradients of the weights cannot be seen. Give those to an optax "
+    'optimizer, or return them as "grads" and use `instrument`.'
 )
 _UNKNOWN_SCALE = (
     "a gradient whose scale is unknown, since the step rescales the gradients of the weights unevenly before the "
@@ -70,6 +79,7 @@ class Source:
     value: Found
     cotangent: Found | None = None
     axes: tuple[str, ...] = ()
+    is_split_by_unit: bool = False
     frames: tuple[Frame, ...] = ()
     scale: Scale = Scale()  # noqa: RUF009
     no_gradient: str | None = None
@@ -114,14 +124,13 @@ def _pair(found: Sequence[Found]) -> list[Source]:
     sources, waiting = [], collections.defaultdict[object, list[Source]](list)
     for x in found:
         token = x.mark.token
+        alike = waiting[token, tuple(branch[-1] for branch in x.place.branches)]
         if x.mark.kind is Kind.VALUE:
-            sources.append(source := Source(x))
-            if counts[token, Kind.COTANGENT] == counts[token, Kind.VALUE]:
-                waiting[token].append(source)
-            elif counts[token, Kind.COTANGENT]:
-                source.no_gradient = _UNMATCHED
-        elif x.mark.kind is Kind.COTANGENT and waiting[token]:
-            waiting[token].pop().cotangent = x
+            sources.append(Source(x, no_gradient=_UNMATCHED if counts[token, Kind.COTANGENT] else None))
+            alike.append(sources[-1])
+        elif x.mark.kind is Kind.COTANGENT and alike and counts[token, Kind.COTANGENT] == counts[token, Kind.VALUE]:
+            source = alike.pop()
+            source.cotangent, source.no_gradient = x, None
     return sources
 
 
@@ -190,7 +199,7 @@ class Survey:
         tapped: Mapping[tuple[str, str], tuple[tuple[int, ...], DType]],
     ) -> None:
         self._jaxpr, self.scales = jaxpr, Scales(jaxpr)
-        self._varying: dict[tuple[Address, str], set[Var]] = {}
+        self._shards: dict[Address, dict[Address, Shards]] = {}
         named = _named(_pair(_find(jaxpr, paths)))
         self._parts = self._micro_batch_loops([source for _, source in named])
         self._keys: dict[Address, int] = {}
@@ -226,20 +235,16 @@ class Survey:
         closed = source.value.place.closed
         if sum(not frame.is_scan for frame in source.value.place.frames) > 1:
             closed = "inside two nested calls of shard_map"
-        lost = (
-            closed
-            and f"{closed}, out of which it cannot be brought. Use a scan of fixed length, or leave it out with paths=."
-        )
+        lost = _BY_UNIT if source.is_split_by_unit else closed and f"{closed}, {_CLOSED}"
         return Site(name, source.value.shape, source.value.dtype, loops, lost)
 
     def _describe(self, source: Source) -> None:
         value, cotangent = source.value, source.cotangent
         is_divided = False
-        for frame in (x for x in value.place.frames[::-1] if not x.is_scan):
-            mapped = internals.shard_map_of(frame.equation.params)
-            sizes = {axis: n for axis, n in frame.equation.params["mesh"].shape.items() if axis in mapped.axes}
-            source.axes = tuple(axis for axis in sizes if self._varies(value, frame, mapped, axis))
-            is_divided = not mapped.is_checked and any(n > 1 for axis, n in sizes.items() if axis not in source.axes)
+        for frame in [x for x in value.place.frames if not x.is_scan][:1]:
+            if frame.address not in self._shards:
+                self._shards[frame.address] = shards_in(frame)
+            source.axes, source.is_split_by_unit, is_divided = self._shards[frame.address][value.place.address]
         source.frames = source.loops_at(value.place)
         if value.mark.label.is_bypassed:
             source.no_gradient = _BYPASSED
@@ -266,6 +271,9 @@ class Survey:
         """Sets the scale of a source's cotangent, or returns why it is unknown."""
         scale, frames = self.scales.of(place.address), [x.address for x in place.frames]
         has_parts = any(self._is_over_parts(x) and x.address in source.frames_of_pass() for x in source.frames)
+        is_as_it_arose = scale is Other.DERIVED or (isinstance(scale, Scale) and scale[:2] == Scale()[:2])
+        if is_as_it_arose and self.scales.is_unscaled_somewhere(place.address):
+            return _STILL_SCALED
         if scale is Other.DERIVED:
             return _UNKNOWN_SHARE if has_parts else None
         if isinstance(scale, Other) or (scale.is_uneven and has_parts):
@@ -287,21 +295,6 @@ class Survey:
     def _is_used(self, value: Found) -> bool:
         jaxpr, [result] = self._jaxpr_at(value.place.address[:-1]), value.equation.outvars
         return any(x is result for x in [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)])
-
-    def _varies(self, value: Found, frame: Frame, mapped: internals.ShardMap, axis: str) -> bool:
-        """Returns whether a value inside a `shard_map` may differ along one axis of the mesh."""
-        if mapped.is_checked:
-            return axis in internals.varying_axes(value.equation.invars[0].aval)
-        address, varies = value.place.address, mapped.split_along(axis)
-        for depth in range(len(frame.address) + 1, len(address), 2):
-            jaxpr, key = self._jaxpr_at(address[:depth]), (address[:depth], axis)
-            if key not in self._varying:
-                self._varying[key] = varying_in(jaxpr, varies[-len(jaxpr.invars) :], frozenset([axis]))
-            equation = jaxpr.eqns[address[depth]]
-            varies = [isinstance(x, Var) and x in self._varying[key] for x in equation.invars]
-            if equation.primitive.name in ("scan", "while"):
-                varies = [any(varies)] * len(varies)
-        return varies[0]
 
 
 def _gradient_site(site: Site, sources: list[Source]) -> Site:

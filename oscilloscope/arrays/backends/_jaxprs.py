@@ -42,17 +42,12 @@ def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations_in(inner)
 
 
-_JOINING = ("psum", "pmax", "pmin", "all_gather")
-_PARTING = ("axis_index", "ppermute", "all_to_all", "reduce_scatter")
+JOINING = ("psum", "pmax", "pmin", "all_gather")
+PARTING = ("axis_index", "ppermute", "all_to_all", "reduce_scatter")
 
 
 def varying_results(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[str]) -> list[bool]:
-    varying = varying_in(jaxpr, varying_args, axes)
-    return [not isinstance(x, Literal) and x in varying for x in jaxpr.outvars]
-
-
-def varying_in(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[str]) -> set[Var]:
-    """Returns the variables of a function under `shard_map` that may differ between the devices along some axes."""
+    """Returns which results of a function under `shard_map` may differ between devices."""
     varying = set(itertools.compress(jaxpr.invars, varying_args))
 
     def vary(variables: Iterable[Var | Literal]) -> list[bool]:
@@ -64,11 +59,11 @@ def varying_in(jaxpr: Jaxpr, varying_args: Sequence[bool], axes: frozenset[str])
             found = varying_results(params["jaxpr"].jaxpr, vary(equation.invars), axes)
             varying.update(itertools.compress(equation.outvars, found))
             continue
-        if name in _JOINING and params.get("axis_index_groups") is None:
+        if name in JOINING and params.get("axis_index_groups") is None:
             over = params.get("axes", params.get("axis_name"))
             if axes <= set(over if isinstance(over, tuple) else [over]):
                 continue
         inside = [x.primitive.name for inner in inner_jaxprs(params) for x in equations_in(inner)]
-        if any(vary(equation.invars)) or not {name, *inside}.isdisjoint(_PARTING):
+        if any(vary(equation.invars)) or not {name, *inside}.isdisjoint(PARTING):
             varying.update(equation.outvars)
-    return varying
+    return vary(jaxpr.outvars)

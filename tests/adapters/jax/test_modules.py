@@ -1,5 +1,7 @@
 """The outputs of Flax modules, with no change to the model. A `Times` multiplies by its weight."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from flax import nnx
 
 import measurements
 import oscilloscope as osc
-from oscilloscope.adapters.jax import instrument, watch
+from oscilloscope.adapters.jax import instrument, scan, watch
 from tests.real_world.jax import programs
 from tests.support import Recorded
 
@@ -139,6 +141,24 @@ def test_nnx_paths_need_neither_a_call_of_the_model_nor_the_model_as_an_argument
     assert seen_by(instrument, step, {"params": params}) == EXPECTED
 
 
+@pytest.mark.parametrize("attach", [instrument, lambda step, scope: functools.partial(scan, step, scope)])
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_so_it_is_under_instrument_and_scan(attach, kind):
+    if kind == "linen":
+        model, apply = LinenModel().init(jax.random.key(0), ONE), LinenModel().apply
+    elif jax.tree_util.all_leaves([Times()]):
+        pytest.skip("Before Flax 0.11, a module is no pytree.")
+    else:
+        model, apply = Model(), lambda model, x: model(x)
+
+    def step(model, batch):
+        return jax.tree.map(jnp.subtract, model, jax.grad(lambda model: apply(model, batch).sum())(model)), {}
+
+    found = seen_by(attach, step, model, ONE)
+    # As a pytree, a module that is held twice becomes two.
+    assert found.items() > {(path, x) for path, x in EXPECTED.items() if kind == "linen" or "shared" not in path}
+
+
 def test_two_nnx_models_are_named_by_their_arguments_even_through_one_jitted_function():
     apply = nnx.jit(lambda model, x: model(x))
 
@@ -163,7 +183,8 @@ def test_equinox_is_seen_through_taps():
     assert seen_by(watch, step, Layer(jnp.float32(2))) == {"product": (2, 3)}
 
 
-def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update():
+@pytest.mark.parametrize("bind", [functools.partial, nnx.cached_partial])
+def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update(bind):
     model = nnx.Sequential(Times(), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
     optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
 
@@ -178,14 +199,19 @@ def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update():
         return output
 
     recorded = Recorded()
-    recorded.add("a", osc.every(1), measurements.value("activations"))
-    train_step = watch(train_step, recorded.scope)
-    outputs = [train_step(model, optimizer).tolist() for _ in range(2)]
-    assert [x.tolist() for x in recorded.series("a/layers/1").values()] == outputs
-    assert [x[0] for x in recorded.series("a/layers/0").values()] == [2, 2 - np.mean(outputs[0]) / 2]
+    recorded.add("a", osc.at(1, 3), measurements.value("activations"))
+    train_step = watch(bind(train_step, model, optimizer), recorded.scope)
+    outputs = [train_step().tolist() for _ in range(3)]
+    weights = 2 - np.cumsum([0, *(2 * np.mean(np.array(outputs) != 0, 1))])
+    assert [x.tolist() for x in recorded.series("a/layers/1").values()] == outputs[::2]
+    assert [x[0] for x in recorded.series("a/layers/0").values()] == [weights[0], weights[2]]
+    assert model.layers[0].w[...] == weights[3]
+    assert outputs[0] != outputs[2]
 
 
-@pytest.mark.parametrize(("program", "path"), [(programs.linen_train_state, "Dense_0")])
+@pytest.mark.parametrize(
+    ("program", "path"), [(programs.nnx_transformer, "attention/query"), (programs.linen_train_state, "Dense_0")]
+)
 def test_the_weights_are_those_of_the_unwatched_program(program, path):
     recorded = Recorded()
     for key in ("activations", "activation_grads"):

@@ -11,6 +11,7 @@ import pytest
 import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.jax import watch
+from oscilloscope.adapters.jax._observe import optimizers_observed
 from oscilloscope.arrays.backends._jax_capture import call_with_taps, mark_weight_gradients
 from tests.support import Recorded
 
@@ -106,6 +107,12 @@ def test_a_function_that_is_traced_once_and_called_twice_has_two_paths():
     ]
 
 
+def test_so_it_has_in_the_branches_of_a_cond():
+    layer = jax.jit(lambda x: osc.tap("h", 2 * x))
+    found = of_loss(lambda w: 5 * jax.lax.cond(w > 0, lambda w: layer(layer(w)), layer, w), np.float32(1))
+    assert found == [{"h/0": 2, "h/1": 4}, {"h/0": 10, "h/1": 5}]
+
+
 def test_a_value_that_is_the_same_in_each_layer_has_each_layers_gradient():
     def loss(w):
         return jax.lax.scan(lambda x, _: (x * osc.tap("same", 2 * w), None), 1.0, length=2)[0] * 3
@@ -116,6 +123,11 @@ def test_a_value_that_is_the_same_in_each_layer_has_each_layers_gradient():
 def test_a_branch_that_is_not_taken_gives_no_number():
     values, grads = of_loss(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w))
     assert np.isnan([values["h"], grads["h"]]).all()
+    recorded = Recorded()
+    recorded.add("dead", osc.every(1), measurements.dead_units())
+    step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w)), recorded.scope)
+    step(X), step(-X)
+    np.testing.assert_array_equal(list(recorded.series("dead").values()), [np.nan, 0])
 
 
 def test_a_custom_derivative_shows_the_value_and_no_made_up_gradient():
@@ -207,7 +219,29 @@ def test_a_loss_scale_is_taken_out_and_clipping_is_not_put_in(finish):
     assert taps_of(step, X, np.float32(1024))[1] == {"h": [3, 6]}
 
 
-def test_so_is_the_dynamic_scale_of_flax():
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, scale: w - 0.1 * jax.grad(lambda w: scale * square(w))(w) / scale,
+        lambda w, scale: w - 0.1 / scale * jax.grad(lambda w: square(w) * scale)(w),
+        lambda w, scale: w - 0.1 * (jax.grad(lambda w: 1024 * square(w))(w) * (1 / 1024)),
+    ],
+)
+def test_a_loss_scale_that_is_undone_within_a_hand_written_update_is_refused(step):
+    assert "gradient of a scaled loss" in taps_of(step, X, np.float32(1024))[1]["h"]
+    assert taps_of(lambda w, rate: w - rate * jax.grad(square)(w) / 3, X, np.float32(0.5))[1] == {"h": [3, 6]}
+
+
+def test_a_weight_in_the_loss_is_not_taken_for_a_scale():
+    def step(w):
+        optimizer = optax.sgd(optax.cosine_decay_schedule(0.1, 10))
+        with optimizers_observed():
+            return optimizer.update(jax.grad(lambda w: 10 * square(w))(w), optimizer.init(w))
+
+    assert taps_of(step, X)[1] == {"h": [30, 60]}
+
+
+def test_the_dynamic_scale_of_flax_is_taken_out():
     from flax.training.dynamic_scale import DynamicScale
 
     def step(w, scale):

@@ -17,11 +17,12 @@ from tests.real_world.jax.test_watch import check_watched
 from tests.support import Recorded
 
 MESH, OPTIMIZER = jax.sharding.Mesh(jax.devices(), "data"), optax.sgd(0.5)
+BY_ROW = (P(), P("data"))
 BATCH = np.arange(8, dtype="float32").reshape(4, 2)
 
 
-def shard_map(function, is_checked):
-    specs = {"mesh": MESH, "in_specs": (P(), P("data")), "out_specs": P()}
+def shard_map(function, is_checked, in_specs=BY_ROW):
+    specs = {"mesh": MESH, "in_specs": in_specs, "out_specs": P()}
     if hasattr(jax, "shard_map"):
         return jax.jit(jax.shard_map(function, check_vma=is_checked, **specs))
     from jax.experimental.shard_map import shard_map
@@ -67,6 +68,16 @@ def check_taps(is_checked):
         found = [recorded.series(name)[1] for name in ("values/w", "values/h", "norm")]
         np.testing.assert_allclose(found, [8**0.5, 2 * 140**0.5, 140**0.5 / 4], rtol=1e-6)
         np.testing.assert_allclose(recorded.series("whole")[1], BATCH / 4)
+
+    def by_unit(w, batch):
+        return osc.tap("sum", jax.lax.psum(osc.tap("h", batch @ w).sum(1), "data"))
+
+    recorded, step = Recorded(), shard_map(by_unit, is_checked, (P(None, "data"), P()))
+    recorded.add("sum", osc.every(1), measurements.value("activations/sum"))
+    recorded.add("h", osc.every(1), measurements.dead_units(paths="h"))
+    with pytest.raises(ValueError, match="no rows of a batch"):
+        watch(step, recorded.scope)(jnp.ones((2, 4)), BATCH)
+    np.testing.assert_allclose(recorded.series("sum")[1], 4 * BATCH.sum(1))
 
 
 def main():
