@@ -9,6 +9,7 @@ from pathlib import Path
 RUNS = [
     ("stores", {}),
     ("jax_loops", {}),
+    ("inside", {}),
     ("tensorflow_loops", {}),
     ("keras_fit", {"KERAS_BACKEND": "tensorflow"}),
     ("keras_fit", {"KERAS_BACKEND": "jax"}),
