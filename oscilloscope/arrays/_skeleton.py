@@ -55,6 +55,11 @@ class Skeleton:
         """Returns the tree with these arrays in the places of those taken out."""
         return _fill(self._root, iter(arrays))
 
+    def first(self) -> "Skeleton":
+        """Returns the skeleton of the tree's first child, whose arrays are the first of the tree's."""
+        assert isinstance(self._root, tuple)
+        return Skeleton(self._root[1][0])
+
 
 def _fill(node: Node, arrays: Iterator[Array]) -> Tree:
     if node is None:

@@ -27,11 +27,13 @@ from oscilloscope._util.checks import as_name, did_you_mean
 from oscilloscope.arrays._arithmetic import concatenate, ops_for, scaled
 from oscilloscope.arrays._skeleton import Compact, Opened
 from oscilloscope.arrays._tap_sites import Layout, Site, layout_of
-from oscilloscope.arrays._trees import leaves, map_arrays
+from oscilloscope.arrays._trees import leaves, map_arrays, split
 from oscilloscope.arrays._types import Array, DType, Tree
+from oscilloscope.arrays.backends._keras_symbolic import is_symbolic, tap_symbolic
 from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._objects import is_ragged
 from oscilloscope.arrays.backends._ops import Ops
-from oscilloscope.arrays.backends._registry import backend_of
+from oscilloscope.arrays.backends._registry import backend_of, is_array
 
 _Value = TypeVar("_Value")
 Reducer: TypeAlias = Callable[[Ops, Array], Tree]
@@ -47,10 +49,16 @@ def tap(name: str, x: _Value) -> _Value:
     several times in a step gives "name/0", "name/1", in forward order.
     """
     name = as_name(name, "name of a tap")
-    owners = [backend_of(x)] if backend_of(x) else map(backend_of, leaves(x).values())
+    found = split(x, lambda leaf: is_array(leaf) or is_ragged(leaf) or is_symbolic(leaf))[0]
+    if any(map(is_symbolic, found)):
+        return tap_symbolic(name, x)  # type: ignore[no-any-return]
+    owners = (backend_of(leaf.flat_values if is_ragged(leaf) else leaf) for leaf in found)
     backend = next((owner for owner in owners if owner is not None and owner is not NUMPY), NUMPY)
     same: _Value = backend.tap(name, x)
     return same
+
+
+vars(tap)["autograph_info__"] = None  # A `tf.function` then calls it as it is, without rewriting its source.
 
 
 class Reduced(NamedTuple):

@@ -75,7 +75,46 @@ def nnx(scope):
     _watch_jax(scope, lambda params, x: nnx.merge(graph, params)(x), params)
 
 
-@pytest.mark.parametrize("train", [plain_jax, linen, nnx])
+def _keras_network():
+    import keras
+
+    def dense(name):
+        initializers = {f"{key}_initializer": keras.initializers.Constant(x) for key, x in WEIGHTS[name].items()}
+        return keras.layers.Dense(len(WEIGHTS[name]["bias"]), name=name, **initializers)
+
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, dense("head")(keras.layers.Activation("tanh", name="tanh")(dense("hidden")(inputs))))
+    model.compile(keras.optimizers.SGD(RATE), "mse")
+    return model
+
+
+def keras_fit(scope):
+    """On the backend that KERAS_BACKEND selects. tests/adapters/keras/test_inside.py runs it on both."""
+    from oscilloscope.adapters.keras import KerasCallback
+
+    x, y = INPUTS.reshape(-1, 3), TARGETS.reshape(-1, 2)
+    _keras_network().fit(x, y, batch_size=4, shuffle=False, verbose=0, callbacks=[KerasCallback(scope)])
+
+
+def tensorflow_loop(scope):
+    import tensorflow as tf
+
+    from oscilloscope.adapters.tensorflow import watch
+
+    model = _keras_network()
+
+    @tf.function
+    def train_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    train_step = watch(train_step, scope)
+    for x, y in zip(INPUTS, TARGETS, strict=True):
+        train_step(x, y)
+
+
+@pytest.mark.parametrize("train", [plain_jax, linen, nnx, keras_fit, tensorflow_loop])
 def test_every_framework_gives_the_activations_and_gradients_of_a_hand_written_pass(train):
     inside = Inside()
     train(inside.scope)

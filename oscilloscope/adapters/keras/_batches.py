@@ -63,6 +63,7 @@ class _BatchLoop(KerasCallback):
             fit = self._current(model)
             begun.append((fit, fit.runner.counter.completed))
             capture = fit.wants_capture()
+            fit.runner.wanted = fit.wanted
             stack.enter_context(
                 _internals.shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture))
             )

@@ -8,6 +8,7 @@ from absl import logging
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Lazy, MissingState, Unavailable, lazy
+from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wanted
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import isolated_evaluation
@@ -40,6 +41,8 @@ class Fit:
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
         self._ignore_updates: set[Entry] = set()
+        self._tap_readers = TapReaders(self._driver)
+        self.wanted = NOTHING_WANTED
         self._driver.reach(step, self.state)
 
     def switch(self, runner: Runner) -> None:
@@ -49,6 +52,7 @@ class Fit:
         self._functions.clear()
 
     def wants_capture(self) -> Capture:
+        """Returns how much of the next execution is needed, and sets `wanted`."""
         if self._capture is None:
             self._capture = self._decide()
         return self._capture
@@ -57,14 +61,19 @@ class Fit:
         driver, counter = self._driver, self.runner.counter
         count = self.runner.per_execution
         if not driver.entries:
+            self.wanted = NOTHING_WANTED
             return Capture.NOTHING
-        if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
-            return Capture.ALL  # Which batches will make up the measured update cannot be told yet.
-        driver.plan(self.step + (min(count, self.left) if self.left > 0 else count))
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
         left_after = self.left - (count * counter.per_update - counter.current.count)
-        ends_epoch = self.batches and left_after < counter.per_update
-        if ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements):
+        may_be_last = bool(self.batches and left_after < counter.per_update) or driver.should_stop
+        may_end = may_be_last or (self._ends_unforeseen and driver.has_event_measurements)
+        if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
+            # Which batches will make up the measured update cannot be told yet.
+            self.wanted = self._tap_readers.of_next_steps(count + 1, True, may_be_last)
+            return Capture.ALL
+        driver.plan(self.step + (min(count, self.left) if self.left > 0 else count))
+        self.wanted = self._tap_readers.of_plan(driver.planned, may_end, may_be_last)
+        if may_end:
             return Capture.ALL
         if (plan := driver.planned) is None:
             return Capture.NOTHING
@@ -170,9 +179,12 @@ class Execution:
         self.withdraw()
         if runner.model.history is not self.history:
             return runner.function(*args)  # An exception ended that fit between the hook and this call.
-        capture = Capture.NOTHING
+        capture, wanted = Capture.NOTHING, NOTHING_WANTED
         for fit in self.fits:
             capture = max(capture, fit.wants_capture())
+            if fit.wanted is not NOTHING_WANTED:
+                wanted = Wanted(wanted.due | fit.wanted.due, wanted.registered | fit.wanted.registered)
+        runner.wanted = wanted
         before = runner.counter.completed
         try:
             result = runner.run(args, capture, max(0, self.fits[0].left))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import itertools
 import pathlib
 import re
 import sys
@@ -35,6 +36,7 @@ LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
 LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
 # The function that runs the replicas of a mirrored strategy, each on a thread of its own.
 MIRRORED_RUN = ("tensorflow.python.distribute.mirrored_run", "_call_for_each_replica")
+_TAPES = "tensorflow.python.eager.record"
 _KERAS = ("keras.", "tf_keras.")
 
 
@@ -137,6 +139,12 @@ def keras2_optimizer_classes() -> list[type]:
     bases = (package.optimizers.Optimizer, package.optimizers.legacy.Optimizer)
     scalers = package.mixed_precision.LossScaleOptimizer.__subclasses__()
     return [owner for owner in (*bases, *scalers) if "apply_gradients" in vars(owner)]
+
+
+def loss_scalers() -> list[tuple[type, str]]:
+    """Returns the methods with which optimizers scale a loss, each with its class."""
+    old = [(owner, "get_scaled_loss") for owner in keras2_optimizer_classes() if "get_scaled_loss" in vars(owner)]
+    return [*((owner, "scale_loss") for owner in optimizer_classes("scale_loss")), *old]
 
 
 def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -258,6 +266,28 @@ def mask_of(output: Array) -> Array:
     return getattr(output, "_keras_mask", None) if read is None else read(output)
 
 
+def copy_mask(old: Array, new: Array) -> Array:
+    """Returns `new`, which stands in for `old` and now has its mask."""
+    if new is not old and (mask := mask_of(old)) is not None:
+        sys.modules["keras.src.backend.common.masking"].set_keras_mask(new, mask)
+    return new
+
+
+def layer_path(layer: keras.Layer) -> str:
+    """Returns `layer.path`, or what it would be for a layer that needs no building, and so has none."""
+    return str(layer.path or "/".join(filter(None, (layer._parent_path, layer.name))))
+
+
+def is_inferring_shapes() -> bool:
+    """Returns whether layers are being called only to build them."""
+    return bool(sys.modules["keras.src.backend.common.symbolic_scope"].in_symbolic_scope())
+
+
+def backend_variable(x: object) -> object:
+    """Returns the variable inside one of Keras, which inside a layer `value` may cast; and anything else as it is."""
+    return x._value if isinstance(x, keras.Variable) else x
+
+
 def sync(model: keras.Model) -> None:
     """Puts the weights back into the variables, which Keras empties during an epoch on JAX."""
     if method := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
@@ -348,9 +378,24 @@ def is_seeded(function: object) -> bool:
     if not getattr(function, "experimental_get_tracing_count", int)():
         return False  # Listing the traces of one with an input signature would make the first.
     traces: list[Tree] = getattr(function, "_list_all_concrete_functions", list)()
-    for trace in traces:
-        graph = trace.graph.as_graph_def()
-        for nodes in (graph.node, *(inner.node_def for inner in graph.library.function)):
-            if any("seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes):
-                return True
-    return False
+    return any(has_seeds(trace.graph) for trace in traces)
+
+
+def has_seeds(graph: Any) -> bool:
+    definition = graph.as_graph_def()
+    nodes = itertools.chain(definition.node, *(inner.node_def for inner in definition.library.function))
+    return any("seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes)
+
+
+def is_on_tape(x: object) -> bool:
+    """Returns whether a `GradientTape` that is now recording has recorded this tensor."""
+    return isinstance(x, sys.modules["tensorflow"].Tensor) and sys.modules[_TAPES].should_record_backprop([x])
+
+
+def is_taping() -> bool:
+    return bool(sys.modules[_TAPES].could_possibly_record())
+
+
+def tensorflow_losses() -> types.ModuleType | None:
+    """Returns the module where the cross-entropies of the TensorFlow backend find `_get_logits`."""
+    return sys.modules.get("keras.src.backend.tensorflow.ops.nn") or sys.modules.get("keras.src.backend.tensorflow.nn")

@@ -11,6 +11,8 @@ import keras
 from absl import logging
 
 from oscilloscope import arrays
+from oscilloscope._scope.state import Entries
+from oscilloscope.adapters._tap_readers import Readers
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
@@ -78,6 +80,8 @@ def _unstack(stacked: Tree) -> list[Tree]:
 
 
 class JaxRunner(Runner):
+    _taps_need_shares = False
+
     def __init__(self, model: keras.Model, function: Callable[..., Tree], reason: str | None) -> None:
         super().__init__(model, function, reason)
         self._per_execution = model.steps_per_execution
@@ -86,6 +90,7 @@ class JaxRunner(Runner):
         self._variables: list[Tree] = []
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
+        self._replay: Callable[[Readers, Tree, Tree], list[Entries]] | None = None
         if reason is None:
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
             if self._stacked and self._per_execution > 2:
@@ -177,6 +182,7 @@ class JaxRunner(Runner):
             self._call(self.function, [jax.tree.map(lambda x: x[None], data) if self._stacked else data])
             self.counter.add(MicroBatch([data]), "all" in self.reasons)
             return
+        taps = self._taps(data) if self.wanted.due else []
         try:
             self._call(self._capturing, [data])
         except Exception as error:
@@ -189,8 +195,17 @@ class JaxRunner(Runner):
         self.logs, extras = self._split_output(self.logs)
         batch = MicroBatch([data])
         if extras:
-            batch = MicroBatch([data], [self._in_order(extras[0], GRADS)], lambda: self._in_order(extras[1]))
+            batch = MicroBatch([data], [self._in_order(extras[0], GRADS)], lambda: self._in_order(extras[1]), taps)
         self.counter.add(batch, True)
+
+    def _taps(self, data: Tree) -> list[Entries]:
+        if self._replay is None:
+            # Only now, since it leans on JAX's internals.
+            from oscilloscope.adapters.keras._jax_taps import Replay
+
+            self._replay = Replay(self.model, self._step).entries
+        with _internals.shadowed(self.model, **self._shardings):
+            return self._replay(self.wanted.due, self._state, data)
 
     def _call(self, function: Callable[..., Tree], batches: Iterable[Tree]) -> None:
         self.logs, self._state = function(self._state, iter(batches))

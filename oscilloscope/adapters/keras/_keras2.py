@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from oscilloscope._scope.state import Entries, Unavailable
+from oscilloscope.adapters._tap_readers import TAP_KEYS
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import Capture
 from oscilloscope.adapters.keras._tensorflow import PlainRunner, updates_between
@@ -70,6 +71,7 @@ class Keras2Runner(PlainRunner):
 
     def entries(self) -> Entries:
         missing = {"loss": _NO_LOSS, "batch_logs": _NO_LOSS, "grads": _HIDDEN, "batch": _HIDDEN}
+        missing |= dict.fromkeys(TAP_KEYS, _HIDDEN)
         return {**super().entries(), **missing} | ({"updates": _NO_UPDATES} if self._several else {})
 
     def functions(self) -> Entries:

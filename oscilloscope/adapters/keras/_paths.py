@@ -39,11 +39,19 @@ class Paths:
             self.named[path], self._by_id[key] = weight, path
         return [self._by_id[id(weight)] for weight in weights]
 
+    def find(self, weight: keras.Variable) -> str | None:
+        return self._by_id.get(id(weight))
+
+
+def of_model(model: keras.Model) -> Paths:
+    paths = Paths()
+    paths.add(model.weights)
+    return paths
+
 
 def trainable(model: keras.Model) -> dict[str, keras.Variable]:
     """Returns the trainable variables by path, in Keras's order."""
     if _internals.keras2_awaits_build(model):
         return {}
-    paths, variables = Paths(), model.trainable_variables
-    paths.add(model.weights)
-    return dict(zip(paths.add(variables), variables, strict=True))
+    variables = model.trainable_variables
+    return dict(zip(of_model(model).add(variables), variables, strict=True))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import keras
 
 from oscilloscope._scope.state import Entries
+from oscilloscope.adapters._tap_readers import NOTHING_WANTED
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
@@ -32,10 +33,13 @@ class Runner:
         function: What the model holds as its `train_function`.
         reasons: What to say if an entry cannot be had: by key, or under "all" if no step can be captured.
         logs: Those of the last batch.
+        wanted: The measurements for which the next call of `run` is to capture activations.
         out_of_data: The exceptions that `run` may raise after it has counted batches.
     """
 
     out_of_data: tuple[type[Exception], ...] = ()
+    # Whether the gradients of a batch's activations are yet to be multiplied by its share in the update.
+    _taps_need_shares = True
 
     def __init__(self, model: keras.Model, function: Callable[..., Tree], reason: str | None = None) -> None:
         self.model = model
@@ -46,6 +50,7 @@ class Runner:
         self.counter = UpdateCounter()
         self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
+        self.wanted = NOTHING_WANTED
         self._trainable: dict[str, keras.Variable] = {}
 
     @staticmethod
@@ -95,7 +100,7 @@ class Runner:
 
     def entries(self) -> Entries:
         """Returns the state entries of the last update."""
-        return self.counter.last.entries(self.model, self.optimizers, self.reasons)
+        return self.counter.last.entries(self.model, self.optimizers, self.reasons, self._taps_need_shares)
 
     def functions(self) -> Entries:
         """Returns the entries `loss_fun` and `acc_fun`, once the model is built."""

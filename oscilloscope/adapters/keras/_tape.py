@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from oscilloscope._scope.state import Lazy, Unavailable
+from oscilloscope._scope.state import Entries, Lazy, Unavailable
+from oscilloscope.adapters._tap_readers import TAP_KEYS
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
@@ -116,17 +117,19 @@ class TapeObserver:
         read = functools.cache(lambda: [own | self._slots[i].read() for i, own in enumerate(seen)])
         return outputs, read
 
-    def end_call(self, read_seen: Callable[[], Seen] | None) -> Callable[[], dict[str, Tree]] | None:
+    def end_call(
+        self, read_seen: Callable[[], Seen] | None, taps: Sequence[Entries]
+    ) -> Callable[[], dict[str, Tree]] | None:
         """Counts a call that has succeeded. If it completes an update, returns what gives the update's entries."""
         if self._counter is None:
             self._counter = self._first_counter(read_seen() if read_seen else [])
         counter, before, self._before = self._counter, self._before, None
         updates = None if before is None else updates_between(before, read_weights(self._variables))
         if self.per_update == 1:
-            return lambda: self._entries(Update(1, [MicroBatch((), read_seen(), updates)] if read_seen else []))
+            return lambda: self._entries(Update(1, [MicroBatch((), read_seen(), updates, taps)] if read_seen else []))
         completed, applied = counter.completed, counter.applied
         seen = read_seen() if read_seen and self._captures else ()
-        counter.add(MicroBatch((), seen, updates), self._captures)
+        counter.add(MicroBatch((), seen, updates, taps), self._captures)
         self.was_withheld = counter.read_applied is not None and counter.applied == applied
         self.is_mid_update = counter.completed == completed
         return None if self.is_mid_update else functools.partial(self._entries, counter.last)
@@ -211,6 +214,9 @@ class TapeObserver:
 
     # Its state.
 
+    def paths(self) -> Paths:
+        return self._optimizers.paths
+
     def variables(self) -> dict[str, Tree]:
         """Returns the entries that hold only variables."""
         if not self._variables:
@@ -225,11 +231,11 @@ class TapeObserver:
 
     def _entries(self, update: Update) -> dict[str, Tree]:
         missing = Unavailable(self._reason)
-        if not self._variables:
-            return dict.fromkeys((*_OF_A_CALL, "updates"), missing) | self.variables()
-        if not update.is_whole:
-            return dict.fromkeys((*_OF_A_CALL, "updates"), _NOT_KEPT) | self.variables()
-        entries = update.optimizer_entries(self._optimizers, missing)
+        taps = {**update.tap_entries(shares=True)} if update.is_whole else dict.fromkeys(TAP_KEYS, _NOT_KEPT)
+        if not (self._variables and update.is_whole):
+            absent = dict.fromkeys((*_OF_A_CALL, "updates"), _NOT_KEPT if self._variables else missing)
+            return absent | taps | self.variables()
+        entries = update.optimizer_entries(self._optimizers, missing) | taps
         if self._refused:
             entries["grads"] = missing
         updates = update.batches[-1].updates

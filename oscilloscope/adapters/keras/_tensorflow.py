@@ -1,35 +1,44 @@
-"""On TensorFlow, one trace serves every step, since a second would replay the `tf.random` stream.
+"""On TensorFlow, one trace serves due and other steps, since a second would replay the `tf.random` stream.
 
 That trace always returns the loss and gradients, which exist anyway. It stays on the model as its train function,
 so that a later `fit`, with or without the callback, goes on with the same stream.
+Only activations are captured by further traces, where the step allows it.
 """
 
+import functools
 import itertools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from oscilloscope import arrays
-from oscilloscope.adapters.keras import _internals
+from oscilloscope._scope.state import Entries
+from oscilloscope.adapters._tap_readers import NOTHING_WANTED, Readers, refused
+from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._optimizers import BeforeApply
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
+from oscilloscope.adapters.keras._tensorflow_taps import Tapper, Traces
 from oscilloscope.adapters.keras._trace import Observed
 from oscilloscope.adapters.keras._update import MicroBatch
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._compile_clock import note_compilation
-from oscilloscope.arrays.backends._tensorflow_graphs import KnownTraces
+from oscilloscope.arrays._skeleton import Skeleton
+from oscilloscope.arrays._trees import split
+from oscilloscope.arrays.backends._tensorflow_graphs import KnownTraces, is_computed
 from oscilloscope.arrays.backends._wrappers import unwrap
 
 # An iterator of `tf.data` or of `tf.distribute`.
 Data: TypeAlias = Any
 # From this many variables on, one compiled call reads them sooner than a call for each.
 _MIN_READ_TOGETHER = 12
+# Followed by the name of a trace, it is the key under which a step returns what it captured of its activations.
+_TAPS = "taps/"
 
 
 # A train_step under its own tf.function keeps writing to these after a new `compile`, so they live with the model.
@@ -84,6 +93,13 @@ class PlainRunner(Runner):
         return results if results.keys() == self.logs.keys() else self.logs
 
 
+class _Step(NamedTuple):
+    """One of Keras's train functions, and the quickest way to run one batch with it."""
+
+    keras: Callable[[Tree], Tree]
+    on_batch: Callable[[Tree], Tree]
+
+
 class TensorFlowRunner(PlainRunner):
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model, self._plain_function())
@@ -95,12 +111,29 @@ class TensorFlowRunner(PlainRunner):
         self._eager = model.run_eagerly
         self._traces = 0
         self._shared: list[Observed] = []
-        # Given a list of one batch, it runs one step, whatever steps_per_execution is.
-        self._keras = _internals.train_function(model, train_step=self._observed_step)
-        keras_function, step = self._keras, _internals.compiled_step(self._keras)
-        self._on_batch: Callable[[Tree], Tree] = lambda data: keras_function([data])
-        if step is not None:
-            self._on_batch = KnownTraces(step, self._on_batch)
+        self._skeletons: dict[str, Skeleton] = {}
+        self._trained: list[int] = []
+        self._steps = Traces(
+            self._make_step(None),
+            self._make_step,
+            lambda step: _internals.has_seeded_trace(step.keras),
+            functools.partial(_paths.of_model, model),
+            bool(model.jit_compile),
+        )
+        self._make_callers()
+
+    def _make_step(self, tapper: Tapper | None) -> _Step:
+        observed = self._observed_step if tapper is None else lambda data: self._tapped_step(tapper, data)
+        function = _internals.train_function(self.model, train_step=observed)
+        step = _internals.compiled_step(function)
+
+        def on_batch(data: Tree) -> Tree:
+            return function([data])  # Given a list of one batch, it runs one step, whatever steps_per_execution is.
+
+        return _Step(function, on_batch if step is None else KnownTraces(step, on_batch))
+
+    def _make_callers(self) -> None:
+        """Makes the functions that call the usual step from a graph."""
         self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
         self._draw_and_step = tf.function(self._traced_step, autograph=False, reduce_retracing=True)
         self._only_traced = tf.function(self._run_batch, autograph=False)
@@ -108,12 +141,25 @@ class TensorFlowRunner(PlainRunner):
     def _plain_function(self) -> Callable[[Tree], Tree]:
         def train_function(iterator: Data) -> Tree:
             if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
-                return self._split_output(self._keras(iterator))[0]
+                return self._split_output(self._steps.run(frozenset(), lambda step: step.keras(iterator))[0])[0]
+            self.wanted = NOTHING_WANTED
             if not self._advance(iterator, self.model.steps_per_execution, False)[0]:
                 raise StopIteration
             return self.logs
 
         return train_function
+
+    def _tapped_step(self, tapper: Tapper, data: Tree) -> Tree:
+        if not tf.executing_eagerly() and self._trained != list(map(id, self.model.trainable_variables)):
+            raise RuntimeError("Layers were frozen or thawed since the step was first traced. Compile the model again.")
+        forward, index = tapper.begin(), len(self._shared)
+        with forward.collecting():
+            output = self._observed_step(data)
+        tensors, skeleton = split(tapper.entries(forward, output["logs"], lambda: {"batch": data}), is_computed)
+        key = _TAPS + (f"eager/{index}" if tf.executing_eagerly() else str(len(self._skeletons)))
+        self._skeletons[key] = skeleton
+        output[EXTRAS][index][key] = (*tensors, tf.constant(0))  # An empty tuple could not leave a loop.
+        return output
 
     def _observed_step(self, data: Tree) -> Tree:
         self._traces += not tf.executing_eagerly()
@@ -130,10 +176,12 @@ class TensorFlowRunner(PlainRunner):
         except BaseException:
             self._shared = []
             raise
+        if not tf.executing_eagerly():
+            self._trained = list(map(id, self.model.trainable_variables))
         return {"logs": logs, EXTRAS: shared}
 
     def _run_batch(self, data: Tree) -> tuple[Tree, tuple[Observed, ...]]:
-        return self._split_output(self._on_batch(data))
+        return self._split_output(self._steps.usual.on_batch(data))
 
     def _traced_step(self, iterator: Data) -> tuple[Tree, Tree]:
         """Draws the batch in the graph, as older Keras does, so that one trace serves batches of every size."""
@@ -167,10 +215,11 @@ class TensorFlowRunner(PlainRunner):
         left = total = self.model.steps_per_execution
         with_updates = capture is Capture.ALL
         while left:
-            # For its updates, the last batch has to run alone, if it is known which one that is.
-            size = max(1, min(left, known_left - (total - left)) - 1) if with_updates else left
+            # For its updates or activations, the last batch has to run alone, if it is known which one that is.
+            size = max(1, min(left, known_left - (total - left)) - 1) if with_updates or self.wanted.due else left
             size = size if self.counter.per_update == 1 else 1
-            count, batch = self._advance(iterator, size, with_updates and size == 1, known_left >= total)
+            due = self.wanted.due if size == 1 else frozenset()
+            count, batch = self._advance(iterator, size, with_updates and size == 1, known_left >= total, due)
             if count:
                 self.counter.skip(count - 1)
                 self.counter.add(batch, bool(capture))
@@ -182,46 +231,68 @@ class TensorFlowRunner(PlainRunner):
         return self.logs
 
     def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
-        data = next(args[0])
-        before = self._weights_before(self._only_traced, data) if capture is Capture.ALL else None
-        self.counter.add(self._micro_batch(self._run_batch(data), data, before), bool(capture))
+        self.counter.add(self._run_drawn(next(args[0]), capture is Capture.ALL, self.wanted.due), bool(capture))
         return self.logs
 
-    def _micro_batch(self, output: Tree, data: Tree, before: dict[str, Array] | None) -> MicroBatch:
+    def _run_drawn(self, data: Tree, with_updates: bool, due: Readers) -> MicroBatch:
+        before = self._before_step(lambda: self._only_traced, (data,), with_updates)
+        output, refusal = self._steps.run(due, lambda step: step.on_batch(data), self._eager)
+        return self._micro_batch(self._split_output(output), data, before, due, refusal)
+
+    def _micro_batch(
+        self, output: Tree, data: Tree, before: dict[str, Array] | None, due: Readers, refusal: str | None
+    ) -> MicroBatch:
         self.logs, observed = output
         parts = [data] if self._replicas == 1 else self._strategy.experimental_local_results(data)
-        return MicroBatch(parts, observed, None if before is None else updates_between(before, self.params(True)))
+        updates = None if before is None else updates_between(before, self.params(True))
+        return MicroBatch(
+            parts, observed, updates, () if not due else refused(refusal) if refusal else self._taps(observed)
+        )
+
+    def _taps(self, observed: Sequence[Observed]) -> list[Entries]:
+        keys = [(one, key) for one in observed for key in one if key.startswith(_TAPS)]
+        return [part for one, key in keys for part in self._skeletons[key].fill(one[key])]
 
     def _advance(
-        self, iterator: Data, limit: int, with_updates: bool, expected: bool = False
+        self, iterator: Data, limit: int, with_updates: bool, expected: bool = False, due: Readers = frozenset()
     ) -> tuple[int, MicroBatch]:
         """Runs up to `limit` batches. Returns how many there were, and the last. `expected`: all should exist."""
         traces, start = self._traces, time.perf_counter()
-        output: Tree = None
-        count, data, before = 0, None, {}
-        if self.model.steps_per_execution > 1 and not self._eager:
-            limit = tf.constant(limit)
-            if with_updates:
-                before = self._weights_before(self._loop, iterator, limit)
-            ran, last = self._loop(iterator, limit)
-            if count := int(ran):
-                output, data = last.get_value()
-        elif not (self._eager or _internals.TENSORFLOW_DRAWS_EAGERLY):
-            if with_updates:
-                before = self._weights_before(self._draw_and_step, iterator)
-            count, (output, data) = 1, self._draw_and_step(iterator)
-        else:
+        count, batch, before = 0, MicroBatch(), None
+        is_loop = self.model.steps_per_execution > 1
+        in_graph = not self._eager and (is_loop or not _internals.TENSORFLOW_DRAWS_EAGERLY)
+        if in_graph:
+            args = (iterator, tf.constant(limit)) if is_loop else (iterator,)
+            before = self._before_step(lambda: self._loop if is_loop else self._draw_and_step, args, with_updates)
+        # A trace that captures gets a batch that is already drawn, so that the usual one can take over if it fails.
+        if not in_graph or self._steps.is_separate(due):
             while count < limit and (upcoming := _next_batch(iterator, expected)):
-                [data] = upcoming
-                if with_updates:
-                    before = self._weights_before(self._only_traced, data)
-                output = self._run_batch(data)
-                count += 1
+                count, batch = count + 1, self._run_drawn(upcoming[0], with_updates, due)
+            in_graph, due = in_graph and not count, frozenset()
+        if in_graph:
+            (ran, last), refusal = self._steps.run(
+                due, lambda _: self._loop(*args) if is_loop else (1, self._draw_and_step(*args))
+            )
+            if count := int(ran):
+                output, data = last.get_value() if is_loop else last
+                batch = self._micro_batch(output, data, before, due, refusal)
         if self._traces != traces:
             note_compilation(time.perf_counter() - start)
-        if not count:
-            return 0, MicroBatch()
-        return count, self._micro_batch(output, data, before if with_updates else None)
+        return count, batch
+
+    def _before_step(
+        self, caller: Callable[[], Tree], args: tuple[Tree, ...], with_updates: bool
+    ) -> dict[str, Array] | None:
+        """Comes before `caller()(*args)`. With `with_updates` it returns the weights."""
+        if self.wanted.registered and not (self._traces or self.logs or self._eager):
+
+            def trace(_: _Step) -> None:
+                self._make_callers()
+                caller().get_concrete_function(*args)
+
+            self._steps.begin(self.wanted.registered, trace)
+            self.prepare()
+        return self._weights_before(caller(), *args) if with_updates else None
 
     def _weights_before(self, function: tf.types.experimental.PolymorphicFunction, *args: Tree) -> dict[str, Array]:
         """Returns the weights before `function(*args)`, even if the model creates them during that step."""

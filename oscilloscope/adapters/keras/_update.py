@@ -10,8 +10,9 @@ import numpy as np
 from keras import ops
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import MissingState, Unavailable, lazy
+from oscilloscope._scope.state import Entries, MissingState, Unavailable, lazy
 from oscilloscope.adapters._accumulate import join_rows, weighted_sum
+from oscilloscope.adapters._tap_readers import NOT_ASKED, TAP_KEYS
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
 from oscilloscope.adapters.keras._loss import has_summed_loss
 from oscilloscope.adapters.keras._optimizers import Optimizers
@@ -29,6 +30,7 @@ from oscilloscope.adapters.keras._trace import (
 )
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, map_values, scaled
+from oscilloscope.arrays._taps import join
 
 NOT_CAPTURED = (
     "that update was not captured, because it began before this fit, spans the end of the data, or was not known to "
@@ -45,7 +47,8 @@ _UNORDERED = (
 )
 _SEVERAL_RATES = Unavailable("the step has several optimizers. Read 'learning_rates'.")
 _NO_MEANS = Unavailable("the model's train_step gives no value to a keras.metrics.Mean, and logs none of this batch.")
-_KEYS = ("loss", "batch_logs", "grads", "updates", "learning_rate", "learning_rates", "batch")
+_KEYS = ("loss", "batch_logs", "grads", "updates", "learning_rate", "learning_rates", "batch", *TAP_KEYS)
+_NO_TAPS = dict.fromkeys(TAP_KEYS, NOT_ASKED)
 _ACTIONS = {APPLIED: "apply the optimizer", TRACKED: "update its loss metric"}
 _UNWEIGHTED = (
     "it is unknown how to weight the micro-batches or replicas of this update, because {}. In train_step, give the "
@@ -54,11 +57,12 @@ _UNWEIGHTED = (
 
 
 class MicroBatch(NamedTuple):
-    """One run of `train_step`. `data` and `observed` have an item for each replica, or none if they were not had."""
+    """One run of `train_step`. The sequences have an item for each replica, or none if they were not had."""
 
     data: Sequence[Tree] = ()
     observed: Sequence[Observed] = ()
     updates: Callable[[], Tree] | None = None
+    taps: Sequence[Entries] = ()
 
 
 @dataclasses.dataclass
@@ -94,8 +98,10 @@ class Update:
         # Only the last batch's arrays of the model's size are needed, so memory does not grow with their number.
         self.batches[-1:] = [*map(_without_gradients, self.batches[-1:]), batch]
 
-    def entries(self, model: keras.Model, optimizers: Optimizers, reasons: Mapping[str, str]) -> dict[str, Tree]:
-        """Returns the state entries. `reasons` says why a key, or "all", cannot be supplied."""
+    def entries(
+        self, model: keras.Model, optimizers: Optimizers, reasons: Mapping[str, str], shares: bool
+    ) -> dict[str, Tree]:
+        """Returns the state entries. `reasons` says why a key, or "all", cannot be supplied. `shares` is as below."""
         batches = self.batches
         if self.is_whole and all(batch.observed for batch in batches):
             has_loss = all("loss" in batch.observed[0] for batch in batches)
@@ -106,6 +112,7 @@ class Update:
                 "batch_logs": lazy(lambda: self._batch_logs(read_loss)) if has_means else _NO_MEANS,
                 **self.optimizer_entries(optimizers, Unavailable(reasons["grads"])),
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
+                **self.tap_entries(shares),
             }
         else:
             reason = reasons.get("all", NOT_CAPTURED) if self.count else "no update has been made yet."
@@ -113,6 +120,20 @@ class Update:
         if self.is_whole and all(batch.data for batch in batches):
             found["batch"] = lazy(self._batch)
         return found
+
+    def tap_entries(self, shares: bool) -> Entries:
+        """Returns the activations and their gradients. With `shares`, those are yet to be divided among the batches."""
+        if not all(batch.taps for batch in self.batches):
+            return _NO_TAPS
+        parts, entries = [part for batch in self.batches for part in batch.taps], {}
+        for key in TAP_KEYS:
+            own = [part.get(key, NOT_ASKED) for part in parts]
+            is_divided = shares and key == "activation_grads" and self.count > 1
+            missing = next((x for x in own if type(x) is Unavailable), None)
+            entries[key] = missing or lazy(
+                functools.partial(join, own, [1 / self.count] * len(own) if is_divided else None)
+            )
+        return entries
 
     def optimizer_entries(self, optimizers: Optimizers, missing: Unavailable) -> dict[str, Tree]:
         """Returns `grads`, `learning_rate` and `learning_rates`, of an update that is whole."""
@@ -248,7 +269,8 @@ def _without_gradients(batch: MicroBatch) -> MicroBatch:
     def is_gradient(key: str) -> bool:
         return (key.partition("/")[2] if key[0] == "@" else key).startswith(GRADS)
 
-    return MicroBatch(batch.data, [{k: x for k, x in one.items() if not is_gradient(k)} for one in batch.observed])
+    observed = [{key: x for key, x in one.items() if not is_gradient(key)} for one in batch.observed]
+    return MicroBatch(batch.data, observed, taps=batch.taps)
 
 
 @arrays.jit

@@ -8,20 +8,20 @@ from typing import Any
 import tensorflow as tf
 
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Entries, Lazy
+from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
+from oscilloscope.adapters._tap_readers import NOT_ASKED, NOTHING_WANTED, TAP_KEYS, TapReaders
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._watching import FunctionOrMethod
 from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
-from oscilloscope.adapters.tensorflow._functions import step_tensor, unwrapped
 from oscilloscope.adapters.tensorflow._names import naming_weights
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed
+from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction, is_computed, step_tensor, unwrapped
 
 TrainStep = Callable[..., Tree]
 
@@ -29,6 +29,9 @@ _RAN_OUT = (
     "The step ran out of data. That call is not counted as a micro-batch, but an optimizer with "
     "gradient_accumulation_steps may have counted it, and its updates would then no longer be the steps that are "
     "recorded. Draw each batch outside the step."
+)
+_ON_REPLICAS = Unavailable(
+    "`instrument` does not capture it under a strategy. Return the values in the state, or use `watch`."
 )
 
 
@@ -118,9 +121,12 @@ class _Step:
         self._accumulator = Accumulator(tuple(key for key in averaged if key not in self._local_keys))
         self._accumulating = self._checked = self._ran_out = False
         self._only_variables: Callable[[], Entries] = dict
+        self._tap_readers, self._wanted = TapReaders(self._driver), NOTHING_WANTED
+        self._returns_taps: bool | None = None
 
     def _begin_update(self) -> None:
         driver = self._driver
+        self._wanted = self._tap_readers.of_plan(driver.planned, with_events=True)
         if self._micro_batches.per_update == 1:
             driver.replace_last_state(self._only_variables)  # Frees the last gradients before the next are made.
         else:
@@ -136,17 +142,14 @@ class _Step:
             )
         if self._micro_batches.begin():
             self._begin_update()
-        if self._graph is None:
-            tensors, skeleton = split(self._function(*args, **kwargs), is_computed)
-        else:
-            try:
-                tensors, skeleton = self._graph.call_flat(*args, **kwargs)
-            except tf.errors.OutOfRangeError:
-                if self._micro_batches.per_update > 1 and not self._ran_out:
-                    self._ran_out = True
-                    logging.warning(_RAN_OUT)
-                raise
-        state_of_call = functools.partial(_state, self._replicas, self._keep, skeleton, tensors)
+        try:
+            tensors, skeleton, taps = self._run(args, kwargs)
+        except tf.errors.OutOfRangeError:
+            if self._graph is not None and self._micro_batches.per_update > 1 and not self._ran_out:
+                self._ran_out = True
+                logging.warning(_RAN_OUT)
+            raise
+        state_of_call = functools.partial(_state, self._replicas, self._keep, skeleton, tensors, taps)
         returned = None
         if self._keep or self._accumulating or not self._checked:
             state, self._checked = state_of_call(), True
@@ -168,6 +171,36 @@ class _Step:
             self._driver.complete(self._state_of_update(state_of_call()))
         return returned
 
+    def _run(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> tuple[list[Array], Skeleton, Entries]:
+        """Returns the step's result taken apart, and its activations if any measurement reads them."""
+        graph, wanted = self._graph, self._wanted
+        if self._replicas is None and wanted.registered and self._returns_taps is None:
+            is_own = graph is not None and not as_state(graph.traced_result(*args, **kwargs)).keys().isdisjoint(
+                TAP_KEYS
+            )
+            self._returns_taps = is_own
+        if self._returns_taps is not False:
+            absent = dict.fromkeys(TAP_KEYS, _ON_REPLICAS) if self._replicas and wanted.registered else {}
+            if graph is None:
+                return *split(self._function(*args, **kwargs), is_computed), absent
+            return *graph.call_flat(*args, **kwargs), absent
+        if graph is None:
+            result, taps = self._tapped.call(
+                wanted.due, functools.partial(self._function, *args, **kwargs), args, kwargs
+            )
+            tensors, skeleton = split(result, is_computed)
+        else:
+            tensors, skeleton, taps = self._tapped.call_flat(wanted, args, kwargs)
+        absent = dict.fromkeys(TAP_KEYS, _ON_REPLICAS if len(taps) > 1 else NOT_ASKED)
+        return tensors, skeleton, absent | taps[0] if len(taps) == 1 else absent
+
+    @functools.cached_property
+    def _tapped(self) -> Any:
+        # Only now, since `instrument` otherwise does without Keras.
+        from oscilloscope.adapters.tensorflow._tapped import TappedCalls, TappedGraph
+
+        return TappedCalls(_describe) if self._graph is None else TappedGraph(self._graph, _describe)
+
     def _size_of(self, batch: Tree) -> PartSize:
         iterators = split(batch, lambda x: isinstance(x, tf.data.Iterator))[0] if self._size is None else []
         if any(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten([x.element_spec for x in iterators])):
@@ -183,9 +216,16 @@ class _Step:
         return {**last} | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
 
 
-def _state(replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Array]) -> Entries:
+def _describe(result: Tree, *_: Tree) -> tuple[Tree, Callable[[], Entries]]:
+    return as_state(result).get("loss"), lambda: as_state(result)
+
+
+def _state(
+    replicas: Replicas | None, keep: tuple[str, ...], skeleton: Skeleton, tensors: list[Array], taps: Entries
+) -> Entries:
     result = skeleton.fill(tensors)
-    return as_state(result if replicas is None else replicas.combined(result), keep)
+    state = as_state(result if replicas is None else replicas.combined(result), keep)
+    return {**taps, **state} if taps else state
 
 
 def _without_tensors(replicas: Replicas | None, skeleton: Skeleton, count: int) -> Entries:

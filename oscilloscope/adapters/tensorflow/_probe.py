@@ -15,10 +15,9 @@ from oscilloscope._scope.state import Entries, Unavailable
 from oscilloscope._values.steps import as_step
 from oscilloscope.adapters._loop import as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
-from oscilloscope.adapters.tensorflow._functions import step_tensor
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays.backends._tensorflow_graphs import is_computed
+from oscilloscope.arrays.backends._tensorflow_graphs import is_computed, step_tensor
 
 _GONE = Unavailable("of a step with nothing due, a Probe holds only variables and scalars. Pass it hold_state=True.")
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 from oscilloscope._scope.state import Lazy
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
-from oscilloscope.adapters.tensorflow._functions import step_tensor
 from oscilloscope.arrays import Tree
+from oscilloscope.arrays.backends._tensorflow_graphs import step_tensor
 
 ReadState = Callable[[], dict[str, Tree]]
 

@@ -12,6 +12,7 @@ from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED
+from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TAP_KEYS, TapReaders
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._watching import (
     Arguments,
@@ -24,10 +25,15 @@ from oscilloscope.adapters._watching import (
     find_loss,
 )
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of
-from oscilloscope.adapters.tensorflow._functions import is_tf_function, step_tensor, unwrapped
 from oscilloscope.adapters.tensorflow._readers import UpdateReaders
 from oscilloscope.arrays import Tree
-from oscilloscope.arrays.backends._tensorflow_graphs import AsReturned, GraphFunction
+from oscilloscope.arrays.backends._tensorflow_graphs import (
+    AsReturned,
+    GraphFunction,
+    is_tf_function,
+    step_tensor,
+    unwrapped,
+)
 
 _OWN = ("outputs", "args", "loss", "batch")
 
@@ -44,7 +50,8 @@ def watch(
     """Returns a training step that also records what is due. It takes and returns what `step` does.
 
     Measurements can read `grads`, `updates`, `params`, `opt_state`, `learning_rate` and `learning_rates`, which come
-    from the Keras optimizers that the step applies, and `outputs`, `args`, `loss` and `batch`.
+    from the Keras optimizers that the step applies, and `outputs`, `args`, `loss`, `batch`, `activations` and
+    `activation_grads`.
 
     Args:
         step: A function or a method, plain or a `tf.function`, that has not been called yet.
@@ -98,6 +105,7 @@ class _WatchedStep:
     ) -> None:
         # Only now, since `instrument` and `Probe` do without Keras.
         from oscilloscope.adapters.keras._tape import TapeObserver
+        from oscilloscope.adapters.tensorflow._tapped import TappedCalls, TappedGraph
 
         python_function, options = unwrapped(function)
         self._arguments, self._loss = Arguments(python_function, batch), loss
@@ -114,6 +122,9 @@ class _WatchedStep:
                 return AsReturned(outputs), seen
 
             self._graph = GraphFunction(observed, inspect.signature(python_function), **options)
+            self._tapped_graph = TappedGraph(self._graph, self._describe, observer.paths)
+        self._tapped_calls = TappedCalls(self._describe, observer.paths)
+        self._tap_readers, self._wanted = TapReaders(self._driver), NOTHING_WANTED
         # Calls that loss scaling withholds make up attempted updates of their own.
         self._taken, self._withheld = _Parts(), _Parts()
         self._captures = False
@@ -128,13 +139,17 @@ class _WatchedStep:
         if not (observer.is_mid_update and driver.continue_step()):
             self._begin_update()
         observer.begin_call(self._captures, self._readers.may_read(driver.planned))
-        if self._graph is None:
+        wanted, taps = self._wanted, list[Entries]()
+        if self._graph is None and wanted.due:
+            run = functools.partial(observer.run, self._function, args, kwargs)
+            (outputs, read_seen), taps = self._tapped_calls.call(wanted.due, run, args, kwargs)
+        elif self._graph is None:
             outputs, read_seen = observer.run(self._function, args, kwargs)
         else:
-            tensors, skeleton = self._graph.call_flat(*args, **kwargs)
+            tensors, skeleton, taps = self._tapped_graph.call_flat(wanted, args, kwargs)
             outputs, read_seen = tensors[0], lambda: skeleton.fill(tensors)[1]
         read_own: Callable[[], Entries] = functools.partial(self._own_entries, as_returned(outputs), args, kwargs)
-        read_update = observer.end_call(read_seen)
+        read_update = observer.end_call(read_seen, taps)
         if observer.per_update > 1:
             read_own = self._accumulated(read_own(), completes=read_update is not None)
         if read_update is not None:
@@ -146,13 +161,21 @@ class _WatchedStep:
         if self._observer.per_update == 1:
             driver.replace_last_state(self._only_variables)  # Frees the last gradients before the next are made.
         self._captures = driver.plan() or self._readers.has_events
-        if self._observer.per_update > 1 and self._observer.may_withhold:
-            self._captures = bool(driver.entries)
+        if self._observer.may_withhold:
+            self._captures, self._wanted = bool(driver.entries), self._tap_readers.of_next_steps(2, with_events=True)
+        else:
+            self._wanted = self._tap_readers.of_plan(driver.planned, with_events=True)
 
     def _complete(self, read_state: Callable[[], dict[str, Tree]]) -> None:
         if (plan := self._driver.advance(read_state)) is not None:
             self._readers.record(plan, read_state)
         self._readers.examine_events(read_state)
+
+    def _describe(
+        self, result: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]
+    ) -> tuple[Tree, Callable[[], Entries]]:
+        outputs = result[0].tree if type(result[0]) is AsReturned else result[0]
+        return outputs, functools.partial(self._own_entries, outputs, args, kwargs)
 
     def _own_entries(self, outputs: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> dict[str, Tree]:
         named, arguments, loss = self._arguments.by_name(args, kwargs), self._arguments, self._loss
@@ -178,7 +201,9 @@ class _WatchedStep:
         return lambda: own
 
     def _only_variables(self) -> Entries:
-        return dict.fromkeys((*_OWN, "grads", "updates", "learning_rate"), FREED) | self._observer.variables()
+        return (
+            dict.fromkeys((*_OWN, *TAP_KEYS, "grads", "updates", "learning_rate"), FREED) | self._observer.variables()
+        )
 
 
 def _size(batch: Tree) -> PartSize:

@@ -5,6 +5,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,6 +28,23 @@ _serial_numbers = itertools.count()
 def is_computed(x: object) -> bool:
     """Returns whether `x` is a TensorFlow tensor, dense or composite, and no variable."""
     return bool(tf.is_tensor(x)) and not is_wrapper(x) and not isinstance(x, tf.Variable)
+
+
+def is_tf_function(function: object) -> bool:
+    return isinstance(function, tf.types.experimental.PolymorphicFunction)
+
+
+def unwrapped(function: Any, **options: object) -> tuple[Callable[..., Tree], dict[str, Any]]:
+    """Returns the Python function and its options, of which those that are given and not None take precedence."""
+    if not is_tf_function(function):
+        return function, options
+    names = ("jit_compile", "reduce_retracing", "autograph", "experimental_autograph_options")
+    own = {name: getattr(function, f"_{name}") for name in names} | {"input_signature": function.input_signature}
+    return function.python_function, own | {name: value for name, value in options.items() if value is not None}
+
+
+def step_tensor(step: int) -> Array:
+    return tf.constant(step, tf.int64)
 
 
 class AsReturned:
@@ -112,19 +130,26 @@ class GraphFunction:
         traced.__code__ = traced.__code__.replace(co_consts=(*traced.__code__.co_consts, next(_serial_numbers)))
         if signature is not None:
             traced.__signature__ = signature  # type: ignore[attr-defined]
-        self._skeletons = skeletons
-        self._function = tf.function(traced, **options)
+        self._skeletons, self.has_run = skeletons, False
+        self.python_function, self.signature, self.options = function, signature, options
+        self.function = tf.function(traced, **options)
         parameters = () if signature is None else signature.parameters.values()
         # A trace that is called directly does not fill in defaults.
         has_defaults = any(one.default is not inspect.Parameter.empty for one in parameters)
-        self._call = self._function if has_defaults else KnownTraces(self._function)
+        self._call = self.function if has_defaults else KnownTraces(self.function)
 
     def call_flat(self, *args: Tree, **kwargs: Tree) -> tuple[list[Array], Skeleton]:
         traces, start = len(self._skeletons), time.perf_counter()
         [(key, tensors)] = self._call(*args, **kwargs).items()
         if len(self._skeletons) != traces:
             note_compilation(time.perf_counter() - start)
+        self.has_run = True
         return tensors, self._skeletons[key]
+
+    def traced_result(self, *args: Tree, **kwargs: Tree) -> Tree:
+        """Returns what a call would, with symbolic tensors, and runs nothing."""
+        [(key, tensors)] = self.function.get_concrete_function(*args, **kwargs).structured_outputs.items()
+        return self._skeletons[key].fill(tensors)
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         tensors, skeleton = self.call_flat(*args, **kwargs)

@@ -10,10 +10,11 @@ import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.keras import evaluate
 from tests.adapters.keras import custom, reference, test_guides, test_weighting
-from tests.adapters.keras.reference import RATE, X, Y, batches, train
+from tests.adapters.keras.reference import RATE, X, Y, batches, inside, train
 from tests.adapters.keras.support import (
     ON_JAX,
     assert_close,
+    assert_inside,
     assert_recorded,
     assert_same_weights,
     assert_unavailable,
@@ -22,6 +23,7 @@ from tests.adapters.keras.support import (
     only_jax,
     only_tensorflow,
     watch,
+    watch_inside,
 )
 
 if ON_JAX:
@@ -223,3 +225,13 @@ def test_loss_fun_with_replicated_moving_statistics():
         model.compile("sgd", "mse")
         fit(model, scope, batch_size=8)
     assert_close(scope.reporter.values["loss_fun"], scope.reporter.values["keras"])
+
+
+def test_the_activations_and_their_gradients_are_those_of_the_global_batch():
+    with parallel():
+        fit(
+            network(optimizer=keras.optimizers.SGD(RATE, loss_scale_factor=8)),
+            scope := watch_inside(osc.at(2)),
+            batch_size=8,
+        )
+    assert_inside(scope, inside(batches(8)), [2])

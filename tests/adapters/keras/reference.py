@@ -75,3 +75,22 @@ def train_in_turns(data, repeats):
 
 def norm(tree):
     return np.sqrt(sum(np.sum(leaf**2) for leaf in tree.values()))
+
+
+def inside(data, parts=1, weights=WEIGHTS):
+    """The activations of each update and their gradients, by step. Its batches count equally."""
+    after = train(data, parts=parts, weights=weights)
+    steps = {}
+    for step, state in after.items():
+        rows = []
+        for x, y in data[(step - 1) * parts : step * parts]:
+            hidden, out = predict(weights, x)
+            d_out = 2 * (out - y) / y.size / parts
+            rows.append((hidden, out, d_out @ weights["out/kernel"].T, d_out))
+        hidden, out, d_hidden, d_out = map(np.concatenate, zip(*rows, strict=True))
+        steps[step] = {
+            "activations": {"hidden": hidden, "out": out},
+            "activation_grads": {"hidden": d_hidden, "out": d_out},
+        }
+        weights = state["params"]
+    return steps

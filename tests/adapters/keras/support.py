@@ -9,7 +9,8 @@ import pytest
 import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.keras import KerasCallback
-from tests.adapters.keras.reference import RATE, WEIGHTS, X, Y
+from tests.adapters.keras.reference import RATE, WEIGHTS, X, Y, norm
+from tests.inside import KEYS as INSIDE
 
 ROOT = pathlib.Path(__file__).parents[3]
 ON_JAX = keras.config.backend() == "jax"
@@ -54,6 +55,20 @@ def watch(trigger=None, keys=KEYS, **options):
     for key in keys:
         scope.add_measurement(key, osc.every(1) if trigger is None else trigger, measurements.value(key))
     return scope
+
+
+def watch_inside(trigger):
+    """A scope that records the activations and their gradients, both whole and reduced where they arise."""
+    scope = watch(trigger, INSIDE)
+    for key in INSIDE:
+        scope.add_measurement(f"norm/{key}", trigger, measurements.norm(key))
+    return scope
+
+
+def assert_inside(scope, expected, steps):
+    assert_recorded(scope, expected, steps, INSIDE)
+    for key in INSIDE:
+        assert_close(scope.reporter.values[f"norm/{key}"], {step: norm(expected[step][key]) for step in steps})
 
 
 def fit(model, scope, x=X, y=Y, *, before=(), after=(), callback=None, **options):

@@ -3,9 +3,11 @@
 import keras
 import tensorflow as tf
 
+import measurements
+import oscilloscope as osc
 from oscilloscope.adapters.tensorflow import watch
 from tests.adapters.keras import support
-from tests.adapters.keras.reference import RATE, X, Y, batches, train
+from tests.adapters.keras.reference import RATE, X, Y, batches, inside, train
 from tests.real_world.distributed.tensorflow_steps import use_cpus
 
 use_cpus(2)
@@ -30,10 +32,14 @@ def check(outer, inner, scaled=False):
     def step(batch):
         return strategy.reduce("SUM", strategy.run(on_replica, batch), None)
 
-    watched = watch(step, scope := support.watch())
+    scope = support.watch_inside(osc.at(2))
+    for key in support.KEYS:
+        scope.add_measurement(key, osc.every(1), measurements.value(key))
+    watched = watch(step, scope)
     for batch in strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)):
         watched(batch)
     support.assert_recorded(scope, train(batches(8)))
+    support.assert_inside(scope, inside(batches(8)), [2])
     print("agrees")
 
 
