@@ -27,8 +27,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Runs a scope's measurements during `model.fit`.
 
     They can read `loss`, `grads`, `params`, `updates`, `batch`, `learning_rate`, `learning_rates`, `epoch`, `logs`,
-    `batch_logs`, `model`, `loss_fun` and `acc_fun`. A step is one optimizer update, or with several optimizers one
-    batch. A model of Keras 2 (`tf_keras`) gives no `loss`, `grads`, `batch`, `batch_logs`, `loss_fun` or `acc_fun`.
+    `batch_logs`, `activations`, `activation_grads`, `model`, `loss_fun` and `acc_fun`. A step is one optimizer update,
+    or with several optimizers one batch. A model of Keras 2 (`tf_keras`) gives its weights, updates, rate and logs.
 
     Args:
         scope: The measurements, and where they go.
