@@ -42,9 +42,10 @@ def with_taps_on_demand(
 
     @functools.cache
     def replayed() -> Mapping[str, Tree]:
+        compiled = frozenset(entry for entry in driver.entries if entry.compiled)
         # What a measurement on the host will ask cannot be known.
-        is_known = all(entry.compiled or entry.is_rate for entry in driver.entries)
-        return replay(frozenset(entry for entry in driver.entries if entry.compiled) if is_known else None)
+        is_known = compiled and all(entry.compiled or entry.is_rate for entry in driver.entries)
+        return replay(compiled if is_known else None)
 
     def read(key: str) -> Tree:
         return available(key, replayed()[key])

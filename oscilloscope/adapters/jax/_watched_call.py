@@ -138,9 +138,8 @@ class WatchedStep:
         args, kwargs = self.callee.arguments(args, kwargs)
         with self._draws.noted():
             layout: Layout = _trace(compiler, lambda args, kwargs: self._watch(args, kwargs)[1], args, kwargs)
-        if self._draws.has_moved and self._draws.rewind(
-            functools.partial(self._constants, args, kwargs)
-        ):  # The plain step has to draw the same.
+        if self._draws.has_moved and self._draws.rewind(functools.partial(self._constants, args, kwargs)):
+            # The plain step has to draw the same.
             _trace(compiler, lambda args, kwargs: self.callee.function(*args, **kwargs) is None, args, kwargs)
         return layout
 
@@ -189,8 +188,8 @@ class WatchedStep:
         with transfers_allowed():
             return self._variants[keep, readers](*args, **kwargs)  # type: ignore[no-any-return]
 
-    def _replay(self, call: Call, readers: Readers = NO_READERS) -> dict[str, Tree]:
-        """Makes a pure call again, and returns what it keeps."""
+    def _replay(self, call: Call, is_late: bool, readers: Readers = NO_READERS) -> dict[str, Tree]:
+        """Makes a pure call again, and returns what it keeps. If late, its arguments may have been changed."""
         assert call.inputs is not None
         args, kwargs = call.inputs
         outputs, seen = until_readers_are_known(
@@ -198,12 +197,16 @@ class WatchedStep:
         )
         assert seen.kept is not None
         kept: dict[str, Tree] = seen.kept.unpack()
-        # The step itself gives its loss again to the last digits, where another variant may round otherwise.
-        again, tolerance = (outputs, 1e-2) if call.seen else (self._step(*args, **kwargs), 1e-6)
-        losses = [find_loss(x, self._loss, seen.layout.roots) for x in (again, call.outputs)]
-        numbers = [to_numpy(x, gather=True).astype(float) for x in losses if is_jax_array(x)]
-        is_same = len(numbers) < 2 or np.allclose(numbers[0], numbers[1], tolerance, tolerance / 1e4, equal_nan=True)
+        if not is_late or self._has_loss_of(call, outputs, seen.layout):
+            return kept
+        # Another variant may round otherwise, but the step itself gives its loss again to the last digits.
+        is_same = self._has_loss_of(call, self._step(*args, **kwargs), seen.layout)
         return kept if is_same else dict.fromkeys(kept, _CHANGED)
+
+    def _has_loss_of(self, call: Call, outputs: Tree, layout: Layout) -> bool:
+        losses = [find_loss(x, self._loss, layout.roots) for x in (outputs, call.outputs)]
+        numbers = [to_numpy(x, gather=True).astype(float) for x in losses if is_jax_array(x)]
+        return len(numbers) < 2 or np.allclose(numbers[0], numbers[1], 1e-5, 1e-10, equal_nan=True)
 
     def reads_on_host(self, plan: Plan) -> bool:
         """Returns whether a plan that `run` was given has more than the compiled measurements."""
@@ -275,11 +278,11 @@ class WatchedStep:
     def named(self, call: Call) -> dict[str, Tree] | None:
         return None if call.inputs is None else self._arguments.by_name(*self.callee.arguments(*call.inputs))
 
-    def state(self, call: Call, layout: Layout, is_update: bool = True) -> dict[str, Tree]:
+    def state(self, call: Call, layout: Layout, is_update: bool = True, is_late: bool = False) -> dict[str, Tree]:
         """Returns a call's state. If it is a whole update and pure, what it did not keep comes from making it again."""
         named = self.named(call)
         can_replay = is_update and layout.is_pure and named is not None
-        replay = functools.cache(functools.partial(self._replay, call))
+        replay = functools.cache(functools.partial(self._replay, call, is_late))
 
         @functools.cache
         def after() -> Paths:
@@ -334,4 +337,4 @@ class WatchedStep:
         if not layout:  # Of an earlier call, only the places of the weights and of the optimizer's state still hold.
             entries = dict.fromkeys(KEYS) | {key: known.entries[key] for key in ("params", "opt_state")}
             layout = dataclasses.replace(known, entries=entries, flops=_NOT_KEPT, rates_left=None)
-        return self.state(call, layout)
+        return self.state(call, layout, is_late=True)

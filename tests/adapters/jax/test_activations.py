@@ -129,6 +129,11 @@ def test_so_do_a_step_without_taps_and_a_population():
         instrument(lambda x: (osc.tap("x", x), {}), recorded.scope, population=2)(np.ones(2))
 
 
+def test_the_last_step_of_a_donating_loop_has_no_activations_and_says_so():
+    with pytest.raises(KeyError, match="fires during training"):
+        train(by_donating, Inside(osc.at_end(), whole=False).scope)
+
+
 def test_a_steps_own_entry_is_left_as_it_is():
     recorded = Recorded()
     recorded.add("own", osc.every(1), measurements.norm("activations"))
@@ -196,7 +201,7 @@ def test_a_due_step_holds_no_activations_and_checkpoint_keeps_its_saving():
 
     saving, keeping = memory(step, jax.checkpoint), memory(step, lambda layer: layer)
     assert memory(due, lambda layer: layer) < 1.1 * keeping
-    assert memory(due, jax.checkpoint) < saving + 2 * 512 * 256 * 4 < keeping / 8
+    assert memory(due, jax.checkpoint) < saving + 3 * 512 * 256 * 4 < keeping / 8  # Of 32 layers, three.
 
 
 @pytest.mark.parametrize("attach", [lambda step, scope: watch(jax.jit(step), scope), instrument])

@@ -186,7 +186,7 @@ def test_equinox_is_seen_through_taps():
 @pytest.mark.parametrize("bind", [functools.partial, nnx.cached_partial])
 def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update(bind):
     model = nnx.Sequential(Times(), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-    optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.sgd(lambda count: 1.0 + 8 * (count > 2)), wrt=nnx.Param)
 
     @nnx.jit
     def train_step(model, optimizer):
@@ -200,6 +200,7 @@ def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update(bi
 
     recorded = Recorded()
     recorded.add("a", osc.at(1, 3), measurements.value("activations"))
+    recorded.add("rate", osc.at_end(), measurements.value("learning_rate"))
     train_step = watch(bind(train_step, model, optimizer), recorded.scope)
     outputs = [train_step().tolist() for _ in range(3)]
     weights = 2 - np.cumsum([0, *(2 * np.mean(np.array(outputs) != 0, 1))])
@@ -207,6 +208,9 @@ def test_the_values_have_this_steps_dropout_and_the_weights_before_the_update(bi
     assert [x[0] for x in recorded.series("a/layers/0").values()] == [weights[0], weights[2]]
     assert model.layers[0].w[...] == weights[3]
     assert outputs[0] != outputs[2]
+    train_step()
+    recorded.scope.finish()
+    assert recorded.series("rate") == {4: 9}
 
 
 @pytest.mark.parametrize(
