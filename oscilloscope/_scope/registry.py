@@ -49,8 +49,9 @@ class Registry:
             self._set_alarms([*self._monitor.alarms, alarm])
 
     def remove_alarm(self, alarm: Alarm) -> None:
+        """Removes the alarm with this very condition. It may since have lost a measurement that it captured."""
         with self._lock:
-            self._set_alarms([other for other in self._monitor.alarms if other is not alarm])
+            self._set_alarms([other for other in self._monitor.alarms if other.condition is not alarm.condition])
 
     def restart(self) -> None:
         """Resets every trigger, memory and alarm."""

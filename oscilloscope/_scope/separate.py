@@ -17,6 +17,7 @@ from oscilloscope._util.logging import logging
 from oscilloscope._values.points import Cell
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._compile_clock import note_compilation
+from oscilloscope.arrays._trees import split
 
 _Keys = tuple[str, ...]
 # The entries that are unavailable, each with its reason.
@@ -28,11 +29,14 @@ class _EntryNeeded(BaseException):
 
 
 class _Function:
-    """A compiled function of the state, which is passed only the entries that it has been seen to read."""
+    """A compiled function of the state, which is passed only the entries that it has been seen to read.
+
+    `sample` gets a function that makes the state, each time with containers of its own, which a measurement may change.
+    """
 
     def __init__(
         self,
-        sample: Callable[[State], object],
+        sample: Callable[[Callable[[], State]], object],
         make_state: Callable[[int | Array, Entries], State],
         step_array: Callable[[int], Array],
     ) -> None:
@@ -41,9 +45,10 @@ class _Function:
 
         def measure(step: Array, given: dict[str, Tree], withheld: _Keys, failed: _Keys, reasons: _Reasons) -> Tree:
             absent = {key: errors[key] if key in failed else _EntryNeeded(key) for key in withheld}
-            dynamic = given | {key: raising(error, key not in unlisted) for key, error in absent.items()}
+            dynamic: dict[str, Tree] = {key: raising(error, key not in unlisted) for key, error in absent.items()}
             dynamic |= {key: Unavailable(reason) for key, reason in reasons}
-            return sample(make_state(step, dynamic))
+            tensors, skeleton = split(given)
+            return sample(lambda: make_state(step, skeleton.fill(tensors) | dynamic))
 
         self._function = arrays.jit(measure)
         self._make_state, self._step_array = make_state, step_array
@@ -85,9 +90,12 @@ class _Group:
         self.run = _Function(functools.partial(_packed, entries, self.places), evaluator.state, step_array)
 
 
-def _packed(entries: Sequence[Entry], known: list[Places], state: State) -> tuple[int, list[Array], list[Tree]]:
+def _packed(
+    entries: Sequence[Entry], known: list[Places], new_state: Callable[[], State]
+) -> tuple[int, list[Array], list[Tree]]:
     values = {}
     for entry in entries:
+        state = new_state()
         state._reader = entry.name
         values[entry] = arrays.snapshot(entry.sample(state))
     places, vectors = pack_scalars(values)
@@ -158,7 +166,9 @@ class SeparateMeasurements:
     def _function_of(self, entry: Entry) -> _Function:
         if entry not in self._alone:
             make_state = functools.partial(self._evaluator.state, reader=entry.name)
-            self._alone[entry] = _Function(lambda x: arrays.snapshot(entry.sample(x)), make_state, self._step_array)
+            self._alone[entry] = _Function(
+                lambda new: arrays.snapshot(entry.sample(new())), make_state, self._step_array
+            )
         return self._alone[entry]
 
     def _run_groups(self, entries: list[Entry], step: int, state: Entries, computed: Computed) -> Computed:

@@ -57,8 +57,8 @@ class Store(Protocol):
     def flush(self) -> None: ...
 
 
-# What to call, the values to call it with, their step, the bytes that they hold, and how many calls it counts for.
-_Task = tuple[Callable[..., object], Pending | None, int, int, int]
+# What to call, the values to call it with, their step, and the bytes that they hold.
+_Task = tuple[Callable[..., object], Pending | None, int, int]
 
 
 class _Thread(threading.Thread):
@@ -86,7 +86,7 @@ class Worker:
     """
 
     def __init__(self, capacity: int, on_start: Callable[["Worker"], None], reporter: Store | None = None) -> None:
-        self.capacity = capacity
+        self._capacity = capacity
         self._on_start = on_start
         self._reporter = reporter
         self._source = "Background work" if reporter is None else f"The reporter {type(reporter).__name__}"
@@ -100,7 +100,7 @@ class Worker:
         self._tasks: collections.deque[_Task] = collections.deque()
         self._slow_futures: list[_SlowFuture] = []
         self._bytes_in = self._bytes_out = self._extra_in = self._extra_out = 0
-        self._newest: Pending | None = None
+        self._newest = 0
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiting: list[object] = []
         self._thread: _Thread | None = None
@@ -121,24 +121,34 @@ class Worker:
         running = self._thread is not None and (not self._thread.retired or bool(self._tasks))
         return running and not self._stopped and self._pid == os.getpid() and not self.is_current
 
-    def submit(self, call: Callable[..., object], values: Pending | None = None, step: int = 0, count: int = 1) -> None:
+    def submit(self, call: Callable[..., object], values: Pending | None = None, step: int = 0) -> None:
         """Queues `call()`, or `call(values)` for when the device has computed them.
 
-        A Future among the values that is slow to resolve is left out, and gets a later call of its own. Values of
-        several steps take `count` places in the queue.
+        A Future among the values that is slow to resolve is left out, and gets a later call of its own.
         """
         if self._pid != os.getpid():
             self._reset()
         size = 0 if values is None else values.size()
-        if (self._taken + count) * 4 > self.capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES:
-            self._make_room(count)
+        if self._is_filling():
+            self._make_room()
         self._bytes_in += size
-        self._extra_in += count - 1
-        self._enqueue((call, values, step, size, count))
+        self._enqueue((call, values, step, size))
 
-    def is_newest(self, values: Pending) -> bool:
-        """Returns whether this process has queued nothing since these values."""
-        return self._newest is values and self._pid == os.getpid()
+    def can_grow(self, values: Pending) -> bool:
+        """Returns whether a step may be added to queued values: nothing is behind them, and there is room."""
+        return self._newest == id(values) and self._pid == os.getpid() and not (self._stopped or self._is_filling())
+
+    def count_added(self, size: int) -> None:
+        """Counts such a step as one more call."""
+        self._extra_in += 1
+        self._bytes_in += size
+
+    def count_removed(self, steps: int, size: int) -> None:
+        self._extra_out += steps
+        self._bytes_out += steps * size
+
+    def _is_filling(self) -> bool:
+        return self._taken * 4 >= self._capacity * 3 or self._bytes_in - self._bytes_out > _MAX_BYTES
 
     @property
     def _taken(self) -> int:
@@ -192,7 +202,7 @@ class Worker:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def _enqueue(self, task: _Task) -> None:
-        self._newest = task[1] if task[4] > 1 else None
+        self._newest = id(task[1])
         self._tasks.append(task)
         if self._thread is None or self._thread.retired:
             self._start()
@@ -216,9 +226,9 @@ class Worker:
         hurried = now - max(self._progressed, self._hurried_at) > _HURRIED_WAIT
         return hurried or now > self._deadline or now - self._progressed > LONGEST_WAIT
 
-    def _make_room(self, count: int) -> None:
+    def _make_room(self) -> None:
         self._wake_up()
-        while self._tasks and (self._taken + count > self.capacity or self._bytes_in - self._bytes_out > _MAX_BYTES):
+        while self._tasks and (self._taken >= self._capacity or self._bytes_in - self._bytes_out > _MAX_BYTES):
             if not self.can_wait:
                 return
             if self._is_stalled():
@@ -237,7 +247,7 @@ class Worker:
 
         self._waiting.append(done)
         try:
-            self._enqueue((call_and_tell, None, 0, 0, 1))
+            self._enqueue((call_and_tell, None, 0, 0))
             self._wake.put(None)
             while not done.acquire(timeout=_PERIOD) and not self._stopped and time.monotonic() < deadline:
                 if self._is_stalled():
@@ -299,7 +309,7 @@ class Worker:
             self._attempt(slow.call, slow.value)
             self._slow_futures.remove(slow)
         for _ in range(count):
-            call, values, step, size, places = tasks[0]
+            call, values, step, size = tasks[0]
             if self._stopped:
                 self._refuse(values)
             elif values is None:
@@ -313,7 +323,6 @@ class Worker:
                 return
             tasks.popleft()
             self._bytes_out += size
-            self._extra_out += places - 1
             self._progressed = time.monotonic()
 
     def _run_ready_part(self, call: Callable[[Pending], object], values: Pending, step: int) -> bool:

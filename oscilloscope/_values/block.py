@@ -15,7 +15,6 @@ from oscilloscope.arrays import Array, to_numpy, transfers_allowed
 
 # A step, when it was recorded, and its host values by flat name.
 Row = tuple[int, float, dict[str, Value]]
-_MAX_STEPS, _MAX_BYTES = 256, 2**21
 
 
 class Block:
@@ -31,21 +30,21 @@ class Block:
     def __init__(self, like: Snapshot, step: int, worker: Worker, store: Callable[[list[Row]], None]) -> None:
         self.like, self.step, self.time = like, step, time.time()
         self._worker = worker
-        self._room = min(_MAX_STEPS, worker.capacity // 4, _MAX_BYTES // like.size())
+        self._step_size = like.size()
         self._rows: collections.deque[tuple[int, float, Sequence[Array]]] = collections.deque()
-        self._is_closed = self._room < 2
-        if not self._is_closed:
-            worker.submit(lambda block: store(block.take()), self, step, self._room)
+        self._is_closed = False
+        worker.submit(lambda block: store(block.take()), self, step)
 
     def add(self, step: int, vectors: Sequence[Array]) -> bool:
         """Adds a later step, or returns False if that must take the usual way."""
         rows = self._rows
-        if self._is_closed or len(rows) >= self._room or step <= self.step or not self._worker.is_newest(self):
+        if self._is_closed or step <= self.step or not self._worker.can_grow(self):
             return False
         rows.append((step, time.time(), vectors))
         if self._is_closed and self._take_back():  # It was closed just now, so the step may have come too late.
             return False
         self.step = step
+        self._worker.count_added(self._step_size)
         return True
 
     def _take_back(self) -> bool:
@@ -66,6 +65,7 @@ class Block:
                 taken.append(rows.popleft())
             except IndexError:  # The last was taken back.
                 break
+        self._worker.count_removed(len(taken), self._step_size)
         names, _, cells = zip(*like.layout.points, strict=True)
         try:
             with transfers_allowed():
@@ -88,7 +88,7 @@ class Block:
         return all(self.like.with_vectors(row[2]).is_ready() for row in list(self._rows)[:1])
 
     def size(self) -> int:
-        return self._room * self.like.size()
+        return 0  # Its steps are counted as they come.
 
     def pending(self) -> dict[str, Future[Value]]:
         return {}

@@ -127,10 +127,10 @@ class TracingDriver(Driver):
             state, computed = self._separate.run(plan, state, computed)
         self._engine.run(plan, state, computed, returns=False)
 
-    def record_last_step(self) -> None:
+    def record_last_step(self, overrides: Entries | None) -> None:
         """Records what `at_last_step()` selects, for a loop that may change the weights before the scope finishes."""
         engine = self._engine
-        engine.between_steps("finish", lambda: engine.run_last_step(self.step, None))
+        engine.between_steps("finish", lambda: engine.run_last_step(self.step, overrides))
 
     def offer_last_results(self, read: Callable[[], Computed]) -> None:
         """Names what gives the last step's own results, so that a measurement forced afterwards need not run again."""

@@ -173,3 +173,21 @@ def test_a_loop_over_train_on_batch_is_watched_in_one_line():
     log = reporters.read_run(train_on_batch.run.directory)
     assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in range(1, 11)}, rel=1e-5)
     assert series(log, "grad_norm")[10] == pytest.approx(loops.weight(9), rel=1e-5)
+
+
+def test_averages_that_are_swapped_in_do_not_end_the_weights_curve():
+    import keras
+
+    model, x, callback = line(), np.ones((13, 1), "float32"), auto.keras_callback(mlflow=False)
+    model.compile(keras.optimizers.SGD(1 - loops.DECAY, use_ema=True), model.loss)
+    model.fit(x, 0 * x, batch_size=1, verbose=0, callbacks=[keras.callbacks.SwapEMAWeights(True), callback])
+    log = reporters.read_run(callback.run.directory)
+    norms = series(log, "param_norm")
+    assert max(norms) == 12 and norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
+    assert series(log, "grad_norm")[13] == pytest.approx(loops.weight(12), rel=1e-4)
+
+
+def test_a_compiled_measurement_that_evaluates_the_model_leaves_the_history_alone():
+    callback, x = auto.keras_callback(mlflow=False), np.ones((2, 1), "float32")
+    callback.scope.add_measurement("far", osc.at(2), lambda s: s["model"].evaluate(x, x + 99, verbose=0), compiled=True)
+    assert fit(line(), callback, 3)["loss"] == pytest.approx([np.mean([loops.loss(step) for step in (1, 2, 3)])])

@@ -31,4 +31,15 @@ def test_no_step_is_lost_or_repeated_while_the_thread_closes_blocks(capacity):
     other.join()
     worker.stop()
     assert [(step, values) for step, _, values in rows] == [(step, {"a": step}) for step in range(1, 5001)]
-    assert blocks >= 5000 / (capacity // 4)
+    assert blocks >= 5000 / capacity
+
+
+def test_a_block_takes_only_the_places_of_its_steps_and_none_once_the_thread_has_ended():
+    worker, rows, go_on = Worker(1000, lambda _: None), [], threading.Event()
+    worker.submit(lambda: go_on.wait(60))
+    for step in range(1, 301):
+        assert Block(LIKE, step - 1, worker, rows.extend).add(step, [np.zeros(2)])
+    assert not rows
+    go_on.set()
+    worker.stop(lambda: None)
+    assert len(rows) == 300 and not Block(LIKE, 300, worker, rows.extend).add(301, [np.zeros(2)])

@@ -122,7 +122,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _after_epoch(self, fit: Fit, epoch: int) -> None:
         # Next, `EarlyStopping` may restore other weights, or the optimizer put its averages in their place.
         if fit.runner.model.stop_training or epoch + 1 == (self.params or {}).get("epochs"):
-            fit.record_last_step()
+            fit.record_last_step(any(map(_internals.has_swapped_weights, self._peers)))
 
     def on_train_end(self, logs: Entries | None = None) -> None:
         fit = self._started()

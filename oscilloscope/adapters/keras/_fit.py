@@ -16,6 +16,7 @@ from oscilloscope.adapters.keras._runner import Capture, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
 _AS_IT_IS = contextlib.nullcontext()
+_SWAPPED = Unavailable("SwapEMAWeights has put the averages in place of the last weights. Measure those with at_end().")
 
 
 class Fit:
@@ -96,6 +97,7 @@ class Fit:
         # Pure array code reads the same entries every time, so one run shows that it needs no updates.
         pure = [entry for entry in plan.selection.entries if entry.compiled]
         on_host = plan.serves_calls or len(pure) < len(plan.selection.entries)
+        is_users = on_host or not all(entry.is_own for entry in pure)
         state = self._state(on_host)
         if type(updates := state["updates"]) is Lazy:
 
@@ -105,7 +107,7 @@ class Fit:
 
             state["updates"] = lazy(read_updates)
         try:
-            with isolated_evaluation(self.runner.model) if on_host else _AS_IT_IS:
+            with isolated_evaluation(self.runner.model) if is_users else _AS_IT_IS:
                 self._driver.record(plan, state)
         except MissingState as error:
             _pass_over_gap(error)
@@ -113,9 +115,9 @@ class Fit:
             if type(updates) is Lazy:
                 self._ignore_updates.update(pure)
 
-    def record_last_step(self) -> None:
+    def record_last_step(self, is_swapped: bool) -> None:
         with self.measuring():
-            self._driver.record_last_step()
+            self._driver.record_last_step(dict.fromkeys(("params", "model"), _SWAPPED) if is_swapped else None)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:

@@ -100,6 +100,11 @@ def running_callbacks() -> list[keras.callbacks.Callback] | None:
     return None
 
 
+def has_swapped_weights(callback: object) -> bool:
+    """Returns whether this is a `SwapEMAWeights` that has put the optimizer's averages into the model."""
+    return bool(getattr(callback, "_ema_weights_in_model", False))
+
+
 def fit_arguments() -> dict[str, object]:
     """Returns the settings that the running `fit` was called with, without its data. Keras tells callbacks few."""
     frame = inspect.currentframe()

@@ -268,3 +268,11 @@ def test_a_measurement_that_fails_inside_the_graph_costs_those_of_its_call_nothi
     assert recorded.series("loss") == {1: 2, 2: 1, 3: 0, 4: 4}
     assert recorded.series("checked") == {1: 0.5, 2: 1, 4: 0.25}
     assert (recorded.steps("text"), dict(recorded.scope.failures)) == ([1, 2, 3, 4], {"checked": 1})
+
+
+def test_a_measurement_that_changes_a_container_of_the_state_changes_no_other():
+    recorded = Recorded()
+    recorded.add("head", osc.every(1), lambda state: state["grads"].pop("head"), compiled=True)
+    recorded.add("norm", osc.every(1), measurements.norm("grads"))
+    instrument(lambda x: {"grads": {"body": 3 * x, "head": 4 * x}}, recorded.scope)(tf.constant(1.0))
+    assert (recorded.series("head"), recorded.series("norm")) == ({1: 4}, {1: 5})
