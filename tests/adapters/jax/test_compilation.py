@@ -38,10 +38,11 @@ def test_instrument_compiles_twice_however_triggers_overlap(compilations):
 
 def test_a_second_scan_compiles_nothing(compilations):
     recorded = overlapping()
-    carry = scan(train_step, recorded.scope, jax.device_put({"w": W}), (XS, YS))
-    assert len(compilations) <= 4
+    batches = (XS[:211], YS[:211])  # The last step is plain, so both loops are needed wherever the chunks end.
+    carry = scan(train_step, recorded.scope, jax.device_put({"w": W}), batches)
+    assert len(compilations) <= 5
     compilations.clear()
-    scan(train_step, recorded.scope, carry, (XS, YS))
+    scan(train_step, recorded.scope, carry, batches)
     assert compilations == []
 
 
