@@ -13,6 +13,8 @@ RUNS = [
     ("tensorflow_loops", {}),
     ("keras_fit", {"KERAS_BACKEND": "tensorflow"}),
     ("keras_fit", {"KERAS_BACKEND": "jax"}),
+    ("keras_inside", {"KERAS_BACKEND": "tensorflow"}),
+    ("keras_inside", {"KERAS_BACKEND": "jax"}),
     ("keras_peers", {"KERAS_BACKEND": "tensorflow"}),
     ("auto_loops", {"KERAS_BACKEND": "tensorflow"}),
     ("auto_loops", {"KERAS_BACKEND": "jax"}),

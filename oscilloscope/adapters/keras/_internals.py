@@ -36,6 +36,8 @@ LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
 LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
 # The function that runs the replicas of a mirrored strategy, each on a thread of its own.
 MIRRORED_RUN = ("tensorflow.python.distribute.mirrored_run", "_call_for_each_replica")
+# The function that has a `tf.cond` turned into switches and merges before it runs.
+LOWERING = ("tensorflow.python.ops.control_flow_util_v2", "maybe_set_lowering_attr")
 _TAPES = "tensorflow.python.eager.record"
 _KERAS = ("keras.", "tf_keras.")
 

@@ -4,6 +4,7 @@ A second trace would replay a seeded `tf.random` stream. A step that has one kee
 run under a flag.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -15,7 +16,7 @@ from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tap_readers import TAP_KEYS, Readers, as_entries, keys_of, refused, rehearse
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._forward import Copies, Forward, Value
-from oscilloscope.adapters.keras._hooks import unconverted
+from oscilloscope.adapters.keras._hooks import TAPS, Hook, hooked, unconverted
 from oscilloscope.adapters.keras._layers import LayerPaths
 from oscilloscope.adapters.keras._paths import Paths
 from oscilloscope.adapters.keras._trackers import is_among
@@ -65,7 +66,9 @@ class Tapper:
         try:
             values, paths = forward.finish(returned), LayerPaths(self._weights())
             replicas = sorted({value.replica for value in values}) or [0]
-            return [self._entries([x for x in values if x.replica == i], paths, read_state) for i in replicas]
+            # Lowered to switches, the conditions in the reductions make the whole graph slow to optimise and to run.
+            with hooked([Hook(sys.modules.get(_internals.LOWERING[0]), _internals.LOWERING[1], lambda *_: None)], TAPS):
+                return [self._entries([x for x in values if x.replica == i], paths, read_state) for i in replicas]
         except Exception as error:
             logging.debug("The activations are not captured.", exc_info=error)
             return refused(f"reducing them failed with {error!r}.")
