@@ -38,7 +38,7 @@ def fitting(callbacks: list[keras.callbacks.Callback], seeded: bool) -> harness.
 def main(seeded: bool) -> None:
     scope, is_due = osc.MetricCallback(reporter=reporters.MemoryReporter()), False
     for key in ("activations", "activation_grads"):
-        scope.add_measurement(key, lambda step: is_due, measurements.norm(key, kind="rms", per_layer=True))  # noqa: B023
+        scope.add_measurement(key, lambda step: is_due, measurements.norm(key, kind="rms", per_layer=True))
     plain, watched = fitting([], seeded), fitting([KerasCallback(scope)], seeded)
     for is_due in (False, True):
         label = f"Keras `fit` on {keras.config.backend()}{', seeded' * seeded}, deep, RMS of activations and gradients"

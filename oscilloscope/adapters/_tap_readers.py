@@ -6,9 +6,12 @@ measurement counts as a reader if its code, or what that refers to, holds one of
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import inspect
+import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -37,6 +40,7 @@ _OTHER_KEYS = (
 _OURS = ("oscilloscope", "measurements", "reporters")
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "jax", "numpy")
 _MAX_OBJECTS, _MAX_ITEMS = 5000, 64
+_keys: "weakref.WeakKeyDictionary[Entry, frozenset[str]]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,19 +68,18 @@ class TapReaders:
 
     def __init__(self, driver: TracingDriver) -> None:
         self._driver, self._version = driver, -1
-        self._keys: dict[Entry, frozenset[str]] = {}
         self._idle = NOTHING_WANTED
 
     def _registered(self) -> Readers:
         driver = self._driver
         if self._version != driver.version:
-            self._version, known = driver.version, self._keys
-            self._keys = {x: known[x] if x in known else _keys_named_by(x.sample) for x in driver.entries}
+            self._version = driver.version
+            _keys.update({entry: _keys_named_by(entry.sample) for entry in driver.entries if entry not in _keys})
             given = set(filter(driver.is_static, TAP_KEYS))
             readers = frozenset(
-                Reader(entry, keys - given, functools.partial(driver.state_for, entry))
-                for entry, keys in self._keys.items()
-                if keys - given
+                Reader(entry, keys, functools.partial(driver.state_for, entry))
+                for entry in driver.entries
+                if (keys := _keys[entry] - given)
             )
             self._idle = Wanted(registered=readers) if readers else NOTHING_WANTED
         return self._idle.registered
@@ -174,12 +177,26 @@ def _used_by(function: types.FunctionType, owners: list[object]) -> Iterator[obj
     for code in codes:
         codes += [x for x in code.co_consts if type(x) is types.CodeType]
         names.update(code.co_names)
-        yield from code.co_consts
+        yield from _constants(code)
     # The built-ins share code that names the keys whichever they are given.
     named = [function.__globals__.get(name) for name in names if package not in _OURS]
     yield from (*named, function.__defaults__, function.__kwdefaults__)
     for owner in (*owners, *named):
         yield from _attributes(owner, names) if owner is not None else ()
+
+
+def _constants(code: types.CodeType) -> Iterator[object]:
+    """Yields the constants of some code, but for keys that it writes, as in `return {"activations": probe(x)}`."""
+    if "activation" not in repr(code.co_consts):
+        return
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    makes_dict = any(x.opname == "BUILD_MAP" for x in instructions)
+    for this, after in itertools.pairwise(instructions):
+        # The key of a dict's item comes just before the code for its value.
+        begins_value = after.opname.startswith(("LOAD_", "PUSH_NULL", "BUILD_")) and after.opname != "LOAD_CONST"
+        is_key = makes_dict and begins_value and this.argval in TAP_KEYS
+        if this.opname == "LOAD_CONST" and not is_key and after.opname not in ("STORE_SUBSCR", "BUILD_CONST_KEY_MAP"):
+            yield this.argval
 
 
 def _attributes(owner: object, names: Iterable[str]) -> Iterator[object]:

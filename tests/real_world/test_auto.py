@@ -42,5 +42,7 @@ def test_keras_programs(name):
     for key in expected[0]:
         own = key if key in ("loss", "grad_norm") else f"loss/{key}"
         assert series(log, own) == by_step(values[key] for values in expected)
+    layer = "critic/hidden/0" if name == "wgan_gp" else "classifier/hidden"
+    assert series(log, f"layer_activation_rms/{layer}")[1] > 0
     for ours, theirs in zip(watched.get_weights(), program().get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
