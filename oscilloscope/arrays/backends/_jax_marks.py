@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, mlir
 
@@ -58,6 +59,9 @@ class Label:
 class Kind(enum.Enum):
     VALUE = enum.auto()
     RECOMPUTED = enum.auto()
+    # A zero that is made from a value, and is the second operand of its tangent's and its cotangent's marks. JAX saves it
+    # for the backward pass, so it leads to the right one among the calls of a function that was traced once.
+    LINK = enum.auto()
     TANGENT = enum.auto()
     COTANGENT = enum.auto()
     # The gradient of a weight, as the optimizer gets it, and as the step itself reports it.
@@ -95,12 +99,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array], mark: Mark) -> tup
     if is_constant:
         return mark_p.bind(*primals, mark=mark), tangents[0]
     mark = mark._replace(token=object())
-    return mark_p.bind(*primals, mark=mark), mark_p.bind(tangents[0], mark=mark._replace(kind=Kind.TANGENT))
+    value = mark_p.bind(*primals, mark=mark)
+    link = mark_p.bind(np.float32(0), value, mark=mark._replace(kind=Kind.LINK))
+    return value, mark_p.bind(tangents[0], link, mark=mark._replace(kind=Kind.TANGENT))
 
 
 def _transpose(cotangent: Array, *operands: Array, mark: Mark) -> list[Array]:
     if mark.kind is Kind.TANGENT and type(cotangent) is not ad.Zero:
-        cotangent = mark_p.bind(cotangent, mark=mark._replace(kind=Kind.COTANGENT))
+        cotangent = mark_p.bind(cotangent, *operands[1:], mark=mark._replace(kind=Kind.COTANGENT))
     return [cotangent, *[None] * len(operands[1:])]
 
 
@@ -113,13 +119,15 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], mark: Mark) ->
 
 def _split_for_checkpoint(
     policy: object, unknown: Sequence[bool], is_at_hand: Sequence[bool], equation: JaxprEqn
-) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
     """Returns the equation for each pass. By default JAX would save the result, since the mark has an effect."""
-    x, mark = equation.invars[0], equation.params["mark"]
+    operands, mark = equation.invars, equation.params["mark"]
+    if mark.kind is Kind.LINK and not any(unknown):
+        return equation, None, [False], [False], []
     if mark.kind is Kind.VALUE:
-        mark = mark._replace(kind=Kind.RECOMPUTED)
-    again = equation.replace(invars=[x], params={"mark": mark}, effects=set())
-    saved = [x] if isinstance(x, Var) and not is_at_hand[0] else []
+        operands, mark = operands[:1], mark._replace(kind=Kind.RECOMPUTED)
+    again = equation.replace(invars=operands, params={"mark": mark}, effects=set())
+    saved = [x for x, is_there in zip(operands, is_at_hand, strict=False) if isinstance(x, Var) and not is_there]
     return None if any(unknown) else equation, again, [any(unknown)], [True], saved
 
 

@@ -44,6 +44,9 @@ _UNKNOWN_SCALE = (
     "optimizer gets them. Sum them, and multiply them all by the same scalars, outside any cond."
 )
 
+# The address of a marked value, or for a link those of the values that it may come from.
+_Origin = Address | frozenset[Address] | None
+
 
 class Found(NamedTuple):
     """One mark in the step. `weight` is the path of the argument that its second operand comes from."""
@@ -118,19 +121,45 @@ def _find(jaxpr: Jaxpr, paths: Sequence[str | None]) -> list[Found]:
     return list(found.values())
 
 
-def _pair(found: Sequence[Found]) -> list[Source]:
-    """A function that is traced once and called twice has the same token twice. The last call is transposed first."""
-    counts = collections.Counter((x.mark.token, x.mark.kind) for x in found)
-    sources, waiting = [], collections.defaultdict[object, list[Source]](list)
-    for x in found:
-        token = x.mark.token
-        alike = waiting[token, tuple(branch[-1] for branch in x.place.branches)]
-        if x.mark.kind is Kind.VALUE:
-            sources.append(Source(x, no_gradient=_UNMATCHED if counts[token, Kind.COTANGENT] else None))
-            alike.append(sources[-1])
-        elif x.mark.kind is Kind.COTANGENT and alike and counts[token, Kind.COTANGENT] == counts[token, Kind.VALUE]:
-            source = alike.pop()
-            source.cotangent, source.no_gradient = x, None
+def _links(jaxpr: Jaxpr) -> dict[Address, frozenset[Address]]:
+    """Returns, for each cotangent, the values that its link may come from. The branches of a `cond` share theirs."""
+    found: dict[Address, frozenset[Address]] = {}
+
+    def join(*facts: _Origin) -> frozenset[Address]:
+        return frozenset().union(*(x for x in facts if isinstance(x, frozenset)))
+
+    def rule(place: Place, equation: JaxprEqn, facts: list[_Origin]) -> _Origin:
+        if (kind := _kind_of(equation)) is Kind.VALUE:
+            return place.address
+        if kind is Kind.LINK:
+            return frozenset(x for x in facts if isinstance(x, tuple))
+        if kind is Kind.COTANGENT:
+            found[place.address] = join(*facts[1:])
+        return join(*facts) if kind is None else None
+
+    follow(jaxpr, [None] * len(jaxpr.invars), rule, join)
+    return found
+
+
+def _kind_of(equation: JaxprEqn) -> Kind | None:
+    return equation.params["mark"].kind if equation.primitive is mark_p else None
+
+
+def _pair(jaxpr: Jaxpr, found: Sequence[Found]) -> list[Source]:
+    """A function that is traced once and called twice has the same token twice, so only links tell its calls apart."""
+    sources = [Source(x) for x in found if x.mark.kind is Kind.VALUE]
+    by_token = collections.defaultdict[object, list[Source]](list)
+    for source in (x for x in sources if x.value.mark.token is not None):
+        by_token[source.value.mark.token].append(source)
+    links = _links(jaxpr) if any(len(alike) > 1 for alike in by_token.values()) else {}
+    for x in (x for x in found if x.mark.kind is Kind.COTANGENT):
+        alike = by_token[x.mark.token]
+        linked = [one for one in alike if one.value.place.address in links.get(x.place.address, ())] or alike
+        choices = [branch[-1] for branch in x.place.branches]
+        own = [one for one in linked if [branch[-1] for branch in one.value.place.branches] == choices]
+        for source in own or linked:
+            is_sole = len(own) == 1 and source.cotangent is None and source.no_gradient is None
+            source.cotangent, source.no_gradient = (x, None) if is_sole else (None, _UNMATCHED)
     return sources
 
 
@@ -200,7 +229,7 @@ class Survey:
     ) -> None:
         self._jaxpr, self.scales = jaxpr, Scales(jaxpr)
         self._shards: dict[Address, dict[Address, Shards]] = {}
-        named = _named(_pair(_find(jaxpr, paths)))
+        named = _named(_pair(jaxpr, _find(jaxpr, paths)))
         self._parts = self._micro_batch_loops([source for _, source in named])
         self._keys: dict[Address, int] = {}
         groups: list[tuple[str, list[Source]]] = []
@@ -294,7 +323,8 @@ class Survey:
 
     def _is_used(self, value: Found) -> bool:
         jaxpr, [result] = self._jaxpr_at(value.place.address[:-1]), value.equation.outvars
-        return any(x is result for x in [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)])
+        operands = (x for equation in jaxpr.eqns if _kind_of(equation) is not Kind.LINK for x in equation.invars)
+        return any(x is result for x in [*jaxpr.outvars, *operands])
 
 
 def _gradient_site(site: Site, sources: list[Source]) -> Site:
