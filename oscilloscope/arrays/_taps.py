@@ -33,7 +33,7 @@ from oscilloscope.arrays.backends._keras_symbolic import is_symbolic, tap_symbol
 from oscilloscope.arrays.backends._numpy import NUMPY
 from oscilloscope.arrays.backends._objects import is_ragged
 from oscilloscope.arrays.backends._ops import Ops
-from oscilloscope.arrays.backends._registry import backend_of, is_array
+from oscilloscope.arrays.backends._registry import backend_of, is_array, loaded_backends
 
 _Value = TypeVar("_Value")
 Reducer: TypeAlias = Callable[[Ops, Array], Tree]
@@ -53,9 +53,11 @@ def tap(name: str, x: _Value) -> _Value:
     if any(map(is_symbolic, found)):
         return tap_symbolic(name, x)  # type: ignore[no-any-return]
     owners = (backend_of(leaf.flat_values if is_ragged(leaf) else leaf) for leaf in found)
-    backend = next((owner for owner in owners if owner is not None and owner is not NUMPY), NUMPY)
-    same: _Value = backend.tap(name, x)
-    return same
+    if (backend := next((owner for owner in owners if owner is not None and owner is not NUMPY), None)) is not None:
+        return backend.tap(name, x)  # type: ignore[no-any-return]
+    for backend in loaded_backends():  # NumPy arrays and Python numbers may be in any framework's step.
+        backend.tap(name, x)
+    return x
 
 
 vars(tap)["autograph_info__"] = None  # A `tf.function` then calls it as it is, without rewriting its source.

@@ -21,6 +21,7 @@ from oscilloscope.adapters.keras._layers import LayerCalls
 from oscilloscope.adapters.keras._trackers import is_among
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._containers import open_container
+from oscilloscope.arrays.backends._numpy import host_numbers
 from oscilloscope.arrays.backends._tensorflow import BACKEND
 from oscilloscope.arrays.backends._tensorflow_graphs import AsReturned, GraphFunction, unwrapped
 
@@ -158,6 +159,9 @@ class Forward:
                     value.before = before[leaf] if is_tap and isinstance(x, tf.Tensor) else value.x
                     backward.watch(value.before)
                 self._values.append(value)
+            for leaf, x in _leaves(outputs) if is_tap else ():
+                if (numbers := host_numbers(x)) is not None:
+                    self._values.append(self._value(thread, source, leaf, tf.constant(numbers)))
         except Exception as error:  # An eager step cannot be taken again without the hooks.
             logging.debug("The activations are not captured.", exc_info=error)
             self.refusal = f"looking at the output of {getattr(source, 'name', source)!r} failed with {error!r}."

@@ -94,7 +94,7 @@ class Backend(abc.ABC):
         return function
 
     def tap(self, name: str, x: Tree) -> Tree:
-        """Returns `x`, a tree with at least one of this framework's arrays, and shows it to a step that is watched."""
+        """Returns `x`, a tree of this framework's arrays or of host values, and shows it to a step that is watched."""
         return x
 
     # Recording.

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from oscilloscope._util.logging import logging
 from oscilloscope.arrays._tap_sites import Site
 from oscilloscope.arrays._taps import Recording, Requests, Taps, Wanted, capture, everything, fill
 from oscilloscope.arrays._trees import map_arrays
@@ -36,6 +37,11 @@ from oscilloscope.arrays.backends._jaxprs import with_inner_jaxprs
 __all__ = ["KEYS", "Capture", "call_with_taps", "mark_weight_gradients"]
 
 KEYS = ("activations", "activation_grads")
+_SKIPPED = (
+    "Only some branches of a cond compute the activations %s, or their gradients. On a step that takes another they "
+    "read NaN, as does any statistic that pools them, and an alarm would fire though training is sound. Tap the same "
+    "name in every branch, or leave them out with paths=."
+)
 
 
 def call_with_taps(
@@ -107,6 +113,14 @@ class Capture:
         """Fixes what is captured: what has been read of the entries."""
         sites = (self._survey.values, self._survey.gradients)
         self._requests = list(map(everything, sites)) if wants_everything else [x.requests for x in self._recordings]
+        skipped = {
+            own[index].name
+            for own, requests, is_gradient in zip(sites, self._requests, (False, True), strict=True)
+            for index, wanted in enumerate(requests)
+            if wanted and self._survey.may_be_skipped(index, is_gradient)
+        }
+        if skipped:
+            logging.warning(_SKIPPED, sorted(skipped)[:12])
 
     def entries(self, collected: Collected) -> dict[str, Taps]:
         survey = self._survey

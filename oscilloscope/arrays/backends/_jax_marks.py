@@ -17,9 +17,10 @@ from jax.interpreters import ad, mlir
 
 from oscilloscope.arrays._containers import open_container
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays._types import Array, HostArray, Tree
 from oscilloscope.arrays.backends import _jax_internals as internals
 from oscilloscope.arrays.backends._jax_tap import current_marking
+from oscilloscope.arrays.backends._numpy import host_numbers
 from oscilloscope.arrays.backends._wrappers import is_nnx_object, unwrap
 
 
@@ -59,7 +60,7 @@ class Label:
 class Kind(enum.Enum):
     VALUE = enum.auto()
     RECOMPUTED = enum.auto()
-    # A zero that is made from a value, and is the second operand of its tangent's and its cotangent's marks. JAX saves it
+    # A zero that is made from a value, and is the second operand of its tangent's and cotangent's marks. JAX saves it
     # for the backward pass, so it leads to the right one among the calls of a function that was traced once.
     LINK = enum.auto()
     TANGENT = enum.auto()
@@ -124,9 +125,12 @@ def _split_for_checkpoint(
     operands, mark = equation.invars, equation.params["mark"]
     if mark.kind is Kind.LINK and not any(unknown):
         return equation, None, [False], [False], []
-    if mark.kind is Kind.VALUE:
+    # A value is put off whole, and not computed twice, when JAX looks for what to move out of a scan.
+    if mark.kind is Kind.VALUE and not any(unknown):
         operands, mark = operands[:1], mark._replace(kind=Kind.RECOMPUTED)
-    again = equation.replace(invars=operands, params={"mark": mark}, effects=set())
+    again = equation.replace(
+        invars=operands, params={"mark": mark}, effects=equation.effects if any(unknown) else set()
+    )
     saved = [x for x, is_there in zip(operands, is_at_hand, strict=False) if isinstance(x, Var) and not is_there]
     return None if any(unknown) else equation, again, [any(unknown)], [True], saved
 
@@ -137,15 +141,26 @@ internals.define_batching(mark_p, _batch)
 internals.define_checkpointing(mark_p, _split_for_checkpoint)
 
 
-def _marked(node: Tree, path: str, bind: Callable[[str, Array], Array]) -> Tree:
+def _as_constant(x: HostArray) -> Array:
+    """Integers that JAX's own would wrap round become floats."""
+    wraps = x.dtype.kind in "iu" and (x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) != x).any()
+    return jax.numpy.asarray(x.astype(float) if wraps else x)
+
+
+def _marked(node: Tree, path: str, bind: Callable[[str, Array], Array], with_host: bool) -> Tree:
     """Returns a tree with its arrays marked. What could not be built again just as it is comes back itself."""
     if isinstance(value := unwrap(node), jax.Array):
         marked = bind(path, value)
         return marked if value is node else node
     if (opened := open_container(node)) is None:
+        if with_host and (numbers := host_numbers(value)) is not None:
+            bind(path, _as_constant(numbers))
         return node
     keys, children, (build, argument) = opened[0], list(opened[1]), opened[2]
-    new = [_marked(x, f"{path}/{key}" if path else str(key), bind) for key, x in zip(keys, children, strict=True)]
+    new = [
+        _marked(x, f"{path}/{key}" if path else str(key), bind, with_host)
+        for key, x in zip(keys, children, strict=True)
+    ]
     if is_nnx_object(node) or all(map(operator.is_, new, children)):
         return node
     built = build(argument, new)
@@ -156,7 +171,7 @@ def _marked(node: Tree, path: str, bind: Callable[[str, Array], Array]) -> Tree:
 
 
 def mark(path: str, tree: Tree, root: Root | None = None, weight: Array | None = None) -> Tree:
-    """Returns the tree with its arrays marked. Of a module's, only floats are, and a lone one has no path."""
+    """Returns the tree with its arrays marked. Of a module's, only JAX's floats are, and a lone one has no path."""
     if (marking := current_marking()) is None:
         return tree
     labels = []
@@ -169,7 +184,7 @@ def mark(path: str, tree: Tree, root: Root | None = None, weight: Array | None =
         labels.append(Label(path, leaf, root))
         return mark_p.bind(x, *([] if weight is None else [weight]), mark=Mark(labels[-1], Kind.VALUE))
 
-    tree = _marked(tree, "", bind)
+    tree = _marked(tree, "", bind, with_host=root is None)
     if root is not None and len(labels) == 1:
         labels[0].leaf = ""
     return tree

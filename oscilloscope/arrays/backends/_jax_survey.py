@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -63,6 +64,11 @@ class Found(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         shape = self.equation.invars[0].aval.shape
         return tuple(shape[axis] for axis in self.mark.order or range(len(shape)))
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is in a training pass. What JAX moves out of a scan loses its transforms, but not its token."""
+        return self.place.is_forward or (self.mark.token is not None and not self.place.is_backward)
 
     @property
     def dtype(self) -> DType:
@@ -198,8 +204,8 @@ def _named(sources: list[Source]) -> list[tuple[str, Source]]:
         named.append(
             (_joined(_joined(start, label.path) or (label.root.kind if label.root else ""), label.leaf), source)
         )
-    trained = {name for name, source in named if source.value.place.is_forward}
-    return [(name, source) for name, source in named if source.value.place.is_forward or name not in trained]
+    trained = {name for name, source in named if source.value.is_trained}
+    return [(name, source) for name, source in named if source.value.is_trained or name not in trained]
 
 
 def _are_exclusive(a: Source, b: Source) -> bool:
@@ -314,6 +320,15 @@ class Survey:
                 return _UNKNOWN_SCALE
         source.scale = scale
         return None
+
+    def may_be_skipped(self, index: int, is_gradient: bool) -> bool:
+        """Returns whether some choice of branches computes none of a site's values, or none of their gradients."""
+
+        def count(branch: Address) -> int:
+            return len(self._jaxpr_at(branch[:-2]).eqns[branch[-2]].params["branches"])
+
+        computed = (x.value.place for x in self.sources[index] if x.cotangent or not is_gradient)
+        return sum(Fraction(1, math.prod(map(count, place.branches))) for place in computed) < 1
 
     def _jaxpr_at(self, address: Address) -> Jaxpr:
         jaxpr = self._jaxpr

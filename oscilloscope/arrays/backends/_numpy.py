@@ -39,4 +39,12 @@ class NumPyBackend(Backend):
         return x
 
 
+def host_numbers(x: object) -> HostArray | None:
+    """Returns a NumPy array of numbers, or a Python number, as a plain array. None for anything else."""
+    if not isinstance(x, np.ndarray | np.generic | int | float | complex):
+        return None
+    array = np.array(float(x) if isinstance(x, int) and abs(x) >= 2**63 else unmasked(x))
+    return array if is_real(array.dtype) or array.dtype.kind == "c" else None
+
+
 BACKEND = NUMPY = NumPyBackend()

@@ -99,6 +99,14 @@ def test_the_layers_of_a_scan_split_in_forward_order(wrap, reverse):
     assert grads == dict(zip(values, [15, 15, 5, 5, 1, 1], strict=True))
 
 
+def test_checkpointed_layers_inside_checkpointed_blocks_are_all_there():
+    layer = jax.checkpoint(lambda x, w: (osc.tap("product", x * w), None))
+    block = jax.checkpoint(lambda x, w: jax.lax.scan(layer, x, w))
+    values, grads = of_loss(lambda w: jax.lax.scan(block, 1.0, w)[0], np.array([[2, 3], [5, 7]], "float32"))
+    assert values == {"product/0": 2, "product/1": 6, "product/2": 30, "product/3": 210}
+    assert grads == dict(zip(values, [105, 35, 7, 1], strict=True))
+
+
 def test_a_function_that_is_traced_once_and_called_twice_has_two_paths():
     layer = jax.jit(lambda x: osc.tap("h", 2 * x))
     assert of_loss(lambda w: 5 * layer(layer(w))[0]) == [
@@ -111,6 +119,60 @@ def test_so_it_has_in_the_branches_of_a_cond():
     layer = jax.jit(lambda x: osc.tap("h", 2 * x))
     found = of_loss(lambda w: 5 * jax.lax.cond(w > 0, lambda w: layer(layer(w)), layer, w), np.float32(1))
     assert found == [{"h/0": 2, "h/1": 4}, {"h/0": 10, "h/1": 5}]
+
+
+_DOUBLE = jax.jit(lambda x: osc.tap("h", 2 * x))
+
+
+def _pulled_back_in_forward_order(w):
+    (_, first), (_, second) = jax.vjp(_DOUBLE, w), jax.vjp(_DOUBLE, 10 * w)
+    return first(3.0), second(5.0)
+
+
+def _used_in_another_order(w):
+    first, second = (_DOUBLE(x) for x in (w, 10 * w))
+    return 5 * second + 3 * first
+
+
+def _scanned(body):
+    return lambda w: jax.lax.scan(lambda x, _: (body(x), None), w, length=1)[0]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        _pulled_back_in_forward_order,
+        jax.grad(_used_in_another_order),
+        jax.grad(jax.checkpoint(_used_in_another_order)),
+        jax.value_and_grad(jax.checkpoint(_scanned(jax.checkpoint(_used_in_another_order)))),
+        jax.grad(lambda w: jax.lax.scan(lambda x, _: (5 * _DOUBLE(10 * x) + 3 * _DOUBLE(w), None), w, length=1)[0]),
+    ],
+    ids=["two vjps", "another order", "checkpoint", "nested checkpoints", "moved out of a scan"],
+)
+def test_each_call_of_one_jitted_function_has_its_own_gradient(step):
+    assert taps_of(step, np.float32(1)) == [{"h/0": 2, "h/1": 20}, {"h/0": 3, "h/1": 5}]
+
+
+def test_a_call_that_is_not_pulled_back_takes_no_others_gradient():
+    def twice_and_never(w):
+        (_, first), _ = jax.vjp(_DOUBLE, w), jax.vjp(_DOUBLE, 10 * w)
+        return first(3.0), first(5.0)
+
+    one = np.float32(1)
+    assert of_loss(lambda w: 3 * _DOUBLE(w) + jax.lax.stop_gradient(_DOUBLE(10 * w)), one)[1] == {"h/0": 3}
+    [(path, reason)] = taps_of(twice_and_never, one)[1].items()
+    assert path == "h/0" and "no one gradient" in reason
+
+
+def test_numpy_arrays_and_python_numbers_are_recorded_and_come_back_as_they_are():
+    def loss(w):
+        assert osc.tap("numpy", X) is X
+        tree = osc.tap("tree", {"w": w, "large": 2**40, "text": "a", "words": np.array(["a"])})
+        assert type(tree["large"]) is int
+        return osc.tap("number", 0.5) * tree["w"].sum()
+
+    values = {"numpy": [1, 2], "tree/w": [1, 2], "tree/large": 2**40, "number": 0.5}
+    assert of_loss(loss) == [values, {"tree/w": [0.5, 0.5]}]
 
 
 def test_a_value_that_is_the_same_in_each_layer_has_each_layers_gradient():
@@ -128,6 +190,18 @@ def test_a_branch_that_is_not_taken_gives_no_number():
     step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w)), recorded.scope)
     step(X), step(-X)
     np.testing.assert_array_equal(list(recorded.series("dead").values()), [np.nan, 0])
+
+
+@pytest.mark.parametrize(
+    ("other", "paths", "warns"), [(jnp.sum, None, True), (jnp.sum, "w", False), (lambda w: square(2 * w), None, False)]
+)
+def test_reading_a_tap_that_a_branch_lacks_is_explained_once(other, paths, warns, caplog):
+    recorded = Recorded()
+    recorded.add("norm", osc.every(1), measurements.norm("activations", paths=paths))
+    step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, other, osc.tap("w", w))), recorded.scope)
+    step(-X), step(X)
+    assert caplog.text.count("Only some branches of a cond compute the activations ['h']") == warns
+    assert np.isnan(recorded.series("norm")[2]) == warns
 
 
 def test_a_custom_derivative_shows_the_value_and_no_made_up_gradient():

@@ -62,13 +62,14 @@ def test_taps_in_plain_tensorflow_with_a_loss_that_is_scaled_by_hand(compile_, c
 
     def forward(x):
         osc.tap("inputs", {"ragged": tf.RaggedTensor.from_tensor(x), "signs": x > 0})
+        osc.tap("host", X[0])
         hidden = osc.tap("hidden", tf.tanh(x @ w["hidden/kernel"] + w["hidden/bias"]))
         out = hidden @ w["out/kernel"] + w["out/bias"]
         osc.tap("out", out)  # Its result is not used.
         return out
 
     values, grads = first_step(compile_(step_of(forward, list(w.values()), scale=128.0)))
-    inputs = {"inputs/ragged": X[:4].ravel(), "inputs/signs": X[:4] > 0}
+    inputs = {"inputs/ragged": X[:4].ravel(), "inputs/signs": X[:4] > 0, "host": X[0]}
     assert_close(values, inputs | INSIDE[1]["activations"])
     assert_close(grads, INSIDE[1]["activation_grads"])
     assert "AutoGraph" not in caplog.text
