@@ -20,15 +20,15 @@ STEPS, TURN, RUNS = 2000, 40, 6
 Race = Callable[[int], tuple[float, float]]
 
 
-def report(label: str, scope: osc.MetricCallback, race: Race) -> None:
+def report(label: str, scope: osc.MetricCallback, race: Race, steps: int = STEPS, runs: int = RUNS) -> None:
     race(15 * TURN)
     gc.freeze()
     times = []
-    for _ in range(harness.scaled(RUNS)):
+    for _ in range(harness.scaled(runs)):
         scope.rewind(0)
-        times.append(race(STEPS))
-    note = f"baseline {times[0][0] / STEPS * 1000:.1f} ms a step"
-    harness.report(label, [watched / plain for plain, watched in times], at_most=1.05, note=note)
+        times.append(race(steps))
+    note = f"baseline {times[0][0] / steps * 1000:.1f} ms a step"
+    harness.report(f"{label}, {steps:,} steps", [watched / plain for plain, watched in times], at_most=1.05, note=note)
 
 
 def in_turns(plain: harness.Trial, watched: harness.Trial) -> Race:
@@ -116,7 +116,10 @@ def under_keras() -> None:
         watched(epochs=steps // len(x), callbacks=[callback, ours])
         return theirs.seconds, ours.seconds
 
-    report(f"`auto.keras_callback` on {keras.config.backend()}, deep", callback.scope, race)
+    label = f"`auto.keras_callback` on {keras.config.backend()}, deep"
+    report(label, callback.scope, race)
+    if keras.config.backend() == "jax":
+        report(label, callback.scope, race, 5 * STEPS, runs=2)
 
 
 def main() -> None:

@@ -99,8 +99,9 @@ def _packed(
         state._reader = entry.name
         values[entry] = arrays.snapshot(entry.sample(state))
     places, vectors = pack_scalars(values)
-    known.append(places)
-    return len(known) - 1, vectors, [value for entry, value in values.items() if entry not in places]
+    if places not in known:  # Where functions run eagerly, this runs on every call.
+        known.append(places)
+    return known.index(places), vectors, [value for entry, value in values.items() if entry not in places]
 
 
 class _Merged(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from absl import logging
 
 from oscilloscope import arrays
@@ -95,6 +96,10 @@ class JaxRunner(Runner):
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
             if self._stacked and self._per_execution > 2:
                 self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
+
+    @staticmethod
+    def step_array(step: int) -> Array:
+        return np.asarray(step)  # A program that does not read it never sends it to the device.
 
     def prepare(self) -> None:
         super().prepare()
