@@ -17,7 +17,7 @@ from oscilloscope import alarms, arrays
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.measurement import Memory, Stateful
 from oscilloscope._scope.state import MissingState, State
-from oscilloscope._triggers.builtin import OnSteps, at_last_step, every
+from oscilloscope._triggers.builtin import OnSteps, at_last_step, between, every
 from oscilloscope._triggers.trigger import Trigger
 from oscilloscope._util.logging import logging
 from oscilloscope.alarms._alarm import Alarm, define_alarm
@@ -26,7 +26,7 @@ from oscilloscope.auto._spacing import thinning
 
 Measurement = Callable[[State], Tree]
 # How many samples from before a fault are stored, and the most steps between two looks of the alarm.
-_BEFORE, _ALARM_EVERY = 20, 50
+_BEFORE, _ALARM_EVERY = 20, 100
 _CAPTURED = ("loss", "learning_rate", "outputs", "layer_grad_norm")
 
 
@@ -170,8 +170,9 @@ def add_panel(scope: MetricCallback, sees_each_step: Callable[[], bool] = lambda
     Args:
         sees_each_step: For a loop that may skip steps, whether it does not. If it does, only due steps are looked at.
     """
-    gaps, often, seldom = _Gaps(), thinning(25), thinning(5)
-    # A pass over the weights can cost a deep model a whole step, so a young run has fewer of them than of losses.
+    gaps, often = _Gaps(), thinning(25)
+    # A pass over the layers can cost a deep model two steps, so a young run has far fewer of them than of losses.
+    seldom = between(1, 11) | thinning(2) | (thinning(10) & every(200))
     for_norms, looks = seldom | (often & every(_ALARM_EVERY)), seldom | every(_ALARM_EVERY)
     alarm = _NonfiniteAlarm(scope, looks & OnSteps("seen", lambda step: step if sees_each_step() else math.inf))
     inside = _Activations()

@@ -49,7 +49,7 @@ def test_one_line_records_the_panel_and_closes_the_run(caplog):
     history = fit(line(), callback, 51, epochs=3, validation_data=(one, 0 * one))
     log = reporters.read_run(callback.run.directory)
     steps = [*range(1, 51), *range(52, 125, 2), *range(125, 151, 5), 153]
-    fewer = [*range(1, 11), *range(12, 25, 2), *range(25, 51, 5), *range(60, 101, 10), 120, 140, 150, 153]
+    fewer = [*range(1, 11), 15, 20, 30, 40, 60, 80, 100, 150, 153]
     assert log.status == "finished"
     assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
     assert series(log, "grad_norm") == pytest.approx({step: loops.weight(step - 1) for step in fewer}, rel=1e-4)
@@ -99,10 +99,10 @@ def test_it_uses_the_enclosing_run_and_leaves_it_open():
 
 def test_a_loss_that_is_not_finite_is_caught_with_its_layers():
     x, callback = np.ones((200, 1), "float32"), auto.keras_callback(mlflow=False)
-    x[139] = np.nan
+    x[149] = np.nan
     line().fit(x, 0 * x, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
     [event] = reporters.read_run(callback.run.directory).events
-    assert (event["step"], event["details"]["layers"]) == (140, ["layer_grad_norm/line/only/kernel"])
+    assert (event["step"], event["details"]["layers"]) == (150, ["layer_grad_norm/line/only/kernel"])
 
 
 def test_an_unknown_option_is_refused_at_once():
@@ -183,7 +183,7 @@ def test_averages_that_are_swapped_in_do_not_end_the_weights_curve():
     model.fit(x, 0 * x, batch_size=1, verbose=0, callbacks=[keras.callbacks.SwapEMAWeights(True), callback])
     log = reporters.read_run(callback.run.directory)
     norms = series(log, "param_norm")
-    assert max(norms) == 12 and norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
+    assert max(norms) == 10 and norms == pytest.approx({step: loops.weight(step) for step in norms}, rel=1e-4)
     assert series(log, "grad_norm")[13] == pytest.approx(loops.weight(12), rel=1e-4)
 
 

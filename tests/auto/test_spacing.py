@@ -5,7 +5,7 @@ import pytest
 from oscilloscope.auto._spacing import thinning
 
 
-@pytest.mark.parametrize(("ratio", "count"), [(25, 427), (5, 100)])
+@pytest.mark.parametrize(("ratio", "count"), [(25, 427), (10, 185)])
 def test_a_million_steps_give_few_points_and_no_wide_gap(ratio, count):
     trigger = thinning(ratio)
     steps = [step for step in itertools.chain(range(1, 10**4), range(10**4, 10**6 + 1, 10)) if trigger(step)]
