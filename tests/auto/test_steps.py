@@ -170,3 +170,31 @@ def test_an_activation_that_cannot_be_had_is_named_and_costs_the_others_nothing(
     log = reporters.read_run(step.run.directory)
     assert (series(log, "layer_activation_rms/out")[3], series(log, "layer_dead_units/out")[3]) == (2.5, 0.5)
     assert caplog.text.count("['looped']") == 1
+
+
+def test_the_panel_changes_no_bit_of_a_step_whose_update_is_fused_with_its_gradient():
+    import equinox as eqx
+    import jax
+    import numpy as np
+    import optax
+
+    keys, optimizer = jax.random.split(jax.random.key(0), 4), optax.adam(1e-3)
+    x, y = jax.random.normal(keys[0], (16, 1, 8, 8)), np.arange(16) % 3
+    model = eqx.nn.Conv2d(1, 4, 3, key=keys[1]), eqx.nn.Linear(144, 32, key=keys[2]), eqx.nn.Linear(32, 3, key=keys[3])
+
+    def loss_fun(model):
+        logits = jax.vmap(lambda x: model[2](jax.nn.relu(model[1](jax.nn.relu(model[0](x)).ravel()))))(x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    @eqx.filter_jit
+    def train_step(model, opt_state):
+        loss, grads = eqx.filter_value_and_grad(loss_fun)(model)
+        updates, opt_state = optimizer.update(grads, opt_state, model)
+        return eqx.apply_updates(model, updates), opt_state, loss
+
+    watched = auto.jax_step(train_step, mlflow=False)
+    ours = theirs = model, optimizer.init(model)
+    for _ in range(20):
+        ours, theirs = watched(*ours)[:2], train_step(*theirs)[:2]
+    watched.close()
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)

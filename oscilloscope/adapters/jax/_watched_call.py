@@ -254,8 +254,8 @@ class WatchedStep:
                 outputs, layout, entries = self._watch(args, kwargs, capture)
             own = self._own_entries(self._arguments.by_name(args, kwargs), outputs, layout)
             kept = {key: entries[key] for key in KEYS if layout.entries[key] is None}
-            if inline.group_count == 1 and not keeps:
-                entries |= times_one(kept, mask[0])
+            if inline.group_count and not keeps:
+                entries |= times_one(kept, mask.any())
             kept |= {key: entries[key] for key in entries if key not in KEYS}
             if compiler.donates:
                 kept["batch"] = own["batch"]
