@@ -43,7 +43,7 @@ def _dead_share(layers: Layers, threshold: float) -> Callable[[_Peaks, list[str]
         ops, groups = arrays.ops_for(peaks), list[Group]()
         for paths, x in peaks.items():
             dead = ops.sum(ops.asarray(x <= threshold, x.dtype), 1)
-            dead = ops.where(ops.sum(ops.asarray(x == x, x.dtype), 1) == 0, x[:, 0], dead)
+            dead = ops.where(ops.sum(ops.asarray(x == x, x.dtype), 1) == 0, ops.sum(x, 1), dead)
             units = ops.zeros_like(dead) + cast_count(ops, ops.size(x, 1), dead)
             groups.append((paths, ops.concat([dead[:, None, None], units[:, None, None]], 2), ONE_PART))
         return finish(groups, order)
