@@ -51,7 +51,7 @@ def test_every_point_arrives_once_with_its_time_through_every_kind_of_outage(ser
 def test_the_process_exits_during_an_outage_and_says_how_to_deliver(server, proxy, mode):
     proxy.set(mode)
     source = """
-        reporter = reporters.MLflowReporter(tracking_uri=sys.argv[1], mlflow_timeout=1)
+        reporter = reporters.MLflowReporter(tracking_uri=sys.argv[1], mlflow_timeout=5)
         for step in range(1200):
             reporter.report(step, "loss", float(step))
         print(reporter.run.directory)
