@@ -8,7 +8,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _internals, _tensorflow_internals
 from oscilloscope.adapters.keras._hooks import Call, Hook
 from oscilloscope.adapters.keras._trackers import is_among
 from oscilloscope.arrays import Array, Tree
@@ -81,7 +81,7 @@ class Backward:
 
     def watch(self, x: Array) -> bool:
         """Asks for a tensor's gradient. If no tape has recorded it, a tape would give only a part of that."""
-        if is_recorded := self.is_wanted and _internals.is_on_tape(x):
+        if is_recorded := self.is_wanted and _tensorflow_internals.is_on_tape(x):
             self._watched[id(x)] = x
         return is_recorded
 
@@ -160,16 +160,16 @@ class Backward:
     def _multiply(self, power: int, call: Call, x: Array, y: Array) -> Array:
         result = call()
         if isinstance(result, tf.Tensor) and result.shape.rank == 0 and not self.is_running:
-            if power == 1 and not _internals.is_on_tape(x):
+            if power == 1 and not _tensorflow_internals.is_on_tape(x):
                 x, y = y, x
-            if _internals.is_on_tape(x) and not _internals.is_on_tape(y):
+            if _tensorflow_internals.is_on_tape(x) and not _tensorflow_internals.is_on_tape(y):
                 constant = tf.convert_to_tensor(y, dtype_hint=result.dtype)
                 self._products[id(result)] = _Product(result, x, constant, power)
         return result
 
     def _scale_loss(self, call: Call, optimizer: keras.Optimizer, loss: Array) -> Array:
         result = call()
-        if result is not loss and _internals.is_on_tape(loss):
+        if result is not loss and _tensorflow_internals.is_on_tape(loss):
             self._products[id(result)] = _Product(result, loss, call(optimizer, tf.constant(1.0)), 1, True)
         return result
 

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from oscilloscope._util.logging import logging
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _internals, _tensorflow_internals
 from oscilloscope.adapters.keras._backward import SKIP, Backward, Gradient, variables_in
 from oscilloscope.adapters.keras._hooks import TAPS, Call, Hook, hooked, refusing_draws, unconverted
 from oscilloscope.adapters.keras._layers import LayerCalls
@@ -104,7 +104,11 @@ class Forward:
             *self._backward.hooks(),
             Hook(BACKEND, "tap", lambda _, name, x: x if _internals.is_inferring_shapes() else note(name, x, x)),
             Hook(tf.__internal__.function.Function, "__call__", functools.partial(self._call_function, thread)),
-            Hook(sys.modules.get(_internals.MIRRORED_RUN[0]), _internals.MIRRORED_RUN[1], self._on_each_replica),
+            Hook(
+                sys.modules.get(_tensorflow_internals.MIRRORED_RUN[0]),
+                _tensorflow_internals.MIRRORED_RUN[1],
+                self._on_each_replica,
+            ),
         ]
         with hooked(hooks, TAPS):
             yield
@@ -139,7 +143,7 @@ class Forward:
     # Layers and taps.
 
     def _note_unused(self, thread: _Thread, name: str) -> None:
-        self._values.append(Value(name, "", None, _NOT_RUN, thread.replica or 0, _internals.is_taping()))
+        self._values.append(Value(name, "", None, _NOT_RUN, thread.replica or 0, _tensorflow_internals.is_taping()))
 
     def _note(self, thread: _Thread, source: keras.Layer | str, outputs: Tree, arguments: Tree) -> Tree:
         backward, is_tap = self._backward, isinstance(source, str)
@@ -173,7 +177,7 @@ class Forward:
         lost = _NESTED if self._is_nested() else None
         if not isinstance(x, tf.Tensor) or x.shape.rank is None:
             lost = _NOT_DENSE
-        replica, is_under_tape = thread.replica or 0, _internals.is_taping()
+        replica, is_under_tape = thread.replica or 0, _tensorflow_internals.is_taping()
         return Value(source, leaf, None if lost else x, lost, replica, is_under_tape, weights=thread.weights)
 
     # Inner functions.
@@ -181,7 +185,9 @@ class Forward:
     def _call_function(self, thread: _Thread, call: Call, function: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
         """A function that has been traced would not run its Python again, so a copy of it is called."""
         module = str(getattr(function.python_function, "__module__", ""))
-        is_internal = module.startswith(("tensorflow.", "oscilloscope.")) and module != _internals.MIRRORED_RUN[0]
+        is_internal = (
+            module.startswith(("tensorflow.", "oscilloscope.")) and module != _tensorflow_internals.MIRRORED_RUN[0]
+        )
         is_hidden = thread.layers.is_over_time or _internals.is_inferring_shapes()
         if is_internal or is_hidden or tf.config.functions_run_eagerly():
             return call()
@@ -191,7 +197,7 @@ class Forward:
                 if tf.executing_eagerly():
                     with hooked((), TAPS):  # Only its own first trace may create variables.
                         function.get_concrete_function(*args, **kwargs)
-                is_seeded = tf.executing_eagerly() and _internals.is_seeded(function)
+                is_seeded = tf.executing_eagerly() and _tensorflow_internals.is_seeded(function)
                 copies[key] = _SEEDED_FUNCTION if is_seeded else self._copy(function, thread.layers.is_inside)
             if not isinstance(copy := copies[key], str):
                 outputs, values, refusal = copy(*args, **kwargs)
@@ -222,7 +228,7 @@ class Forward:
     def _brought_out(self, thread: _Thread, value: Value) -> Value:
         if thread.replica is not None:
             value.replica = thread.replica
-        if _internals.is_taping():
+        if _tensorflow_internals.is_taping():
             value.is_under_tape = True
             if value.x is not None and _is_float(value.x):
                 value.gradient = Gradient(lost=_IN_FUNCTION)
@@ -245,7 +251,12 @@ def _apart_from(outputs: Tree, inputs: list[Tree]) -> Tree:
     """Copies each output that is also an input, whose gradient would include that of the input's other uses."""
 
     def is_shared(x: Tree) -> bool:
-        return isinstance(x, tf.Tensor) and is_among(x, inputs) and _internals.is_on_tape(x) and not has_logits(x)
+        return (
+            isinstance(x, tf.Tensor)
+            and is_among(x, inputs)
+            and _tensorflow_internals.is_on_tape(x)
+            and not has_logits(x)
+        )
 
     def has_logits(x: Array) -> bool:
         return hasattr(x, "_keras_logits") or (tf.is_symbolic_tensor(x) and x.op.type in ("Softmax", "Sigmoid"))

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from oscilloscope._scope.state import Unavailable, lazy
-from oscilloscope.adapters.keras import _internals, _paths
+from oscilloscope.adapters.keras import _internals, _paths, _tensorflow_internals
 from oscilloscope.arrays import Array, Tree
 
 _ACCURACIES = (
@@ -80,7 +80,7 @@ class Functions:
 
         def loss_fun(params: Mapping[str, Array], batch: Tree) -> Array:
             # Inside `strategy.scope()`, Keras would divide some kinds of loss by the number of replicas.
-            with _internals.outside_strategy(), self._forward(params, batch) as arguments:
+            with _tensorflow_internals.outside_strategy(), self._forward(params, batch) as arguments:
                 return model.compute_loss(*arguments, **mode)
 
         return self._entry(loss_fun)

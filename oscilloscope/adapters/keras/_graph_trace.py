@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.adapters.keras._trace import Observed
 from oscilloscope.arrays import Array, Tree
 
@@ -20,7 +20,7 @@ class Slots:
     def variable(self, key: str, like: Array) -> tf.Variable:
         if key not in self._variables:
             with tf.init_scope():
-                self._variables[key] = _internals.plain_tensorflow_variable(tf.zeros(like.shape, like.dtype))
+                self._variables[key] = _tensorflow_internals.plain_tensorflow_variable(tf.zeros(like.shape, like.dtype))
         return self._variables[key]
 
     def read(self) -> Observed:

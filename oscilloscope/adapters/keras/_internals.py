@@ -1,9 +1,7 @@
 """What this adapter assumes of Keras beyond its documented API. A look-up gives None once Keras has changed."""
 
 import contextlib
-import importlib
 import inspect
-import itertools
 import pathlib
 import re
 import sys
@@ -15,6 +13,7 @@ import keras
 import orjson
 
 from oscilloscope import arrays
+from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.arrays import Array, Tree
 
 _ABSENT = object()
@@ -34,11 +33,6 @@ TENSORFLOW_DRAWS_EAGERLY = VERSION >= (3, 16)
 # Keras's functions that give a batch's loss to its running mean, and the one that gives every mean the predictions.
 LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
 LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
-# The function that runs the replicas of a mirrored strategy, each on a thread of its own.
-MIRRORED_RUN = ("tensorflow.python.distribute.mirrored_run", "_call_for_each_replica")
-# The function that has a `tf.cond` turned into switches and merges before it runs.
-LOWERING = ("tensorflow.python.ops.control_flow_util_v2", "maybe_set_lowering_attr")
-_TAPES = "tensorflow.python.eager.record"
 _KERAS = ("keras.", "tf_keras.")
 
 
@@ -313,26 +307,6 @@ def jax_shardings(model: keras.Model) -> dict[str, object]:
     return shardings
 
 
-@contextlib.contextmanager
-def outside_strategy() -> Iterator[None]:
-    """Leaves the scope of a `tf.distribute` strategy for a while, if the caller is in one."""
-    if keras.config.backend() != "tensorflow":
-        yield
-        return
-    distribute = importlib.import_module("tensorflow.python.distribute.distribute_lib")
-    distribute._push_per_thread_mode(distribute._get_default_replica_mode())
-    try:
-        yield
-    finally:
-        distribute._pop_per_thread_mode()
-
-
-def plain_tensorflow_variable(value: Array) -> Array:
-    """Returns a variable that no strategy mirrors, since it is made without the variable creators."""
-    module = importlib.import_module("tensorflow.python.ops.resource_variable_ops")
-    return module.ResourceVariable(value, trainable=False)
-
-
 def new_jax_ref(value: Array) -> Array:
     """Returns a mutable array, by whichever name this version of JAX has for one."""
     import jax
@@ -377,30 +351,7 @@ def compiled_step(function: Callable[..., Tree]) -> Any:
 
 def has_seeded_trace(function: Callable[..., Tree]) -> bool:
     """Returns whether a TensorFlow train function is part-way through a seeded `tf.random` stream."""
-    return is_seeded(compiled_step(function) or function)
-
-
-def is_seeded(function: object) -> bool:
-    """Returns whether a `tf.function` has a trace that draws from a seeded `tf.random` stream."""
-    if not getattr(function, "experimental_get_tracing_count", int)():
-        return False  # Listing the traces of one with an input signature would make the first.
-    traces: list[Tree] = getattr(function, "_list_all_concrete_functions", list)()
-    return any(has_seeds(trace.graph) for trace in traces)
-
-
-def has_seeds(graph: Any) -> bool:
-    definition = graph.as_graph_def()
-    nodes = itertools.chain(definition.node, *(inner.node_def for inner in definition.library.function))
-    return any("seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes)
-
-
-def is_on_tape(x: object) -> bool:
-    """Returns whether a `GradientTape` that is now recording has recorded this tensor."""
-    return isinstance(x, sys.modules["tensorflow"].Tensor) and sys.modules[_TAPES].should_record_backprop([x])
-
-
-def is_taping() -> bool:
-    return bool(sys.modules[_TAPES].could_possibly_record())
+    return _tensorflow_internals.is_seeded(compiled_step(function) or function)
 
 
 def tensorflow_losses() -> types.ModuleType | None:

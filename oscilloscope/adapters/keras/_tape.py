@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope.adapters._tap_readers import TAP_KEYS
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _internals, _tensorflow_internals
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._hooks import Call, Hook, hooked
@@ -70,7 +70,7 @@ class TapeObserver:
 
     def may_trace_again(self, function: tf.types.experimental.PolymorphicFunction) -> bool:
         """Returns whether a new trace of the step would draw the random numbers that its own will."""
-        if _internals.is_seeded(function):
+        if _tensorflow_internals.is_seeded(function):
             self._reason, self._is_blind = _SEEDED, True
         return not self._is_blind
 
@@ -182,9 +182,9 @@ class TapeObserver:
                 return call(strategy, on_replica, *rest)
 
         mirrored: list[object] = []
-        module = sys.modules.get(_internals.MIRRORED_RUN[0])
+        module = sys.modules.get(_tensorflow_internals.MIRRORED_RUN[0])
         seen: Seen = []
-        with hooked([*finder(0).tape_hooks(), Hook(module, _internals.MIRRORED_RUN[1], on_each_replica)]):
+        with hooked([*finder(0).tape_hooks(), Hook(module, _tensorflow_internals.MIRRORED_RUN[1], on_each_replica)]):
             yield seen
         for replica, slots in sorted(self._slots.items()):
             seen.append(finder(replica).find(slots.read() if reads_slots else {}))
@@ -203,7 +203,7 @@ class TapeObserver:
         if not (unread or is_new):
             return
         # A variable that the trace has just made has no value yet. The step is then traced again.
-        with tf.init_scope(), _internals.outside_strategy():
+        with tf.init_scope(), _tensorflow_internals.outside_strategy():
             if is_new:
                 is_known = _has_value(unwrap(_internals.apply_counter(optimizer)))
                 self._applied[id(optimizer)] = optimizer, _internals.times_applied(optimizer) if is_known else None

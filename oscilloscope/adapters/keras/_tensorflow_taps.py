@@ -14,7 +14,7 @@ import tensorflow as tf
 from oscilloscope._scope.state import Entries
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tap_readers import TAP_KEYS, Readers, as_entries, keys_of, refused, rehearse
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.adapters.keras._forward import Copies, Forward, Value
 from oscilloscope.adapters.keras._hooks import TAPS, Hook, hooked, unconverted
 from oscilloscope.adapters.keras._layers import LayerPaths
@@ -58,7 +58,11 @@ class Tapper:
     @unconverted
     def entries(self, forward: Forward, returned: Tree, read_state: Callable[[], Entries]) -> list[Entries]:
         """Returns the entries of each replica. `read_state` gives those other entries that are at hand."""
-        if self.flag is None and not tf.executing_eagerly() and _internals.has_seeds(tf.compat.v1.get_default_graph()):
+        if (
+            self.flag is None
+            and not tf.executing_eagerly()
+            and _tensorflow_internals.has_seeds(tf.compat.v1.get_default_graph())
+        ):
             self.refusal = _SEEDED
             raise RuntimeError(_SEEDED)
         if forward.refusal is not None:
@@ -67,7 +71,16 @@ class Tapper:
             values, paths = forward.finish(returned), LayerPaths(self._weights())
             replicas = sorted({value.replica for value in values}) or [0]
             # Lowered to switches, the conditions in the reductions make the whole graph slow to optimise and to run.
-            with hooked([Hook(sys.modules.get(_internals.LOWERING[0]), _internals.LOWERING[1], lambda *_: None)], TAPS):
+            with hooked(
+                [
+                    Hook(
+                        sys.modules.get(_tensorflow_internals.LOWERING[0]),
+                        _tensorflow_internals.LOWERING[1],
+                        lambda *_: None,
+                    )
+                ],
+                TAPS,
+            ):
                 return [self._entries([x for x in values if x.replica == i], paths, read_state) for i in replicas]
         except Exception as error:
             logging.debug("The activations are not captured.", exc_info=error)
@@ -175,7 +188,9 @@ class Traces(Generic[_Trace]):
         trace(plain := self.usual)
         if not self._is_seeded(plain):
             return
-        self._only = Tapper(registered, self._weights, _internals.plain_tensorflow_variable(tf.constant(False)))
+        self._only = Tapper(
+            registered, self._weights, _tensorflow_internals.plain_tensorflow_variable(tf.constant(False))
+        )
         try:
             self.usual = self._build(self._only)
             trace(self.usual)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from oscilloscope._scope.state import Entries
 from oscilloscope.adapters._tap_readers import Readers, Wanted, refused
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.adapters.keras._hooks import unconverted
 from oscilloscope.adapters.keras._paths import Paths
 from oscilloscope.adapters.keras._tensorflow_taps import Tapper, Traces
@@ -35,7 +35,9 @@ class TappedGraph:
             return GraphFunction(tapped, plain.signature, **plain.options)
 
         self._plain, is_xla = plain, bool(plain.options.get("jit_compile"))
-        self._traces = Traces(plain, build, lambda graph: _internals.is_seeded(graph.function), weights, is_xla)
+        self._traces = Traces(
+            plain, build, lambda graph: _tensorflow_internals.is_seeded(graph.function), weights, is_xla
+        )
 
     def call_flat(
         self, wanted: Wanted, args: tuple[Tree, ...], kwargs: dict[str, Tree]
