@@ -84,7 +84,6 @@ class _Group:
     """Measurements that always run together, as one call that returns their scalars packed."""
 
     def __init__(self, entries: Sequence[Entry], evaluator: Evaluator, step_array: Callable[[int], Array]) -> None:
-        self.entries = entries
         self.places: list[Places] = []
         # Compiled code must not keep the measurements alive, so a call names its trace's places by their index.
         self.run = _Function(functools.partial(_packed, entries, self.places), evaluator.state, step_array)

@@ -66,7 +66,7 @@ class Block:
             except IndexError:  # The last was taken back.
                 break
         self._worker.count_removed(len(taken), self._step_size)
-        names, _, cells = zip(*like.layout.points, strict=True)
+        names, _, cells = zip(*like.contents.points, strict=True)
         try:
             with transfers_allowed():
                 columns = zip(*(vectors for _, _, vectors in taken), strict=True)

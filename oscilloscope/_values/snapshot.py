@@ -61,7 +61,7 @@ def _flatten_into(flat: dict[str, Any], prefix: str, nested: dict[str, Any]) -> 
             flat[prefix + key] = value
 
 
-class Layout:
+class Contents:
     """The points of a snapshot. Steps whose values are all in vectors share one, and what is worked out from it.
 
     Attributes:
@@ -83,7 +83,7 @@ class Snapshot(Mapping[str, Any]):
     Holding and fetching an array costs the same whatever its size, so scalars on a device share a few vectors.
 
     Args:
-        layout: Points whose values nothing can change any more.
+        contents: Points whose values nothing can change any more.
         vectors: What the points' `Cell`s refer to.
         at: When the values were recorded; by default, now.
     """
@@ -96,9 +96,11 @@ class Snapshot(Mapping[str, Any]):
     _holder: threading.Thread | None = None
     has_more = False
 
-    def __init__(self, layout: "Layout | list[Point]", vectors: Sequence[Array] = (), at: float | None = None) -> None:
+    def __init__(
+        self, contents: "Contents | list[Point]", vectors: Sequence[Array] = (), at: float | None = None
+    ) -> None:
         self.time = time.time() if at is None else at
-        self.layout = layout if isinstance(layout, Layout) else Layout(layout)
+        self.contents = contents if isinstance(contents, Contents) else Contents(contents)
         self._vectors = vectors
 
     @staticmethod
@@ -117,20 +119,20 @@ class Snapshot(Mapping[str, Any]):
 
     @property
     def is_empty(self) -> bool:
-        return not self.layout.points
+        return not self.contents.points
 
     def only(self, names: Container[str]) -> "Snapshot":
         """Returns the values of these measurements."""
-        return Snapshot([point for point in self.layout.points if point[1][0] in names], self._vectors, self.time)
+        return Snapshot([point for point in self.contents.points if point[1][0] in names], self._vectors, self.time)
 
     def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
         """Returns the snapshot of another step, if all of these values are in vectors."""
-        return Snapshot(self.layout, vectors)
+        return Snapshot(self.contents, vectors)
 
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
         zeros = [np.zeros((), vector.dtype.name)[()] for vector in self._vectors]
-        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self.layout.points]
+        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self.contents.points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
         """Returns a snapshot whose host values are changed, once, by whichever thread first needs them."""
@@ -142,7 +144,7 @@ class Snapshot(Mapping[str, Any]):
         """Returns the values that are unresolved Futures, by name."""
         if self._source is not None:
             return self._source[0].pending()
-        return {name: x for name, _, x in self.layout.points if isinstance(x, Future) and not x.done()}
+        return {name: x for name, _, x in self.contents.points if isinstance(x, Future) and not x.done()}
 
     def split(self) -> list["Snapshot"]:
         """Returns a snapshot without the unresolved Futures, and then one for each. Every store gets the same parts."""
@@ -152,9 +154,9 @@ class Snapshot(Mapping[str, Any]):
             else:
                 pending = self.pending()
                 rest = Snapshot(
-                    [point for point in self.layout.points if point[0] not in pending], self._vectors, self.time
+                    [point for point in self.contents.points if point[0] not in pending], self._vectors, self.time
                 )
-                self._parts = [rest, *(Snapshot([x], at=self.time) for x in self.layout.points if x[0] in pending)]
+                self._parts = [rest, *(Snapshot([x], at=self.time) for x in self.contents.points if x[0] in pending)]
         return self._parts
 
     def send_to(self, report: Callable[[int, Values], object], step: int) -> None:
@@ -181,20 +183,20 @@ class Snapshot(Mapping[str, Any]):
     def is_ready(self) -> bool:
         if self._source is not None:
             return self._source[0].is_ready()
-        held = self.layout.held
+        held = self.contents.held
         return all(map(_is_computed, self._vectors)) and (not held or all(map(_is_ready, held)))
 
     def size(self) -> int:
         """Returns roughly how many bytes it holds."""
-        return self.layout.size if self._source is None else self._source[0].size()
+        return self.contents.size if self._source is None else self._source[0].size()
 
     def host_points(self) -> list[Point]:
         if self._on_host is not None:
             return self._on_host
-        if not self.layout.held and self._source is None:  # To fetch these twice does no harm.
+        if not self.contents.held and self._source is None:  # To fetch these twice does no harm.
             self._on_host = self._fetch()
             return self._on_host
-        lock = self.layout.lock
+        lock = self.contents.lock
         # The main thread may be in a signal handler that waits for this one. The values are then fetched twice.
         while not (locked := lock.acquire(timeout=1)) and self._holder not in (None, threading.main_thread()):
             pass
@@ -212,14 +214,14 @@ class Snapshot(Mapping[str, Any]):
             return [point for part in self._parts for point in part.host_points()]
         if self._source is not None:
             return self._source[1](self._source[0].host_points())
-        points = self.layout.points
+        points = self.contents.points
         if self._vectors:
             try:
                 cells = [to_numpy(vector).tolist() for vector in self._vectors]
                 points = [(name, keys, cells[x[0]][x[1]] if type(x) is Cell else x) for name, keys, x in points]
             except Exception:  # One failed computation must not cost the other values, so each vector is tried alone.
                 return fetch_points(points, self._vectors)
-        return fetch_points(points) if self.layout.held else points
+        return fetch_points(points) if self.contents.held else points
 
     def to_host(self) -> Values:
         values = Values(nest(self.host_points()))
@@ -251,7 +253,7 @@ def take_snapshot(
     names, keys, values = zip(*points, strict=True) if points else ((), (), ())
     types = set(map(type, values))
     if types <= _PLAIN:
-        return Snapshot(Layout(points, held=[]), vectors), points if with_copies else []
+        return Snapshot(Contents(points, held=[]), vectors), points if with_copies else []
     held, copies = list(values), list(values)
     for owner, places in _by_owner(keys, values, safe, len(types) == 1).items():
         group = list(map(values.__getitem__, places))
@@ -290,8 +292,8 @@ def _by_owner(
 
 
 @functools.lru_cache(256)
-def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> Layout:
-    return Layout([("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)])
+def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> Contents:
+    return Contents([("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)])
 
 
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:

@@ -19,8 +19,8 @@ from oscilloscope._scope.state import Entries, State, Unavailable, raising
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.arrays import Array, Taps
+from oscilloscope.arrays._taps import TAP_KEYS as TAP_KEYS
 
-TAP_KEYS = ("activations", "activation_grads")
 NOT_ASKED = Unavailable(
     "that step did not capture it, since no measurement that was due on it was known to read it. Write the key out in "
     "the measurement's own code, as in state['activations'], and let its trigger select the step."

@@ -122,7 +122,7 @@ class Monitor:
 
     def open_block(self, like: Snapshot, step: int, stored: frozenset[str]) -> Block:
         """Returns a block for the steps after one that was just submitted."""
-        histories, keys = self._histories, {name: keys for name, keys, _ in like.layout.points}
+        histories, keys = self._histories, {name: keys for name, keys, _ in like.contents.points}
 
         def judge(rows: list[Row]) -> None:
             samples = [_Sample(step, at, [(x, keys[x], flat[x]) for x in flat], stored) for step, at, flat in rows]

@@ -35,6 +35,7 @@ from oscilloscope.arrays.backends._objects import is_ragged
 from oscilloscope.arrays.backends._ops import Ops
 from oscilloscope.arrays.backends._registry import backend_of, is_array, loaded_backends
 
+TAP_KEYS = ("activations", "activation_grads")
 _Value = TypeVar("_Value")
 Reducer: TypeAlias = Callable[[Ops, Array], Tree]
 # What is wanted of one site: the results of some functions, and for None the whole array.

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from oscilloscope._scope.state import Lazy, Unavailable, available
 from oscilloscope.adapters._tracing_driver import Entry, TracingDriver
 from oscilloscope.arrays import Taps, Tree
-from oscilloscope.arrays.backends._jax_capture import KEYS
+from oscilloscope.arrays._taps import TAP_KEYS as TAP_KEYS
 
-TAP_KEYS = KEYS
 # The compiled measurements for which a step captures activations. None stands for any, and so for all whole arrays.
 Readers = frozenset[Entry] | None
 NO_READERS: frozenset[Entry] = frozenset()

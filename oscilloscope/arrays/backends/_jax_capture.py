@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from oscilloscope._util.logging import logging
 from oscilloscope.arrays._tap_sites import Site
-from oscilloscope.arrays._taps import Recording, Requests, Taps, Wanted, capture, everything, fill
+from oscilloscope.arrays._taps import TAP_KEYS, Recording, Requests, Taps, Wanted, capture, everything, fill
 from oscilloscope.arrays._trees import map_arrays
 from oscilloscope.arrays._types import Array, Tree
 from oscilloscope.arrays.backends import _jax_tap
@@ -34,9 +34,8 @@ from oscilloscope.arrays.backends._jax_tap import Marking, Tapped, tap_p
 from oscilloscope.arrays.backends._jax_trees import pack
 from oscilloscope.arrays.backends._jaxprs import with_inner_jaxprs
 
-__all__ = ["KEYS", "Capture", "call_with_taps", "mark_weight_gradients"]
+__all__ = ["Capture", "call_with_taps", "mark_weight_gradients"]
 
-KEYS = ("activations", "activation_grads")
 _SKIPPED = (
     "Only some branches of a cond compute the activations %s, or their gradients. On a step that takes another they "
     "read NaN, as does any statistic that pools them, and an alarm would fire though training is sound. Tap the same "
@@ -126,7 +125,7 @@ class Capture:
         survey = self._survey
         if self._requests is None:
             self._recordings = [Recording(sites, jnp.zeros) for sites in (survey.values, survey.gradients)]
-            return dict(zip(KEYS, self._recordings, strict=True))
+            return dict(zip(TAP_KEYS, self._recordings, strict=True))
         exported = {tapped.site.label: tapped for tapped in collected.taps}
         filled: list[Taps] = []
         for sites, requests, is_gradient in zip((survey.values, survey.gradients), self._requests, (0, 1), strict=True):
@@ -137,7 +136,7 @@ class Capture:
                 captured[index] = _of_branch_taken([_captured(x, bool(is_gradient), exported) for x in sources])
                 factors[index] = self._factor(sites[index], sources[0], exported) if is_gradient else None
             filled.append(fill(sites, requests, captured, factors))
-        return dict(zip(KEYS, filled, strict=True))
+        return dict(zip(TAP_KEYS, filled, strict=True))
 
     def _exports(self) -> dict[Address, set[_Export] | list[_Export]]:
         exports: dict[Address, set[_Export] | list[_Export]] = {}
