@@ -11,12 +11,14 @@ from oscilloscope._util.checks import as_name
 from oscilloscope._values.kinds import kind_of
 from oscilloscope._values.kinds.array import ARRAY
 from oscilloscope._values.kinds.contract import MAX_SIZE, Value, check_depth
+from oscilloscope.arrays._conditional import Conditional
 from oscilloscope.arrays._scalars import Scalars
 from oscilloscope.arrays.backends._objects import is_per_replica
 from oscilloscope.arrays.backends._registry import backend_of, is_array
 
 Keys = tuple[str, ...]
-# The "/"-joined name, the keys that it joins, and the value: one of a `Kind`, a `Future`, `Scalars` or a `Cell`.
+# The "/"-joined name, the keys that it joins, and the value: one of a `Kind`, `Scalars`, a `Cell`, a `Future`,
+# or a `Conditional` of one of a `Kind`.
 Point = tuple[str, Keys, Value]
 Check = Callable[[str, Value], Value]
 _MAX_CACHED = 2**14
@@ -35,6 +37,10 @@ def check_leaf(name: str, value: Value) -> Value:
         return value
     if type(value) is Scalars:
         return Scalars(value.names, ARRAY.check(name, value.vector))
+    if type(value) is Conditional:
+        if getattr(value.condition, "shape", ()) != ():
+            raise ValueError(f"The condition of {name!r} must be one boolean, not of shape {value.condition.shape}.")
+        return Conditional(check_leaf(name, value.condition), check_leaf(name, value.value))
     if (kind := kind_of(value)) is not None:
         return kind.check(name, value)
     if isinstance(value, Future):
@@ -43,8 +49,10 @@ def check_leaf(name: str, value: Value) -> Value:
         advice = "Does the function lack a return?"
     elif is_per_replica(value):
         advice = "Combine the replicas with strategy.reduce, or use instrument(..., strategy=)."
+    elif isinstance(value, list | tuple):
+        advice = f"A list holding a {type(value[0]).__name__} is no array or table; use a mapping."
     else:
-        advice = "Use a number, string, array, Histogram or a mapping of these."
+        advice = "Use a number, string, array, Histogram, Image, Audio, Table or a mapping of these."
     raise TypeError(f"The value of {name!r} is a {type(value).__name__}, which cannot be stored. {advice}")
 
 
@@ -52,6 +60,7 @@ def points_of(name: str, value: Value, check: Check = check_leaf) -> list[Point]
     """Returns the checked points of one named value."""
     if type(value) is float or ((backend := backend_of(value)) is not None and backend.is_plain_scalar(value)):
         return [(name, (name,), value)]
+    value = value.by_item() if type(value) is Conditional else value
     if is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):
         return [(name, (name,), check(name, value))]
     return flatten(value, (name,), check)
@@ -78,6 +87,7 @@ def _flatten(parents: Keys, values: Mapping[str, Value], points: list[Point], ch
     start = len(points)
     for key, value in values.items():
         name, keys = _child(parents, key)
+        value = value.by_item() if type(value) is Conditional else value
         if value is None and parents:
             continue
         if is_array(value) or type(value) is Scalars or not isinstance(value, Mapping):

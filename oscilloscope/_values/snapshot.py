@@ -16,7 +16,7 @@ from oscilloscope._values.kinds import kind_of
 from oscilloscope._values.kinds.array import ARRAY
 from oscilloscope._values.kinds.contract import Kind, Value
 from oscilloscope._values.points import Cell, Keys, Point, expanded, flatten, nest, points_of
-from oscilloscope.arrays import Array, Scalars, to_numpy
+from oscilloscope.arrays import Array, Conditional, Scalars, to_numpy
 from oscilloscope.arrays.backends._contract import Backend
 from oscilloscope.arrays.backends._numpy import NUMPY
 from oscilloscope.arrays.backends._registry import backend_of
@@ -31,7 +31,7 @@ _in_flight: dict[int, "Snapshot"] = {}
 
 
 class Values(dict[str, Any]):
-    """What a reporter receives: a dict of Python numbers, strings, NumPy arrays, histograms and dicts of these.
+    """What a reporter receives: a dict of numbers, strings, NumPy arrays, histograms, media and dicts of these.
 
     Attributes:
         time: When the values were recorded, in seconds since the Unix epoch.
@@ -73,7 +73,9 @@ class Contents:
     def __init__(self, points: list[Point], held: list[Value] | None = None) -> None:
         self.points = points
         self.held = [x for _, _, x in points if type(x) not in _PLAIN] if held is None else held
-        self.size = _POINT_BYTES * len(points) + sum(kind.size(x) for x in self.held if (kind := kind_of(x)))
+        self.size = _POINT_BYTES * len(points) + sum(
+            kind.size(x) for x in map(_unconditional, self.held) if (kind := kind_of(x))
+        )
         self.lock = _thread.RLock()
 
 
@@ -132,7 +134,7 @@ class Snapshot(Mapping[str, Any]):
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
         zeros = [np.zeros((), vector.dtype.name)[()] for vector in self._vectors]
-        return [zeros[x.vector] if type(x) is Cell else x for _, _, x in self.contents.points]
+        return [zeros[x.vector] if type(x) is Cell else _unconditional(x) for _, _, x in self.contents.points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
         """Returns a snapshot whose host values are changed, once, by whichever thread first needs them."""
@@ -260,7 +262,7 @@ def take_snapshot(
         if isinstance(owner, Backend):
             stacks, made = owner.stack_scalars(group, with_copies) or ({}, ARRAY.snapshot(group))
         else:
-            stacks, made = {}, group if owner is None else owner.snapshot(group)
+            stacks, made = {}, list(map(_copy_if_conditional, group)) if owner is None else owner.snapshot(group)
         if len(stacks) == 1 and len(next(iter(stacks))) == len(points):  # The usual step, of scalars alone.
             snapshot = Snapshot(_in_one_vector(keys, len(vectors)), [*vectors, *stacks.values()])
             return snapshot, list(zip(names, keys, made, strict=True)) if with_copies else []
@@ -296,6 +298,11 @@ def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> Contents:
     return Contents([("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)])
 
 
+def settled(points: list[Point]) -> list[Point]:
+    """Returns the points with each `Conditional` left out or replaced by its value, waiting for its condition."""
+    return [(name, keys, _unconditional(x)) for name, keys, x in points if type(x) is not Conditional or _holds(x)]
+
+
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:
     """Returns checked points with host values, waiting for the device. A value that fails is logged and left out."""
     fetched = []
@@ -305,6 +312,8 @@ def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Poi
                 fetched.append((name, keys, to_numpy(vectors[value.vector]).tolist()[value.position]))
             elif type(value) is Scalars:
                 fetched += fetch_points(list(expanded(keys, value.names, Cell(0, 0))), [value.vector])
+            elif type(value) is Conditional:
+                fetched += fetch_points([(name, keys, value.value)]) if _holds(value) else []
             elif type(value) in _PLAIN:
                 fetched.append((name, keys, value))
             elif (kind := kind_of(value)) is not None:
@@ -317,9 +326,23 @@ def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Poi
     return fetched
 
 
+def _unconditional(x: Value) -> Value:
+    return x.value if type(x) is Conditional else x
+
+
+def _copy_if_conditional(x: Value) -> Value:
+    return ARRAY.snapshot([x])[0] if type(x) is Conditional else x
+
+
+def _holds(value: Conditional) -> bool:
+    return bool(to_numpy(value.condition))
+
+
 def _is_computed(x: Array) -> bool:
     return (backend_of(x) or NUMPY).is_ready(x) is not False
 
 
 def _is_ready(value: Value) -> bool:
+    if type(value) is Conditional:
+        return _is_ready(value.condition) and _is_ready(value.value)
     return value.done() if (kind := kind_of(value)) is None else all(map(_is_computed, kind.arrays(value)))

@@ -2,6 +2,7 @@
 
 import json
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,6 +47,27 @@ CASES = {
         {"count": 1, "nonfinite": 2, "min": 1, "max": 3, "mean": np.nan},
         osc.Histogram(np.zeros(2**20), np.zeros(2**20 + 1)),
     ),
+    "ImageKind": Case(
+        lambda x: osc.Image(x[None] / 5, "<b>"),
+        osc.Image(np.uint8([[51, 153]]), "<b>"),
+        {"$image": {"file": mock.ANY, "shape": [1, 2], "caption": "<b>"}},
+        {},
+        osc.Image(np.broadcast_to(np.uint8(0), (2**13, 2**12 + 1))),
+    ),
+    "AudioKind": Case(
+        lambda x: osc.Audio(x / 4, 8000),
+        osc.Audio(np.float32([0.25, 0.75]), 8000),
+        {"$audio": {"file": mock.ANY, "shape": [2], "rate": 8000}},
+        {},
+        osc.Audio(np.broadcast_to(0.0, 2**25 + 1), 8000),
+    ),
+    "TableKind": Case(
+        lambda x: osc.Table({"x": x, "$text": ["a", np.nan]}),
+        osc.Table({"x": [1.0, 3.0], "$text": ["a", np.nan]}),
+        {"$table": {"file": mock.ANY, "shape": [2, 2], "chart": None}},
+        {},
+        osc.Table({"a": np.zeros(2**19 + 1), "b": np.zeros(2**19 + 1)}),
+    ),
 }
 pytestmark = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: type(kind).__name__)
 
@@ -70,8 +92,10 @@ def test_it_is_stored_in_the_documented_form_and_read_back(case, tmp_path):
     with reporters.JSONReporter(tmp_path / "log.jsonl") as log:
         log.report(1, "name", case.make(ONE_THREE))
     records = [json.loads(line, parse_constant=pytest.fail) for line in log.path.read_text().splitlines()]
-    assert [record["values"] for record in records if record["kind"] == "values"] == [{"name": case.stored}]
-    assert_same(osc.decode_value(case.stored), case.on_host)
+    [values] = [record["values"] for record in records if record["kind"] == "values"]
+    assert values == {"name": case.stored}
+    assert_same(osc.decode_value(values["name"], folder=tmp_path), case.on_host)
+    assert_same(osc.decode_value(json.loads(json.dumps(osc.encode_value(case.on_host)))), case.on_host)
     assert len(reporters.read_run(log.path).series("name")[1]) == 1
 
 

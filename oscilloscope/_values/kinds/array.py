@@ -22,18 +22,16 @@ class ArrayKind(Kind):
     tag = "$array"
 
     def recognizes(self, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return not value or isinstance(value[0], int | float | list | tuple) or self._is_array(value[0])
+        return self._is_array(value)
+
+    def _is_array(self, value: object) -> bool:
         # A table or an image converts too, but has no dtype, and is more than its numbers.
-        return is_array(value) or isinstance(value, list | tuple) or (is_foreign(value) and hasattr(value, "dtype"))
+        return not isinstance(value, str) and (is_array(value) or (is_foreign(value) and hasattr(value, "dtype")))
 
     def check(self, name: str, value: Value) -> Value:
-        array = _from_list(name, value) if isinstance(value, list | tuple) else converted(unwrap(value), name)
-        if (backend := backend_of(array)) is None:
-            raise TypeError(f"The value of {name!r} is a {type(array).__name__}, which cannot be stored.")
-        array = backend.check_value(array, name)
-        if isinstance(array, str):
-            return TEXT.check(name, array)
-        check_size(name, math.prod(array.shape))
-        return backend.hold(array)
+        return checked_array(name, _from_list(name, value) if isinstance(value, list | tuple) else value, MAX_SIZE)
 
     def arrays(self, value: Array) -> list[Array]:
         return [value]
@@ -65,6 +63,18 @@ class ArrayKind(Kind):
         return {str(index): float(x) for index, x in enumerate(value.ravel().tolist())}
 
 
+def checked_array(name: str, value: Value, limit: int) -> Array | str:
+    """Returns an array of any library as one that is held, or as text if it is one string."""
+    array = converted(unwrap(value), name)
+    if (backend := backend_of(array)) is None:
+        raise TypeError(f"The value of {name!r} is a {type(array).__name__}, which cannot be stored.")
+    array = backend.check_value(array, name)
+    if isinstance(array, str):
+        return TEXT.check(name, array)
+    check_size(name, math.prod(array.shape), limit)
+    return backend.hold(array)
+
+
 def _from_list(name: str, items: Value) -> HostArray:
     size = 0
 
@@ -76,7 +86,7 @@ def _from_list(name: str, items: Value) -> HostArray:
         if not isinstance(item, int | float | np.ndarray | np.generic):
             raise TypeError(
                 f"The value of {name!r} is a list holding a {type(item).__name__}. A list may hold only "
-                "numbers on the host; use a mapping or one array."
+                "numbers on the host, only strings or only dicts; use a mapping or one array."
             )
         size += int(np.size(item))
         check_size(name, size)

@@ -2,6 +2,8 @@
 
 import abc
 import math
+import os
+from collections.abc import Callable
 from types import UnionType
 from typing import Any, ClassVar, TypeAlias
 
@@ -14,6 +16,8 @@ from oscilloscope.arrays.backends._registry import backend_of
 Value: TypeAlias = Any
 # What strict JSON can hold.
 Json: TypeAlias = Any
+# Takes a file's name and content, and returns the path that it will have, from the log's folder.
+Save: TypeAlias = Callable[[str, bytes], str]
 
 MAX_DEPTH = 32
 MAX_SIZE = 2**20
@@ -66,6 +70,14 @@ class Kind(abc.ABC):
         """Undoes `encode`, for a dict with the key `tag`. It raises for what `encode` cannot have written."""
         raise ValueError(f"{type(self).__name__} has no tag.")
 
+    def encode_to_file(self, value: Value, save: Save) -> Json:
+        """Like `encode`, for a store that keeps files too. A kind that is large puts its content in one."""
+        return self.encode(value)
+
+    def decode_from_folder(self, data: dict[str, Json], folder: str | os.PathLike[str]) -> Value:
+        """Undoes `encode` and `encode_to_file`, without reading any file yet."""
+        return self.decode(data)
+
     def summarize(self, value: Value) -> dict[str, float]:
         """Returns numbers that stand for a host value in stores that hold nothing else. The key "" is the value."""
         return {}
@@ -84,10 +96,10 @@ def fetch(x: Array) -> Value:
     return array.copy() if array.ndim else array.item()
 
 
-def check_size(name: str, size: int) -> None:
-    if size > MAX_SIZE:
+def check_size(name: str, size: int, limit: int = MAX_SIZE, unit: str = "elements") -> None:
+    if size > limit:
         raise ValueError(
-            f"The value of {name!r} has {size:,} elements, and the limit is {MAX_SIZE:,}. Record a norm or a "
+            f"The value of {name!r} has {size:,} {unit}, and the limit is {limit:,}. Record a part, a norm or a "
             "histogram of it, or save it as a file."
         )
 
