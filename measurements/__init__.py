@@ -4,6 +4,7 @@ The `measure_*` names are functions of state. `add_starter_set` takes a scope. A
 is what to register.
 """
 
+from measurements._classification import calibration_curve, confusion_matrix, precision_recall_curve, roc_curve
 from measurements._classifier import (
     measure_batch_acc,
     measure_batch_loss,
@@ -17,7 +18,7 @@ from measurements._distance import distance
 from measurements._distribution import histogram, summary
 from measurements._evaluation import evaluate
 from measurements._health import nonfinite, norm, param_count, update_ratio, value, zero_fraction
-from measurements._logits import attention_entropy, log_z, max_attention_logit
+from measurements._logits import attention_entropy, attention_logit_rms, log_z, max_attention_logit
 from measurements._machine import device_memory, overhead, process_cpu, process_memory
 from measurements._noise import gradient_noise_scale, gradient_snr, inner_product_test, norm_test, orthogonality_test
 from measurements._optimizer import clipped_fraction, epsilon_ratio
@@ -27,11 +28,15 @@ from measurements._spectrum import spectral_norm, stable_rank
 from measurements._starter import add_starter_set
 from measurements._units import dead_units, saturation
 from measurements._windows import moving_average, window
+from measurements._worst import worst_examples
 
 __all__ = [
     "add_starter_set",
     "attention_entropy",
+    "attention_logit_rms",
+    "calibration_curve",
     "clipped_fraction",
+    "confusion_matrix",
     "dead_units",
     "device_memory",
     "distance",
@@ -59,8 +64,10 @@ __all__ = [
     "overflow",
     "overhead",
     "param_count",
+    "precision_recall_curve",
     "process_cpu",
     "process_memory",
+    "roc_curve",
     "saturation",
     "sharpness",
     "spectral_norm",
@@ -73,5 +80,6 @@ __all__ = [
     "update_ratio",
     "value",
     "window",
+    "worst_examples",
     "zero_fraction",
 ]

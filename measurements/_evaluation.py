@@ -21,6 +21,10 @@ Dataset: TypeAlias = Any
 _Evaluator = Callable[[Tree, Tree], Tree]
 _Keys = tuple[Hashable, ...]
 _INFINITE = -1  # tf.data's cardinality for a data set that repeats for ever.
+NO_EXAMPLES = (
+    "The data set gave no examples. An iterator or generator is used up after one pass: give a list, a "
+    "tf.data.Dataset, or a function that returns a new iterator."
+)
 
 
 def rows(batch: Tree) -> int:
@@ -113,11 +117,18 @@ def average(function: _Evaluator, params: Tree, batches: Iterable[Tree], size: C
             with arrays.transfers_allowed():  # The data set is often on the host.
                 running = _accumulate(running, _with_shares(function(params, batch), totals, weigh))
     if running is None:
-        raise ValueError(
-            "The data set gave no examples. An iterator or generator is used up after one pass: give a list, a "
-            "tf.data.Dataset, or a function that returns a new iterator."
-        )
+        raise ValueError(NO_EXAMPLES)
     return _means(running)
+
+
+def check_evaluation(function: object, dataset: Dataset, params: str, max_batches: int | None) -> None:
+    check_key(params)
+    if not isinstance(function, str) and not callable(function):
+        raise TypeError(f"`function` must be callable, or the name of a state entry, not {function!r}.")
+    if isinstance(dataset, Iterator):
+        raise TypeError("`dataset` is an iterator, which one pass uses up. Give a list, or a function that makes one.")
+    if max_batches is not None:
+        check_count(max_batches, "max_batches")
 
 
 def evaluate(
@@ -143,14 +154,14 @@ def evaluate(
             batch's arrays, or the number of unmasked values if the function gives a masked array.
         max_batches: Stops after this many batches.
         jit: Whether to compile the function, which must then be pure array code.
+
+    Examples:
+        >>> test_set = [np.array([1.0, 1.0, 1.0]), np.array([5.0])]
+        >>> mean_output = measurements.evaluate(lambda w, x: np.mean(w * x), test_set)
+        >>> float(mean_output({"params": 2.0}))
+        4.0
     """
-    check_key(params)
-    if not isinstance(function, str) and not callable(function):
-        raise TypeError(f"`function` must be callable, or the name of a state entry, not {function!r}.")
-    if isinstance(dataset, Iterator):
-        raise TypeError("`dataset` is an iterator, which one pass uses up. Give a list, or a function that makes one.")
-    if max_batches is not None:
-        check_count(max_batches, "max_batches")
+    check_evaluation(function, dataset, params, max_batches)
 
     def call(chosen: _Evaluator, weights: Tree, batch: Tree) -> Tree:
         return chosen(weights, batch)

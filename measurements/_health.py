@@ -8,7 +8,7 @@ from measurements._define import Measurement, check_choice, check_key, compiled
 from measurements._formulas import cast_count, l2, largest, norm_and_scale, real_values, size, sum_of
 from measurements._layers import Layers, Paths, at_same_paths, numeric_leaves
 from measurements._parts import Mergeable, merged_norm, pack_summary, times
-from measurements._reduction import reduction
+from measurements._reduction import reduction, unless_skipped
 from oscilloscope.arrays import Array, Ops, Taps, Tree, ops_for
 
 
@@ -20,7 +20,7 @@ def value(key: str) -> Measurement:
     Cost: one copy of the entry.
     """
     check_key(key)
-    return compiled(lambda state: dict(entry) if isinstance(entry := state[key], Taps) else entry)
+    return unless_skipped(key, Layers(True, None), lambda state: dict(x) if isinstance(x := state[key], Taps) else x)
 
 
 def _l1(ops: Ops, xs: list[Array]) -> Array:
@@ -45,7 +45,7 @@ def _merge_l2(ops: Ops, factors: Array, lengths: Array, scales: Array, _: Array)
     return length * scale
 
 
-def _merge_rms(ops: Ops, factors: Array, lengths: Array, scales: Array, sizes: Array) -> Array:
+def merge_rms(ops: Ops, factors: Array, lengths: Array, scales: Array, sizes: Array) -> Array:
     length, scale = merged_norm(ops, factors, lengths, scales)
     return length / ops.sqrt(ops.sum(sizes, -1)) * scale
 
@@ -54,7 +54,7 @@ _NORMS = {
     "l2": (l2, Mergeable(_squares, _merge_l2)),
     "l1": (_l1, Mergeable(lambda ops, x: _l1(ops, [x])[None], lambda ops, by, x: ops.sum(times(ops, x, by), -1))),
     "max": (_max, Mergeable(lambda ops, x: _max(ops, [x])[None], lambda ops, by, x: ops.max(times(ops, x, by), -1))),
-    "rms": (_rms, Mergeable(_squares, _merge_rms)),
+    "rms": (_rms, Mergeable(_squares, merge_rms)),
 }
 
 
@@ -86,6 +86,13 @@ def norm(
             compiled regex, or a function of the path.
         stacked: A filter like `paths`, for arrays whose first axis counts layers. With `per_layer`, each gives
             "path/0", "path/1" and so on.
+
+    Examples:
+        >>> state = {"grads": {"a": np.array([3.0, 4.0]), "b": np.array([12.0])}}
+        >>> float(measurements.norm("grads")(state))
+        13.0
+        >>> float(measurements.norm("grads", per_layer=True)(state)["a"])
+        5.0
     """
     return norm_then(lambda _, x: x, key, per_layer, kind, paths, stacked)
 

@@ -6,12 +6,12 @@ import numbers
 from collections.abc import Callable
 
 import oscilloscope as osc
-from measurements._define import Measurement, check_flag, compiled, jit_formula
-from measurements._formulas import is_above
-from measurements._health import value
+from measurements._define import Measurement, check_flag, jit_formula
+from measurements._formulas import is_above, norm_and_scale
+from measurements._health import merge_rms, value
 from measurements._layers import Layers, Paths, is_float
 from measurements._parts import Mergeable, merge_mean, pack_summary
-from measurements._reduction import has_factors, merged, summaries, summarized
+from measurements._reduction import has_factors, merged, summaries, summarized, unless_skipped
 from oscilloscope import arrays
 from oscilloscope.arrays import Array, Ops, Tree
 
@@ -45,11 +45,11 @@ def _mean_of(rows: Callable[[Ops, Array, Array], Array]) -> Mergeable:
 
 
 def _summarize_largest(ops: Ops, _: Array, top: Array, counts: Array) -> Array:
-    return ops.max(ops.where(counts, top, _lowest(ops, top)))[None]
+    return pack_summary(ops, ops.max(ops.where(counts, top, _lowest(ops, top))), ops.count([counts]))
 
 
-def _merge_largest(ops: Ops, _: Array, tops: Array) -> Array:
-    top = ops.max(tops, -1)
+def _merge_largest(ops: Ops, _: Array, tops: Array, rows: Array) -> Array:
+    top = ops.max(ops.where(rows > 0, tops, _lowest(ops, tops)), -1)
     return ops.where(top == -math.inf, top * 0, top)  # Of no logits, as their mean is, it is NaN.
 
 
@@ -102,19 +102,20 @@ def _of_logits(
 
     @jit_formula
     def with_mask(ops: Ops, found: dict[str, Array], given: Array) -> Tree:
-        given = ops.asarray(given, "float32")
-        # A mask with negative entries is one that is added to the logits, and so has 0 where it allows.
-        allowed = ops.where(ops.max(-given) > 0, given > _MASKED_BELOW, given > 0)
-        return finish(summaries(ops, functools.partial(summarize, allowed=allowed), layers, found), layers.split(found))
+        may_be_added, given = is_float(given), ops.asarray(given, "float32")
+        # A mask that is added to the logits has 0 where it allows, and so only zeros for a batch with no padding.
+        is_added = (ops.max(-given) > 0) | ((ops.max(given) == 0) & may_be_added)
+        allowed = ops.where(is_added, given > _MASKED_BELOW, given > 0)
+        groups = summaries(ops, functools.partial(summarize, allowed=allowed), layers, found)
+        return finish(groups, layers.split(found), {})
 
-    @compiled
     def measure(state: osc.State) -> Tree:
         found, given = layers.select(state[key], key), read_mask(state)
         if not arrays.is_numeric(given):
             raise TypeError(f"The mask must be one array, not a {type(given).__name__}.")
         return with_mask(found, given)
 
-    return measure
+    return unless_skipped(key, layers, measure)
 
 
 def max_attention_logit(
@@ -137,7 +138,7 @@ def max_attention_logit(
 
     Args:
         mask: A state entry or a function of the state: true or 1 where a query may attend. It has as many axes as the
-            logits, each as long or of length 1.
+            logits, each as long or of length 1. Floats with no positive entry are taken as a mask that is added.
         causal: Whether a query attends only to keys up to its own position.
         masked_below: A query whose logits are all at or below this is fully masked, as padding is, and is left out.
     """
@@ -164,6 +165,33 @@ def attention_entropy(
     """
     layers = Layers(per_layer, paths, relative=True, stacked=stacked)
     return _of_logits(_mean_of(_entropies), key, layers, mask, causal, masked_below)
+
+
+def attention_logit_rms(
+    key: str,
+    per_layer: bool = False,
+    *,
+    mask: Mask = None,
+    causal: bool = False,
+    masked_below: float = _MASKED_BELOW,
+    paths: Paths = None,
+    stacked: Paths = None,
+) -> Measurement:
+    """Measures the RMS of the attention logits that are not masked. The arguments are those of `max_attention_logit`.
+
+    Formula: √(Σx²/n) over the n logits that are not masked. One counts as masked if it is at or below both
+        `masked_below` and −10 times the largest, so logits that have grown beyond `masked_below` still count.
+    Reads: `key`.
+    Cost: two passes over the logits. With a `mask`, the step keeps them whole.
+    """
+
+    def summarize(ops: Ops, logits: Array, top: Array, _: Array) -> Array:
+        counts = is_above(logits, masked_below) | (logits > -10 * ops.maximum(ops.max(top), 0.0))
+        kept = ops.where(counts, logits, ops.zeros_like(logits))
+        return pack_summary(ops, *norm_and_scale(ops, [kept]), ops.count([counts]))
+
+    layers = Layers(per_layer, paths, relative=True, stacked=stacked)
+    return _of_logits(Mergeable(summarize, merge_rms), key, layers, mask, causal, masked_below)
 
 
 def log_z(

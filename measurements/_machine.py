@@ -29,17 +29,13 @@ class _ProcessCpu(osc.Stateful):
     timed = True
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        import psutil
-
-        self._process = psutil.Process
         self._clock = clock
 
     def wants(self, step: int, may_be_due: Callable[[int], bool]) -> bool:
         return False
 
     def sample(self, state: osc.State) -> _Times:
-        used = self._process().cpu_times()
-        return used.user + used.system, self._clock()
+        return time.process_time(), self._clock()
 
     def update(self, memory: tuple[_Times, _Times] | None, step: int, sample: _Times) -> tuple[_Times, _Times]:
         return sample if memory is None else memory[0], sample
@@ -54,7 +50,7 @@ class _ProcessCpu(osc.Stateful):
 def process_cpu(*, clock: Callable[[], float] = time.perf_counter) -> osc.Stateful:
     """Measures this process's use of the CPU since the last report, in percent of one core.
 
-    Formula: 100 × (user + system seconds, by psutil) / elapsed seconds. The first step only starts the clock.
+    Formula: 100 × (user + system seconds) / elapsed seconds. The first step only starts the clock.
     Reads: nothing.
     Cost: one question to the operating system.
     """

@@ -1,5 +1,8 @@
 """Makes a measurement of a formula over one state entry, be it a tree or tapped values."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -7,11 +10,13 @@ import oscilloscope as osc
 from measurements._define import Measurement, check_key, compiled, jit_formula
 from measurements._layers import Layers
 from measurements._parts import ONE_PART, Group, Mergeable, merge
-from oscilloscope.arrays import Array, Ops, Taps, Tree
+from oscilloscope.arrays import Array, Conditional, Ops, Taps, Tree
 
 Summarize = Callable[[Ops, Array], Array | None]
-# Takes the summaries, and all the chosen paths in order.
-Finish = Callable[[list[Group], list[str]], Tree]
+# For each path that only some branches of a `cond` compute, whether this step did.
+Computed = Mapping[str, Array]
+# Takes the summaries, all the chosen paths in order, and which were computed. The others' summaries are zeros.
+Finish = Callable[[list[Group], list[str], Computed], Tree]
 
 
 class _Chosen(NamedTuple):
@@ -37,18 +42,47 @@ def _chosen_taps(state: osc.State, key: str, layers: Layers) -> _Chosen | None:
     return _Chosen(taps, frozenset((paths[name], name) for name in layers.choose_taps(taps, paths, key)))
 
 
-def _of_taps(summarize: Summarize, finish: Finish) -> Callable[[_Chosen], Tree]:
-    def run(_: Ops, chosen: _Chosen) -> Tree:
-        names = dict(chosen.names)
+def _flags(chosen: _Chosen) -> dict[str, Array]:
+    """Returns, by name, whether each part was computed, for those that may not be."""
+    return {name: x for path, name in sorted(chosen.names) if (x := chosen.taps.computed(path)) is not None}
+
+
+def _of_taps(summarize_of: Callable[[Taps, str], Summarize], finish: Finish) -> Callable[[_Chosen], Tree]:
+    def run(ops: Ops, chosen: _Chosen) -> Tree:
+        names, flags, groups = dict(chosen.names), _flags(chosen), list[Group]()
         paths = [path for path in chosen.taps if path in names]
-        groups: list[Group] = [
-            ([names[path] for path in own], results, factors)
-            for own, results, factors in chosen.taps.reduce(summarize, paths)
-            if results is not None
-        ]
-        return finish(groups, [names[path] for path in paths])
+        alike: dict[Summarize, list[str]] = {}
+        for path in paths:
+            alike.setdefault(summarize_of(chosen.taps, path), []).append(path)
+        for own, results, factors in itertools.chain(*itertools.starmap(chosen.taps.reduce, alike.items())):
+            if results is None:
+                continue
+            if names[own[0]] in flags:
+                were_computed = ops.stack([flags[names[path]] for path in own])[:, :, None]
+                results = ops.where(were_computed, results, ops.zeros_like(results))
+            groups.append(([names[path] for path in own], results, factors))
+        return finish(groups, [names[path] for path in paths], {name: x.any() for name, x in flags.items()})
 
     return jit_formula(run)
+
+
+def _by_path_if(computed: Computed, result: Tree) -> Tree:
+    return {path: Conditional(computed[path], x) if path in computed else x for path, x in result.items()}
+
+
+def unless_skipped(key: str, layers: Layers, measurement: Measurement) -> Measurement:
+    """Makes one that reads whole arrays give no value for which any part was in a branch that was not taken."""
+
+    @compiled
+    def measure(state: osc.State) -> Tree:
+        result, chosen = measurement(state), _chosen_taps(state, key, layers)
+        if chosen is None or not (flags := _flags(chosen)):
+            return result
+        if layers.per_layer and "" not in flags:
+            return _by_path_if({name: x.all() for name, x in flags.items()}, result)
+        return Conditional(functools.reduce(operator.and_, (x.all() for x in flags.values())), result)
+
+    return measure if key.startswith("activation") else compiled(measurement)
 
 
 def summaries(ops: Ops, summarize: Summarize, layers: Layers, found: Mapping[str, Array]) -> list[Group]:
@@ -68,10 +102,18 @@ def summaries(ops: Ops, summarize: Summarize, layers: Layers, found: Mapping[str
 def merged(layers: Layers, formula: Callable[..., Tree], needs: str | None = None) -> Finish:
     """Returns what merges summaries into a value. Given none, it raises what the built-in `needs`, or gives None."""
 
-    def finish(groups: list[Group], order: list[str]) -> Tree:
+    def finish(groups: list[Group], order: list[str], computed: Computed) -> Tree:
         if not groups and needs is not None:
             raise ValueError(f"{needs}, and none of these is: {order[:12]}. Choose others with `paths`.")
-        return merge(formula, groups, order if layers.per_layer and order != [""] else None) if groups else None
+        if not groups:
+            return None
+        if layers.per_layer and order != [""]:
+            result = merge(formula, groups, order)
+            return _by_path_if(computed, result) if computed else result
+        result, paths = merge(formula, groups, None), [path for own, _, _ in groups for path in own]
+        if all(path in computed for path in paths):
+            return Conditional(functools.reduce(operator.or_, map(computed.get, paths)), result)
+        return result
 
     return finish
 
@@ -82,16 +124,23 @@ def has_factors(key: str) -> bool:
 
 
 def summarized(
-    key: str, layers: Layers, summarize: Summarize, finish: Finish, in_place: bool = True, by_entry: bool = False
+    key: str,
+    layers: Layers,
+    summarize: Summarize,
+    finish: Finish,
+    in_place: bool = True,
+    by_entry: bool = False,
+    by_path: Callable[[Taps, str], Summarize] | None = None,
 ) -> Measurement:
     """Returns the measurement that summarises each array of an entry, and finishes the summaries.
 
     With `in_place`, each part of a tapped value is summarised where it arises. Otherwise it is read whole.
-    `by_entry` says that shapes do not matter, so that masked entries can be left out.
+    `by_entry` says that shapes do not matter, so that masked entries can be left out. `by_path` gives the
+    summary of a tapped value in place of `summarize`.
     """
     check_key(key)
-    of_taps = _of_taps(summarize, finish)
-    of_tree = jit_formula(lambda ops, found: finish(summaries(ops, summarize, layers, found), layers.split(found)))
+    of_taps = _of_taps(by_path or (lambda *_: summarize), finish)
+    of_tree = jit_formula(lambda ops, found: finish(summaries(ops, summarize, layers, found), layers.split(found), {}))
 
     @compiled
     def measure(state: osc.State) -> Tree:
@@ -100,7 +149,7 @@ def summarized(
         found = layers.select(state[key], key)
         return of_tree(layers.without_masked(found) if by_entry else found)
 
-    return measure
+    return measure if in_place else unless_skipped(key, layers, measure)
 
 
 def reduction(
@@ -113,7 +162,7 @@ def reduction(
         return layers.without_masked(layers.select(tree, key))
 
     of_chosen, of_tree = layers.jit(formula), layers.jit(formula, select)
-    of_taps = None if by_parts is None else _of_taps(by_parts.summarize, merged(layers, by_parts.merge))
+    of_taps = None if by_parts is None else _of_taps(lambda *_: by_parts.summarize, merged(layers, by_parts.merge))
     may_be_tapped = key.startswith("activation")  # Asked once, since `norm` may run on every step.
 
     @compiled
@@ -126,4 +175,4 @@ def reduction(
         layers.refuse_copies(tree, key)  # A `select` that is compiled does not see the devices.
         return of_tree(tree)
 
-    return measure
+    return measure if by_parts else unless_skipped(key, layers, measure)

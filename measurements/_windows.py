@@ -31,6 +31,8 @@ def _flatten(result: Tree, keys: _Keys = ()) -> _Flat:
         return {}
     if isinstance(result, arrays.Scalars):
         return {(*keys, _Names(result.names)): result.vector}
+    if isinstance(result, arrays.Conditional):
+        return {path: arrays.Conditional(result.condition, x) for path, x in _flatten(result.value, keys).items()}
     if isinstance(result, Mapping):
         return {path: x for key, child in result.items() for path, x in _flatten(child, (*keys, key)).items()}
     if (array := as_numbers(result)) is not None:
@@ -44,15 +46,17 @@ def _nest(keys: list[_Keys], values: list[Array]) -> Tree:
         level = root
         *parents, last = ("", *path)
         if isinstance(last, _Names):
-            x, last = arrays.Scalars(last.names, x), parents.pop()
+            vector, condition = _apart(x)
+            x, last = arrays.Scalars(last.names, vector), parents.pop()
+            x = x if condition is None else arrays.Conditional(condition, x)
         for key in parents:
             level = level.setdefault(key, {})
         level[last] = x
     return root.get("", {})
 
 
-# A running result, and what rounding has dropped from it.
-_Running = tuple[Array, Array]
+# A running result, and what rounding has dropped from it. Of a `Conditional`, the weight of its own samples follows.
+_Running = tuple[Array, ...]
 # A fold takes those two, the new sample and that sample's weight.
 _Fold = Callable[[Ops, Array, Array, Array, Array], _Running]
 _FOLDS: dict[str, _Fold] = {
@@ -62,15 +66,41 @@ _FOLDS: dict[str, _Fold] = {
 }
 
 
+def _apart(sample: Array) -> tuple[Array, Array | None]:
+    """Returns a sample's array, and its condition if it has one."""
+    return (sample.value, sample.condition) if isinstance(sample, arrays.Conditional) else (sample, None)
+
+
 @jit_formula
 def _start(ops: Ops, xs: list[Array]) -> list[_Running]:
-    return [(x, ops.zeros_like(x)) for sample in xs for x in ops.floats([sample])]
+    return [
+        (x, ops.zeros_like(x), *([] if condition is None else [ops.asarray(condition, x.dtype)]))
+        for sample, condition in map(_apart, xs)
+        for x in ops.floats([sample])
+    ]
 
 
-def _advance(ops: Ops, fold: _Fold, running: list[_Running], xs: list[Array], weight: Array) -> list[_Running]:
-    check_shapes(xs, [result for result, _ in running], "the window's earlier steps")
-    groups = [ops.floats([*pair, x]) for pair, x in zip(running, xs, strict=True)]
-    return [fold(ops, result, compensation, x, ops.asarray(weight, x.dtype)) for result, compensation, x in groups]
+def _advance(
+    ops: Ops, fold: _Fold, decay: float, running: list[_Running], xs: list[Array], weight: Array
+) -> list[_Running]:
+    def advance(before: _Running, sample: Array, condition: Array | None) -> _Running:
+        result, compensation, x = ops.floats([*before[:2], sample])
+        if condition is None and len(before) == 2:
+            return fold(ops, result, compensation, x, ops.asarray(weight, x.dtype))
+        if condition is None or len(before) == 2:
+            raise ValueError("A window needs a value to be a Conditional on every step, or on none.")
+        total = ops.asarray(before[2], x.dtype) * decay + 1
+        later, first = fold(ops, result, compensation, x, 1 / total), (x, ops.zeros_like(x))
+        after = [ops.where(before[2] > 0, a, b) for a, b in zip(later, first, strict=True)]
+        return tuple(ops.where(condition, a, b) for a, b in zip([*after, total], before, strict=True))
+
+    samples = list(map(_apart, xs))
+    check_shapes([x for x, _ in samples], [before[0] for before in running], "the window's earlier steps")
+    return [advance(before, *sample) for before, sample in zip(running, samples, strict=True)]
+
+
+def _result(running: _Running) -> Tree:
+    return running[0] if len(running) == 2 else arrays.Conditional(running[2] > 0, running[0])
 
 
 class _Memory(NamedTuple):
@@ -113,14 +143,14 @@ class _Window(osc.Stateful):
         if changed := flat.keys() ^ set(memory.keys):
             names = sorted("/".join(map(str, keys)) for keys in changed)
             raise ValueError(f"A window needs the same keys on every step, but these came or went: {names}.")
-        total = memory.total_weight * self._decay + 1
-        running = self._advance(self._fold, memory.running, [flat[keys] for keys in memory.keys], np.float64(1 / total))
+        total, xs = memory.total_weight * self._decay + 1, [flat[keys] for keys in memory.keys]
+        running = self._advance(self._fold, self._decay, memory.running, xs, np.float64(1 / total))
         return _Memory(inner, memory.keys, running, total)
 
     def read(self, memory: _Memory) -> tuple[Tree, _Memory]:
         if not memory.total_weight:
             return None, memory
-        result = _nest(memory.keys, [result for result, _ in memory.running])
+        result = _nest(memory.keys, list(map(_result, memory.running)))
         return result, _Memory(memory.inner, [], [], 0.0) if self._restart else memory
 
     def save(self, memory: _Memory) -> Tree:
@@ -141,10 +171,18 @@ def window(measurement: Source, reduce: str = "mean") -> osc.Stateful:
     """Measures the "mean", "min" or "max" of a measurement over the steps since its last report.
 
     Formula: `reduce` over those steps, for each key and each entry of the value. A NaN on any of them gives NaN.
+        Steps that have no value do not count.
         The mean of a rate is the work over the time, and its extremes are the rates of the slowest and fastest step.
     Reads: what `measurement` reads, on every step. A string stands for that state entry.
     Cost: the measurement on every step, and one more dispatch. Memory does not grow with the window. The extremes of
         a rate wait for the device on every step.
+
+    Examples:
+        >>> scope = osc.MetricCallback()
+        >>> scope.add_measurement("worst", osc.every(3), measurements.window("loss", "max"))
+        >>> values = [scope.measure(step, {"loss": loss}) for step, loss in [(1, 2.0), (2, 7.0), (3, 1.0)]]
+        >>> float(values[-1]["worst"])
+        7.0
     """
     check_choice(reduce, _FOLDS, "reduce")
     if not isinstance(measurement, Throughput):

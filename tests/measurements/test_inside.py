@@ -45,6 +45,7 @@ CASES = {
     "dead": (m.dead_units, {"threshold": 0.3}, lambda x: np.mean(np.abs(matrix(x)).max(0) <= 0.3), (1, 1)),
     "tanh": (m.saturation, {"kind": "tanh", "margin": 0.3}, lambda x: np.mean(np.abs(x) > 0.7), (1, 0)),
     "logit": (m.max_attention_logit, {}, np.max, (1, 0)),
+    "logit_rms": (m.attention_logit_rms, {}, rms, (1, 0)),
     "entropy": (m.attention_entropy, {}, lambda x: np.mean([entropy(row) for row in softmax_rows(x)]), (1, 0)),
     "log_z": (m.log_z, {}, lambda x: np.log(np.exp(x).sum(-1)).mean(), (1, 0)),
     "overflow": (m.overflow, {"dtype": "float16", "scale": 65520}, lambda x: np.mean(np.abs(x) >= 1), (1, 0)),
@@ -259,6 +260,13 @@ def check_attention(framework, given, logits, allowed, state=None, **options):
     state = osc.State(1, convert(framework, {"x": given, **(state or {})}))
     assert float(m.max_attention_logit("x", **options)(state)) == max(map(max, rows))
     assert float(m.attention_entropy("x", **options)(state)) == pytest.approx(np.mean([*map(entropy, rows)]), rel=1e-5)
+    assert float(m.attention_logit_rms("x", **options)(state)) == pytest.approx(rms(np.concatenate(rows)), rel=1e-5)
+
+
+@each_framework
+def test_logits_that_have_outgrown_the_mildest_mask_count_in_their_rms(framework):
+    state = osc.State(1, convert(framework, {"x": f32([1e4, -7e4], [-1e9, -1e9])}))
+    assert float(m.attention_logit_rms("x")(state)) == pytest.approx(5e4)
 
 
 @pytest.mark.parametrize("how", ["-inf", "-1e9", "finfo.min", "added -1e4", "float16"])
@@ -274,6 +282,7 @@ def test_attention_respects_a_mask_that_it_is_given(framework):
     check_attention(framework, LOGITS, LOGITS, CAUSAL, causal=True)
     check_attention(framework, LOGITS, LOGITS, ALLOWED, {"mask": ALLOWED}, mask="mask")
     check_attention(framework, LOGITS, LOGITS, ALLOWED, {"mask": np.float32(~ALLOWED) * -1e9}, mask="mask")
+    check_attention(framework, LOGITS, LOGITS, True, {"mask": np.zeros_like(LOGITS)}, mask="mask")
     keys, state = CAUSAL & REAL[:, None, None, :], {"batch": {"real": np.int32(REAL)}}
     check_attention(framework, LOGITS, LOGITS, keys, state, causal=True, mask=lambda s: s["batch/real"][:, None, None])
 
