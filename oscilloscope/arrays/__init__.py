@@ -3,6 +3,7 @@
 from oscilloscope.arrays._arithmetic import ops_for
 from oscilloscope.arrays._batches import example_arrays
 from oscilloscope.arrays._compile_clock import compile_seconds
+from oscilloscope.arrays._conditional import Conditional
 from oscilloscope.arrays._devices import stacked_by_device, transfers_allowed
 from oscilloscope.arrays._inspect import is_numeric
 from oscilloscope.arrays._jit import jit
@@ -16,6 +17,7 @@ from oscilloscope.arrays.backends._registry import is_array
 
 __all__ = [
     "Array",
+    "Conditional",
     "DType",
     "Ops",
     "Scalars",

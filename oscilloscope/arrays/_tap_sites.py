@@ -35,6 +35,10 @@ class Site(NamedTuple):
         lost: Why its value cannot be had, and what to do; raised when it is asked for. It continues "it is ...".
         is_listed: If false, it is counted among the repeats but gets no path. So the gradients, of which an integer has
             none, keep the paths of the activations.
+        may_be_skipped: Whether only some branches of a `cond` compute it. When another is taken, what is captured of
+            it is NaN, zero or false, by its type.
+        unit_axis: The axis that counts its units or channels, from the end.
+        is_rectified: Whether it goes into a ReLU and nothing else.
     """
 
     name: str
@@ -43,6 +47,9 @@ class Site(NamedTuple):
     loops: tuple[Loop, ...] = ()
     lost: str | None = None
     is_listed: bool = True
+    may_be_skipped: bool = False
+    unit_axis: int = -1
+    is_rectified: bool = False
 
 
 def _runs(sites: Sequence[Site], indices: Sequence[int], depth: int = 0) -> Iterator[int]:

@@ -48,6 +48,17 @@ def tap(name: str, x: _Value) -> _Value:
 
     Unless a due measurement wants it, it compiles to nothing. The leaves of a tree are "name/path". A tap that runs
     several times in a step gives "name/0", "name/1", in forward order.
+
+    Examples:
+        >>> import jax
+        >>> from oscilloscope.adapters.jax import instrument
+        >>> memory = reporters.MemoryReporter()
+        >>> scope = osc.MetricCallback(reporter=memory)
+        >>> scope.add_measurement("hidden", osc.every(1), measurements.norm("activations"))
+        >>> step = instrument(lambda w, x: (w, {"loss": osc.tap("hidden", w * x).sum()}), scope)
+        >>> _ = step(2.0, jax.numpy.array([3.0, 4.0]))
+        >>> memory.store["hidden"]
+        [10.0]
     """
     name = as_name(name, "name of a tap")
     found = split(x, lambda leaf: is_array(leaf) or is_ragged(leaf) or is_symbolic(leaf))[0]
@@ -102,6 +113,24 @@ class Taps(Mapping[str, Array], Compact):
             rows.setdefault(index, {})[path] = row
         return [self._reduced(function, index, chosen) for index, chosen in rows.items()]
 
+    def computed(self, path: str) -> Array | None:
+        """Returns None, unless only some branches of a `cond` compute a path: then whether each part of the update did.
+
+        A part that did not reads as NaN, so return what comes of it as a `Conditional`.
+        """
+        index, row = self._place(path)
+        if not self._layout.sites[index].may_be_skipped:
+            return None
+        return self._reduced(_is_computed, index, {path: row}).results[0]
+
+    def unit_axis(self, path: str) -> int:
+        """Returns the axis that counts a path's units, from the end: -1, unless a Keras model has channels first."""
+        return self._layout.sites[self._place(path)[0]].unit_axis
+
+    def is_rectified(self, path: str) -> bool:
+        """Returns whether an activation goes into a ReLU and nothing else, so that only its positive entries count."""
+        return self._layout.sites[self._place(path)[0]].is_rectified
+
     def is_repeat(self, path: str) -> bool:
         """Returns whether a path's last part numbers the runs of one tap."""
         return path in self._layout.repeats
@@ -135,7 +164,7 @@ class Taps(Mapping[str, Array], Compact):
         if path not in self:
             raise KeyError(f"Nothing was tapped at {path!r}. {did_you_mean(path, self)}")
         if path in self._layout.lost:
-            raise ValueError(f"The tapped value {path!r} cannot be had: it is {self._layout.lost[path]}")
+            raise ValueError(f"The value at {path!r} cannot be had: it is {self._layout.lost[path]}")
         return self._layout.places[path]
 
     def _reduced(self, function: Reducer, index: int, rows: dict[str, int]) -> Reduced:
@@ -156,6 +185,16 @@ class Taps(Mapping[str, Array], Compact):
     @abc.abstractmethod
     def _parts(self, function: Reducer | None, index: int, path: str) -> list["_Stacked"]:
         """Returns what was captured of one site, in each call that the update is made of."""
+
+
+def _is_computed(ops: Ops, x: Array) -> Array:
+    return ops.asarray(True)
+
+
+def _with_flag(site: Site, wanted: Iterable[Reducer | None]) -> Wanted:
+    """Whether a site was computed cannot be told from its array afterwards, so that is captured with anything else."""
+    wanted = tuple(wanted)
+    return (*wanted, _is_computed) if wanted and site.may_be_skipped and _is_computed not in wanted else wanted
 
 
 class _Stacked(NamedTuple):
@@ -228,7 +267,13 @@ class Recording(Taps):
     @property
     def requests(self) -> Requests:
         """For each site, what has been asked of it so far. It is hashable, and holds for other batch sizes too."""
-        return tuple(map(tuple, self._wanted))
+        return tuple(map(_with_flag, self._layout.sites, self._wanted))
+
+    @property
+    def unguarded(self) -> set[str]:
+        """The names that have been read, and may be skipped, though nothing has asked whether they were `computed`."""
+        pairs = zip(self._layout.sites, self._wanted, strict=True)
+        return {site.name for site, wanted in pairs if wanted and site.may_be_skipped and _is_computed not in wanted}
 
     def _parts(self, function: Reducer | None, index: int, path: str) -> list[_Stacked]:
         self._wanted[index][function] = None
@@ -251,7 +296,7 @@ def everything(sites: Iterable[Site]) -> Requests:
     """Returns the requests for all whole arrays, from which any measurement can be served."""
     layout = layout_of(tuple(sites))
     needed = {index for path, (index, _) in layout.places.items() if path not in layout.lost}
-    return tuple((None,) if index in needed else () for index in range(len(layout.sites)))
+    return tuple(_with_flag(site, [None] if index in needed else []) for index, site in enumerate(layout.sites))
 
 
 def capture(wanted: Wanted, x: Array) -> list[Tree]:

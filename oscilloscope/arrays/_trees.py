@@ -127,6 +127,12 @@ def with_leaves(tree: Tree, new: Mapping[str, Array]) -> Tree:
     return copy
 
 
+def _holds_only_tensors(node: dict[Hashable, Tree]) -> bool:
+    """Asks once for each type of value, since a model's weights by path are hundreds of one type."""
+    one_of_each = dict(zip(map(type, node.values()), node.values(), strict=True)).values()
+    return all((backend := backend_of(x)) and backend.name != _NUMPY for x in one_of_each)
+
+
 def _strip(node: Tree, take: Callable[[Tree], bool], taken: list[Array], compact: bool) -> Node:
     if (backend := backend_of(node)) and backend.name != _NUMPY and take(node):
         taken.append(node)
@@ -135,6 +141,9 @@ def _strip(node: Tree, take: Callable[[Tree], bool], taken: list[Array], compact
     if opened is None and is_wrapper(node):
         opened = open_wrapper(node)
     if opened is not None:
+        if type(node) is dict and take in (is_array, is_array_like) and _holds_only_tensors(node):
+            taken += opened[1]
+            return opened[2], (None,) * len(node)
         return opened[2], tuple([_strip(child, take, taken, compact) for child in opened[1]])
     if take(node):
         taken.append(unwrap(node))

@@ -75,6 +75,22 @@ class Backend(abc.ABC):
     def wait(self, arrays: list[Array]) -> None:  # noqa: B027
         """Returns once the device has computed the arrays."""
 
+    # Keeping arrays for a replay.
+
+    def size_in_bytes(self, x: Array) -> int:
+        return int(x.size * x.dtype.itemsize)
+
+    def is_on_accelerator(self, x: Array) -> bool:
+        return False
+
+    def park(self, arrays: list[Array]) -> list[Callable[[], Array]]:
+        """Copies arrays to the host's memory, and returns for each a function that puts it back where it was."""
+        return [functools.partial(lambda x: x, x) for x in self.copy(arrays)]
+
+    def like(self, host: HostArray, x: Array) -> Array:
+        """Returns a NumPy array as one of this framework's, with the dtype and the placement of `x`."""
+        return host.astype(x.dtype)
+
     # Compiling.
 
     def is_traced(self, x: Array) -> bool:

@@ -44,6 +44,15 @@ def _stack_and_copy(copy_all: bool, *arrays: Array) -> tuple[Stacks, list[Array 
 _STACKERS = [jax.jit(functools.partial(_stack_and_copy, copy_all)) for copy_all in (False, True)]
 
 
+@functools.cache
+def _has_accelerator() -> bool:
+    return bool(jax.default_backend() != "cpu")
+
+
+def _place(x: Array) -> object:
+    return x.sharding if getattr(x, "committed", True) else None
+
+
 def _unflatten(treedef: Any, children: list[Tree]) -> Tree:
     return treedef.unflatten(children)
 
@@ -83,6 +92,19 @@ class JaxBackend(Backend):
         for x in arrays:
             if not x.is_deleted():
                 x.block_until_ready()
+
+    def is_on_accelerator(self, x: Array) -> bool:
+        return _has_accelerator() and any(device.platform != "cpu" for device in x.devices())
+
+    def park(self, arrays: list[Array]) -> list[Callable[[], Array]]:
+        with transfers_allowed():
+            hosts = jax.device_get(arrays)
+        # On a CPU, what was fetched shares the array's memory.
+        hosts = [host if self.is_on_accelerator(x) else host.copy() for host, x in zip(hosts, arrays, strict=True)]
+        return [functools.partial(jax.device_put, host, _place(x)) for host, x in zip(hosts, arrays, strict=True)]
+
+    def like(self, host: HostArray, x: Array) -> Array:
+        return jax.device_put(host.astype(x.dtype), _place(x))
 
     def is_traced(self, x: Array) -> bool:
         return isinstance(x, jax.core.Tracer)

@@ -27,7 +27,7 @@ from oscilloscope.arrays.backends import _jax_tap
 from oscilloscope.arrays.backends._jax_collect import Collected, collect, why_closed
 from oscilloscope.arrays.backends._jax_flax import modules_marked
 from oscilloscope.arrays.backends._jax_flow import Address
-from oscilloscope.arrays.backends._jax_internals import JIT_NAMES
+from oscilloscope.arrays.backends._jax_internals import JIT_NAMES, keeping_unused
 from oscilloscope.arrays.backends._jax_marks import KEEP, mark_p, mark_weight_gradients
 from oscilloscope.arrays.backends._jax_survey import Found, Source, Survey
 from oscilloscope.arrays.backends._jax_tap import Marking, Tapped, tap_p
@@ -37,9 +37,9 @@ from oscilloscope.arrays.backends._jaxprs import with_inner_jaxprs
 __all__ = ["Capture", "call_with_taps", "mark_weight_gradients"]
 
 _SKIPPED = (
-    "Only some branches of a cond compute the activations %s, or their gradients. On a step that takes another they "
-    "read NaN, as does any statistic that pools them, and an alarm would fire though training is sound. Tap the same "
-    "name in every branch, or leave them out with paths=."
+    "Only some branches of a cond compute the activations %s, or their gradients, and a measurement reads them without "
+    "asking whether they were computed. On a step that takes another branch it gets NaN. Use a built-in such as norm, "
+    "which then records nothing, or return osc.arrays.Conditional(taps.computed(path).all(), value)."
 )
 
 
@@ -105,20 +105,14 @@ class Capture:
                 self._survey = Survey(closed.jaxpr, [paths.get(id(x)) for x in args], self._marking.tapped)
             return closed.replace(jaxpr=_rewritten(closed.jaxpr, self._exports(), ()))
 
-        with modules_marked(), collect(self._marking, rewrite) as collected:
+        with modules_marked(), keeping_unused(KEEP), collect(self._marking, rewrite) as collected:
             yield collected
 
     def settle(self, wants_everything: bool = False) -> None:
         """Fixes what is captured: what has been read of the entries."""
         sites = (self._survey.values, self._survey.gradients)
         self._requests = list(map(everything, sites)) if wants_everything else [x.requests for x in self._recordings]
-        skipped = {
-            own[index].name
-            for own, requests, is_gradient in zip(sites, self._requests, (False, True), strict=True)
-            for index, wanted in enumerate(requests)
-            if wanted and self._survey.may_be_skipped(index, is_gradient)
-        }
-        if skipped:
+        if skipped := set().union(*(x.unguarded for x in self._recordings)):
             logging.warning(_SKIPPED, sorted(skipped)[:12])
 
     def entries(self, collected: Collected) -> dict[str, Taps]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from oscilloscope._util.patches import Patch, Patches
+from oscilloscope._util.patches import Patch, patched
 from oscilloscope.arrays._types import Array, Tree
-from oscilloscope.arrays.backends._jax_marks import Root, mark
+from oscilloscope.arrays.backends._jax_marks import Root, in_layer, mark
 from oscilloscope.arrays.backends._jax_tap import current_marking
 from oscilloscope.arrays.backends._wrappers import is_nnx_module, is_nnx_param, unwrap
 
@@ -50,7 +50,8 @@ def _run(call: _Call, method: Callable[[], Tree]) -> Tree:
         same.is_marked = False  # It is a lifted transform, such as `nn.scan`, and this is the module in its body.
     _thread.calls = (*outer, call)
     try:
-        output = method()
+        with in_layer(call.model.root, call.path):
+            output = method()
     finally:
         _thread.calls = outer
     return mark(call.path, output, call.model.root, call.model.weight) if call.is_marked else output
@@ -110,11 +111,8 @@ def _nnx_patches() -> Iterator[Patch]:
         yield from ((base, "__call__", _marking_calls) for base in cls.__mro__ if "__call__" in vars(base))
 
 
-_NNX = Patches(_nnx_patches)
-
-
 @contextlib.contextmanager
 def modules_marked() -> Iterator[None]:
     linen = sys.modules.get("flax.linen")
-    with _NNX.applied(), linen.intercept_methods(_intercept_linen) if linen else contextlib.nullcontext():
+    with patched(_nnx_patches()), linen.intercept_methods(_intercept_linen) if linen else contextlib.nullcontext():
         yield

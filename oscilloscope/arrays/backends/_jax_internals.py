@@ -1,7 +1,9 @@
 """All that watching a step needs of JAX beyond its public interface, and all that differs between its versions."""
 
 import contextlib
+import functools
 import importlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +15,10 @@ from jax._src import effects as _effects
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
 from jax.extend.core import Primitive
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
+from oscilloscope._util.patches import patched
 from oscilloscope.arrays._types import Array, Tree
 
 Params = Mapping[str, Any]
@@ -23,6 +26,7 @@ Params = Mapping[str, Any]
 Handler = Callable[[Primitive, Sequence[Array], Params], Tree]
 JIT_NAMES = ("jit", "pjit")
 
+_equation_numbers = itertools.count()
 _user_context = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
 
 
@@ -88,6 +92,36 @@ def define_checkpointing(primitive: Primitive, rule: Callable[..., Tree]) -> Non
     _partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
 
+def define_known_params(primitive: Primitive, change: Callable[..., Params]) -> None:
+    """Sets how a primitive's parameters change when partial evaluation finds all its operands known."""
+
+    def rule(trace: Any, *tracers: Any, **params: object) -> Tree:
+        is_known = all(x.is_known() for x in tracers)
+        return trace.default_process_primitive(primitive, tracers, change(**params) if is_known else params)
+
+    _partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
+def keeping_unused(effect: _effects.Effect) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which partial evaluation keeps the equations with an effect, in order, as in newer JAX."""
+
+    def new_eqn_recipe(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        recipe = original(*args, **kwargs)._replace(eqn_id=next(_equation_numbers))
+        if effect in recipe.effects and recipe.in_tracers:
+            trace, unknown = recipe.in_tracers[0]._trace, _partial_eval.PartialVal.unknown(_core.abstract_token)
+            vars(trace).setdefault("kept", []).append(_partial_eval.JaxprTracer(trace, unknown, recipe))
+        return recipe
+
+    def toposort(original: Callable[..., Any], ends: Sequence[Any]) -> Any:
+        if not (kept := [x for trace in {x._trace for x in ends} for x in vars(trace).pop("kept", ())]):
+            return original(ends)
+        return sorted(original((*ends, *kept)), key=lambda x: getattr(x.recipe, "eqn_id", -1))
+
+    is_needed = hasattr(_partial_eval, "toposort") and not hasattr(_partial_eval, "EffectHandle")
+    changes = (new_eqn_recipe, toposort) if is_needed else ()
+    return patched((_partial_eval, x.__name__, functools.partial(functools.partial, x)) for x in changes)
+
+
 def new_effect() -> _effects.Effect:
     """Returns an effect that is allowed everywhere, and does nothing but keep its equation alive."""
     kind = type("Keep", (_effects.Effect,), {})
@@ -134,6 +168,10 @@ class JitOptions(NamedTuple):
     static_argnames: tuple[str, ...]
     donate_argnums: tuple[int, ...]
     donate_argnames: tuple[str, ...]
+
+    @property
+    def static(self) -> tuple[int | str, ...]:
+        return (*self.static_argnums, *self.static_argnames)
 
 
 def jit_options(function: object) -> JitOptions | None:
@@ -197,3 +235,42 @@ def replicated(x: Array) -> Array:
         return x
     reshard = getattr(jax.sharding, "reshard", None) or importlib.import_module("jax.experimental.shard").reshard
     return reshard(x, jax.NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec()))
+
+
+_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+
+
+def frames_of(equation: Any) -> Iterator[tuple[str, int]]:
+    """Yields the file and line of the calls that made an equation, outwards, as far as the function it belongs to."""
+    traceback = equation.source_info.traceback
+    for frame in () if traceback is None else traceback.frames:
+        if frame.function_name in _TRACING:  # What called it then need not be what calls it now.
+            return
+        yield frame.file_name, frame.line_num
+
+
+def scopes_of(equation: Any) -> tuple[list[str], bool]:
+    """Returns the name scopes of an equation, outermost first, and whether it is in a backward pass."""
+    parts = [(type(part).__name__ == "Scope", part.name) for part in equation.source_info.name_stack.stack]
+    return [name for is_scope, name in parts if is_scope], (False, "transpose") in parts
+
+
+@contextlib.contextmanager
+def derivatives_in_scopes(prefix: str, is_wanted: Callable[[Primitive], bool]) -> Iterator[None]:
+    """Traces each primitive's derivative under a name scope, which is all that another thread can notice."""
+
+    def scoped(name: str, rule: Callable[..., Tree], /, *args: Tree, **params: object) -> Tree:
+        with jax.named_scope(prefix + name):
+            return rule(*args, **params)
+
+    rules = {primitive: rule for primitive, rule in ad.primitive_jvps.items() if is_wanted(primitive)}
+    ad.primitive_jvps.update({x: functools.partial(scoped, x.name, rule) for x, rule in rules.items()})
+    try:
+        yield
+    finally:
+        ad.primitive_jvps.update(rules)
+
+
+def value_on_devices(x: Array) -> Array:
+    """Returns the arrays of all devices behind a value inside a `shard_map` that runs eagerly."""
+    return x.val if isinstance(x, _core.Tracer) and isinstance(getattr(x, "val", None), jax.Array) else x

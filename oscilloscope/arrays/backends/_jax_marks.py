@@ -4,6 +4,7 @@ Differentiating a marked value marks its tangent, and transposing that marks its
 shows where each activation arises and where its gradient does. Marks are bound only while a step is traced for them.
 """
 
+import contextlib
 import dataclasses
 import enum
 import operator
@@ -22,6 +23,8 @@ from oscilloscope.arrays.backends import _jax_internals as internals
 from oscilloscope.arrays.backends._jax_tap import current_marking
 from oscilloscope.arrays.backends._numpy import host_numbers
 from oscilloscope.arrays.backends._wrappers import is_nnx_object, unwrap
+
+LAYER_SCOPE = "oscilloscope_layer_"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,12 +51,14 @@ class Label:
         path: The name of a tap, or the path of a module below its root.
         leaf: The array's path in the tree that was marked.
         root: None for a tap.
+        unit_axis: As for a `Site`.
         is_bypassed: Whether a copy that `checkpoint` recomputes is differentiated, which splits its gradient.
     """
 
     path: str
     leaf: str
     root: Root | None = None
+    unit_axis: int = -1
     is_bypassed: bool = False
 
 
@@ -76,12 +81,16 @@ class Mark(NamedTuple):
     Attributes:
         token: Shared by a value and its cotangent; None until it is differentiated. The outermost `grad` sets it last.
         order: The permutation that brings the axes of `vmap` to the front, or () if there are none.
+        is_split_off: Whether differentiation has set it apart from a loop or a function, as a constant.
+        is_per_example: Whether `vmap` maps over the backward pass, so that each row has a loss of its own.
     """
 
     label: Label
     kind: Kind
     token: object = None
     order: tuple[int, ...] = ()
+    is_split_off: bool = False
+    is_per_example: bool = False
 
 
 mark_p = Primitive("oscilloscope_mark")
@@ -114,7 +123,8 @@ def _transpose(cotangent: Array, *operands: Array, mark: Mark) -> list[Array]:
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], mark: Mark) -> tuple[Array, int | None]:
     if (axis := axes[0]) is not None:
         inner = mark.order or range(operands[0].ndim - 1)
-        mark = mark._replace(order=(axis, *(other + (other >= axis) for other in inner)))
+        order = (axis, *(other + (other >= axis) for other in inner))
+        mark = mark._replace(order=order, is_per_example=mark.kind is Kind.COTANGENT)
     return mark_p.bind(*operands, mark=mark), axis
 
 
@@ -138,6 +148,7 @@ def _split_for_checkpoint(
 ad.primitive_jvps[mark_p] = _jvp
 ad.primitive_transposes[mark_p] = _transpose
 internals.define_batching(mark_p, _batch)
+internals.define_known_params(mark_p, lambda mark: {"mark": mark._replace(is_split_off=True)})
 internals.define_checkpointing(mark_p, _split_for_checkpoint)
 
 
@@ -170,7 +181,13 @@ def _marked(node: Tree, path: str, bind: Callable[[str, Array], Array], with_hos
     return built if is_same else node
 
 
-def mark(path: str, tree: Tree, root: Root | None = None, weight: Array | None = None) -> Tree:
+def mark(
+    path: str,
+    tree: Tree,
+    root: Root | None = None,
+    weight: Array | None = None,
+    unit_axis: Callable[[tuple[int, ...]], int] = lambda shape: -1,
+) -> Tree:
     """Returns the tree with its arrays marked. Of a module's, only JAX's floats are, and a lone one has no path."""
     if (marking := current_marking()) is None:
         return tree
@@ -181,13 +198,21 @@ def mark(path: str, tree: Tree, root: Root | None = None, weight: Array | None =
             marking.tapped[path, leaf] = x.shape, x.dtype
         elif not jax.numpy.issubdtype(x.dtype, jax.numpy.floating):
             return x
-        labels.append(Label(path, leaf, root))
+        labels.append(Label(path, leaf, root, unit_axis(x.shape)))
         return mark_p.bind(x, *([] if weight is None else [weight]), mark=Mark(labels[-1], Kind.VALUE))
 
     tree = _marked(tree, "", bind, with_host=root is None)
     if root is not None and len(labels) == 1:
         labels[0].leaf = ""
     return tree
+
+
+def in_layer(root: Root | None, path: str) -> contextlib.AbstractContextManager[object]:
+    """Returns a context whose operations, and their gradients', can be told to be in this layer."""
+    if (marking := current_marking()) is None or marking.layers is None:
+        return contextlib.nullcontext()
+    marking.layers.append((root, path))
+    return jax.named_scope(f"{LAYER_SCOPE}{len(marking.layers) - 1}")  # type: ignore[no-any-return]
 
 
 def mark_weight_gradients(grads: Tree, overrides: bool = False) -> None:

@@ -28,14 +28,14 @@ class Scale(NamedTuple):
     Attributes:
         terms: The scalars that are known only when the step runs, each by a number and with its power.
         summed: The axes of a mesh over which the gradient has been summed.
-        is_clipped: Whether clipping has begun, so that further factors belong to that.
+        clipped_in: The frames in which clipping has begun, so that further factors belong to that; None if it has not.
         is_uneven: Whether it was also multiplied by an array, as by a mask or by a weight for each micro-batch.
     """
 
     constant: float = 1.0
     terms: tuple[tuple[int, int], ...] = ()
     summed: frozenset[str] = frozenset()
-    is_clipped: bool = False
+    clipped_in: frozenset[Address] | None = None
     is_uneven: bool = False
 
 
@@ -57,9 +57,9 @@ def _either(a: Scale | Other, b: Scale | Other) -> Scale | Other:
         return b if a is Other.DERIVED else a
     if isinstance(a, Other) or isinstance(b, Other) or a.terms != b.terms or not math.isclose(a.constant, b.constant):
         return Other.MIXED
-    return a._replace(
-        summed=a.summed & b.summed, is_clipped=a.is_clipped or b.is_clipped, is_uneven=a.is_uneven or b.is_uneven
-    )
+    clipped = [x.clipped_in for x in (a, b) if x.clipped_in is not None]
+    clipped_in = frozenset().union(*clipped) if clipped else None
+    return a._replace(summed=a.summed & b.summed, clipped_in=clipped_in, is_uneven=a.is_uneven or b.is_uneven)
 
 
 def _join(a: _Fact, b: _Fact) -> _Fact:
@@ -182,10 +182,14 @@ class Scales:
 
     def _times(self, scale: Scale, place: Place, equation: JaxprEqn, facts: list[_Fact], by: int) -> Scale:
         factor, power = equation.invars[by], -1 if equation.primitive.name == "div" else 1
-        if scale.is_clipped or isinstance(facts[by], dict):
-            return scale._replace(is_clipped=True)
+        if scale.clipped_in is not None:
+            return scale
+        if isinstance(facts[by], dict):
+            scale = scale._replace(clipped_in=frozenset(x.address for x in place.frames))
         if math.prod(factor.aval.shape) != 1:
             return scale._replace(is_uneven=True)
+        if scale.clipped_in is not None:
+            return scale
         if isinstance(factor, Literal) and (size := abs(complex(factor.val))):
             return scale._replace(constant=scale.constant * size**power)
         number = self._scalar(place, equation, facts, by)

@@ -14,6 +14,7 @@ from oscilloscope.arrays._tap_sites import Loop, Site
 from oscilloscope.arrays._types import DType
 from oscilloscope.arrays.backends._jax_flow import Address, Frame, Place, follow
 from oscilloscope.arrays.backends._jax_marks import Kind, Mark, Root, mark_p
+from oscilloscope.arrays.backends._jax_relu import rectified_in
 from oscilloscope.arrays.backends._jax_scales import Other, Scale, Scales
 from oscilloscope.arrays.backends._jax_shards import Shards, shards_in
 from oscilloscope.arrays.backends._jaxprs import inner_jaxprs
@@ -67,8 +68,9 @@ class Found(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        """Whether it is in a training pass. What JAX moves out of a scan loses its transforms, but not its token."""
-        return self.place.is_forward or (self.mark.token is not None and not self.place.is_backward)
+        """Whether it is in a training pass. What JAX moves out of a scan loses its transforms, but not its mark."""
+        is_differentiated = self.mark.token is not None or self.mark.is_split_off
+        return self.place.is_forward or (is_differentiated and not self.place.is_backward)
 
     @property
     def dtype(self) -> DType:
@@ -192,6 +194,12 @@ def _module_paths(values: Sequence[Found]) -> list[str]:
     return [path_of(root, own) if (root := x.mark.label.root) else "" for x, own in zip(values, by_weight, strict=True)]
 
 
+def root_paths(jaxpr: Jaxpr, paths: Sequence[str | None]) -> dict[object, str]:
+    """Returns the path of each root that has marks in the step. The arguments are as for a `Survey`."""
+    values = [x for x in _find(jaxpr, paths) if x.mark.kind is Kind.VALUE]
+    return {x.mark.label.root: path for x, path in zip(values, _module_paths(values), strict=True)}
+
+
 def _joined(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
@@ -234,6 +242,7 @@ class Survey:
         tapped: Mapping[tuple[str, str], tuple[tuple[int, ...], DType]],
     ) -> None:
         self._jaxpr, self.scales = jaxpr, Scales(jaxpr)
+        self._rectified = rectified_in(jaxpr)
         self._shards: dict[Address, dict[Address, Shards]] = {}
         named = _named(_pair(jaxpr, _find(jaxpr, paths)))
         self._parts = self._micro_batch_loops([source for _, source in named])
@@ -249,9 +258,9 @@ class Survey:
         self.sources = [group for _, group in groups]
         seen = {name for name, _ in groups}
         removed = [Site(name, *x, lost=_REMOVED) for key, x in tapped.items() if (name := _joined(*key)) not in seen]
-        values = [self._site(name, group[0]) for name, group in groups]
+        values = [self._site(name, group) for name, group in groups]
         self.values = (*values, *removed)
-        self.gradients = (*map(_gradient_site, values, self.sources), *removed)
+        self.gradients = (*map(self._gradient_site, values, self.sources), *removed)
 
     def _micro_batch_loops(self, sources: list[Source]) -> set[Address]:
         """Returns the loops that hold whole passes, none of which depends on the gradient of an earlier one."""
@@ -262,7 +271,8 @@ class Survey:
     def _is_over_parts(self, frame: Frame) -> bool:
         return not frame.is_scan or frame.address in self._parts
 
-    def _site(self, name: str, source: Source) -> Site:
+    def _site(self, name: str, sources: list[Source]) -> Site:
+        source = sources[0]
         loops = tuple(
             Loop(self._keys.setdefault(frame.address, len(self._keys)), length, self._is_over_parts(frame))
             for frame, length in zip(source.frames, source.lengths(source.frames), strict=True)
@@ -271,7 +281,22 @@ class Survey:
         if sum(not frame.is_scan for frame in source.value.place.frames) > 1:
             closed = "inside two nested calls of shard_map"
         lost = _BY_UNIT if source.is_split_by_unit else closed and f"{closed}, {_CLOSED}"
-        return Site(name, source.value.shape, source.value.dtype, loops, lost)
+        value, may_be_skipped = source.value, self._may_be_skipped(sources)
+        axis, is_rectified = value.mark.label.unit_axis, all(x.value.place.address in self._rectified for x in sources)
+        return Site(name, value.shape, value.dtype, loops, lost, True, may_be_skipped, axis, is_rectified)
+
+    def _gradient_site(self, site: Site, sources: list[Source]) -> Site:
+        """A value that nothing is differentiated through, such as an input or an integer, has no gradient to list."""
+        computed = [x for x in sources if x.cotangent is not None]
+        lost = next((x.no_gradient for x in sources if x.no_gradient), None)
+        if len({x.scale[:2] for x in computed}) > 1:
+            lost = _UNKNOWN_SCALE
+        return site._replace(
+            lost=site.lost or lost,
+            is_listed=bool(computed or lost),
+            may_be_skipped=self._may_be_skipped(computed),
+            is_rectified=False,
+        )
 
     def _describe(self, source: Source) -> None:
         value, cotangent = source.value, source.cotangent
@@ -300,10 +325,11 @@ class Survey:
         elif cotangent.place.closed:
             source.no_gradient = f"a gradient that arises {cotangent.place.closed}. {_SKIP}"
         else:
-            source.no_gradient = self._find_scale(source, cotangent.place)
+            source.no_gradient = self._find_scale(source, cotangent)
 
-    def _find_scale(self, source: Source, place: Place) -> str | None:
+    def _find_scale(self, source: Source, cotangent: Found) -> str | None:
         """Sets the scale of a source's cotangent, or returns why it is unknown."""
+        place = cotangent.place
         scale, frames = self.scales.of(place.address), [x.address for x in place.frames]
         has_parts = any(self._is_over_parts(x) and x.address in source.frames_of_pass() for x in source.frames)
         is_as_it_arose = scale is Other.DERIVED or (isinstance(scale, Scale) and scale[:2] == Scale()[:2])
@@ -311,7 +337,9 @@ class Survey:
             return _STILL_SCALED
         if scale is Other.DERIVED:
             return _UNKNOWN_SHARE if has_parts else None
-        if isinstance(scale, Other) or (scale.is_uneven and has_parts):
+        if isinstance(scale, Other) or (scale.is_uneven and (has_parts or cotangent.mark.is_per_example)):
+            return _UNKNOWN_SCALE
+        if any(x.is_scan and self._is_over_parts(x) and x.address in (scale.clipped_in or ()) for x in place.frames):
             return _UNKNOWN_SCALE
         for number, _ in scale.terms:
             at = self.scales.operands[number][0]
@@ -321,14 +349,13 @@ class Survey:
         source.scale = scale
         return None
 
-    def may_be_skipped(self, index: int, is_gradient: bool) -> bool:
-        """Returns whether some choice of branches computes none of a site's values, or none of their gradients."""
+    def _may_be_skipped(self, sources: list[Source]) -> bool:
+        """Returns whether some choice of branches computes none of these."""
 
         def count(branch: Address) -> int:
             return len(self._jaxpr_at(branch[:-2]).eqns[branch[-2]].params["branches"])
 
-        computed = (x.value.place for x in self.sources[index] if x.cotangent or not is_gradient)
-        return sum(Fraction(1, math.prod(map(count, place.branches))) for place in computed) < 1
+        return sum(Fraction(1, math.prod(map(count, x.value.place.branches))) for x in sources) < 1
 
     def _jaxpr_at(self, address: Address) -> Jaxpr:
         jaxpr = self._jaxpr
@@ -340,12 +367,3 @@ class Survey:
         jaxpr, [result] = self._jaxpr_at(value.place.address[:-1]), value.equation.outvars
         operands = (x for equation in jaxpr.eqns if _kind_of(equation) is not Kind.LINK for x in equation.invars)
         return any(x is result for x in [*jaxpr.outvars, *operands])
-
-
-def _gradient_site(site: Site, sources: list[Source]) -> Site:
-    """A value that nothing is differentiated through, such as an input or an integer, has no gradient to list."""
-    computed = [x for x in sources if x.cotangent is not None]
-    lost = next((x.no_gradient for x in sources if x.no_gradient), None)
-    if len({x.scale[:2] for x in computed}) > 1:
-        lost = _UNKNOWN_SCALE
-    return site._replace(lost=site.lost or lost, is_listed=bool(computed or lost))

@@ -117,10 +117,12 @@ class Marking:
 
     Attributes:
         tapped: The shape and dtype of each name and leaf that was tapped.
+        layers: If given, each layer is traced under a name scope that ends in its place in this list.
     """
 
     number: int = dataclasses.field(default_factory=itertools.count().__next__)
     tapped: dict[tuple[str, str], tuple[tuple[int, ...], DType]] = dataclasses.field(default_factory=dict)
+    layers: list[tuple[object, str]] | None = None
 
 
 class _Thread(threading.local):

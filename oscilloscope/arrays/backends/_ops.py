@@ -57,6 +57,7 @@ class Ops:
         return math.prod(x.shape) if axis is None else x.shape[axis]
 
     def sum(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
+        """Returns the sum over some axes, or over all."""
         return self._xp.sum(x, axis=axis)
 
     def max(self, x: Array, axis: int | Sequence[int] | None = None) -> Array:
@@ -75,6 +76,7 @@ class Ops:
         return "int64"
 
     def abs(self, x: Array) -> Array:
+        """Returns the magnitude of each entry."""
         return self._xp.abs(x)
 
     def real(self, x: Array) -> Array:
@@ -82,18 +84,23 @@ class Ops:
         return self._xp.real(x)
 
     def conj(self, x: Array) -> Array:
+        """Returns the complex conjugate, which for a real array is itself."""
         return self._xp.conj(x) if self.is_complex(x) else x
 
     def is_complex(self, x: Array) -> bool:
+        """Returns whether the array's type is complex."""
         return bool(x.dtype.kind == "c")
 
     def sqrt(self, x: Array) -> Array:
+        """Returns the square root of each entry."""
         return self._xp.sqrt(x)
 
     def exp(self, x: Array) -> Array:
+        """Returns e to the power of each entry."""
         return self._xp.exp(x)
 
     def log(self, x: Array) -> Array:
+        """Returns the natural logarithm of each entry."""
         return self._xp.log(x)
 
     def bits(self, x: Array) -> Array:
@@ -101,24 +108,31 @@ class Ops:
         return x.view(f"int{8 * x.dtype.itemsize}")
 
     def isfinite(self, x: Array) -> Array:
+        """Returns, for each entry, whether it is neither NaN nor infinite."""
         return self._xp.isfinite(x)
 
     def maximum(self, x: Array, y: Array) -> Array:
+        """Returns the larger of each pair of entries."""
         return self._xp.maximum(x, y)
 
     def where(self, condition: Array, x: Array, y: Array) -> Array:
+        """Returns `x` where the condition holds, and `y` elsewhere."""
         return self._xp.where(condition, x, y)
 
     def stack(self, xs: Sequence[Array]) -> Array:
+        """Joins arrays along a new first axis."""
         return self._xp.stack(xs)
 
     def concat(self, xs: Sequence[Array], axis: int = 0) -> Array:
+        """Joins arrays along an axis that they have."""
         return self._xp.concatenate(xs, axis)
 
     def reshape(self, x: Array, shape: Sequence[Array]) -> Array:
+        """Returns the entries in another shape, of which one size may be -1."""
         return self._xp.reshape(x, shape)
 
     def transpose(self, x: Array, axes: Sequence[int]) -> Array:
+        """Returns the array with its axes in this order."""
         return self._xp.transpose(x, axes)
 
     def map_rows(self, function: Callable[..., Tree], *xs: Array) -> Tree:
@@ -157,9 +171,11 @@ class Ops:
         return {name: map_arrays(operator.itemgetter(row), stacked) for row, name in enumerate(names)}
 
     def zeros_like(self, x: Array) -> Array:
+        """Returns zeros of the same shape and type."""
         return self._xp.zeros_like(x)
 
     def arange(self, count: Array) -> Array:
+        """Returns the integers from 0 to below `count`."""
         return self._xp.arange(count)
 
     def positions(self, x: Array) -> Array:
@@ -167,6 +183,7 @@ class Ops:
         return self._xp.arange(x.size, dtype="uint32").reshape(x.shape)
 
     def shift_right(self, x: Array, bits: int) -> Array:
+        """Returns integers without their lowest bits."""
         return x >> bits
 
     def take(self, x: Array, rows: Array) -> Array:

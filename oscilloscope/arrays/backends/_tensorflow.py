@@ -1,6 +1,8 @@
 """The TensorFlow backend."""
 
 import functools
+import math
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +14,14 @@ from oscilloscope.arrays.backends._tensorflow_graphs import EAGER, Graphs
 from oscilloscope.arrays.backends._tensorflow_ops import SPARSE, TensorFlowOps
 
 _OWN_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+# The taps that each function's graph was traced with. They leave no operation in it.
+_tap_names: "weakref.WeakKeyDictionary[tf.Graph, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def taps_in(graph: tf.Graph) -> list[str]:
+    """Returns the names of the taps in a function's graph, and in those of its branches, loops and inner functions."""
+    inner = (function._cached_graph for function in graph._functions.values()) if _tap_names else ()
+    return [name for one in filter(None, (graph, *inner)) for name in _tap_names.get(one, ())]
 
 
 def _on_accelerator(x: Array) -> bool:
@@ -49,12 +59,30 @@ class TensorFlowBackend(Backend):
         if any(map(_on_accelerator, arrays)):
             tf.test.experimental.sync_devices()
 
+    def size_in_bytes(self, x: Array) -> int:
+        return int(math.prod(x._shape_tuple()) * x.dtype.size if type(x) is EAGER else 0)
+
+    def is_on_accelerator(self, x: Array) -> bool:
+        return _on_accelerator(x)
+
+    def park(self, arrays: list[Array]) -> list[Callable[[], Array]]:
+        with tf.device("CPU:0"):  # A graph moves what it is given to where it needs it.
+            return super().park(list(map(tf.identity, arrays)))
+
+    def like(self, host: HostArray, x: Array) -> Array:
+        return tf.constant(host, x.dtype)
+
     def is_traced(self, x: Array) -> bool:
         return bool(tf.is_symbolic_tensor(x))
 
     def jit(self, function: Callable[..., Tree]) -> Compiled:
         graphs, inline = Graphs(function), super().jit(function)
         return lambda skeleton, arrays: (graphs if tf.executing_eagerly() else inline)(skeleton, arrays)
+
+    def tap(self, name: str, x: Tree) -> Tree:
+        if tf.inside_function():
+            _tap_names.setdefault(tf.compat.v1.get_default_graph(), []).append(name)
+        return x
 
     def is_plain_scalar(self, x: Array) -> bool:
         return type(x) is EAGER and not x._rank() and self.is_real(x.dtype)

@@ -20,6 +20,8 @@ from oscilloscope.arrays.backends._wrappers import is_wrapper
 # The skeleton of the arguments, and the identity of each that is a variable.
 _Key = tuple[Skeleton, tuple[int | None, ...]]
 _MAX_SIGNATURES = 256
+# From this many variables on, one compiled call reads them sooner than a call for each.
+_MIN_READ_TOGETHER = 12
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 EAGER = tf.__internal__.EagerTensor
 _serial_numbers = itertools.count()
@@ -41,6 +43,12 @@ def unwrapped(function: Any, **options: object) -> tuple[Callable[..., Tree], di
     names = ("jit_compile", "reduce_retracing", "autograph", "experimental_autograph_options")
     own = {name: getattr(function, f"_{name}") for name in names} | {"input_signature": function.input_signature}
     return function.python_function, own | {name: value for name, value in options.items() if value is not None}
+
+
+def as_new_code(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """TensorFlow counts traces by code object, and would warn of retracing once a few closures had each traced once."""
+    function.__code__ = function.__code__.replace(co_consts=(*function.__code__.co_consts, next(_serial_numbers)))
+    return function
 
 
 def step_tensor(step: int) -> Array:
@@ -126,8 +134,7 @@ class GraphFunction:
         def traced(*args: Tree, **kwargs: Tree) -> Tree:
             return unconverted(function(*args, **kwargs))
 
-        # TensorFlow counts traces by code object, and would warn of retracing once a few of these had each traced once.
-        traced.__code__ = traced.__code__.replace(co_consts=(*traced.__code__.co_consts, next(_serial_numbers)))
+        as_new_code(traced)
         if signature is not None:
             traced.__signature__ = signature  # type: ignore[attr-defined]
         self._skeletons, self.has_run = skeletons, False
@@ -141,7 +148,7 @@ class GraphFunction:
     def call_flat(self, *args: Tree, **kwargs: Tree) -> tuple[list[Array], Skeleton]:
         traces, start = len(self._skeletons), time.perf_counter()
         [(key, tensors)] = self._call(*args, **kwargs).items()
-        if len(self._skeletons) != traces:
+        if len(self._skeletons) != traces or not self.has_run:  # A trace made earlier is optimised only now.
             note_compilation(time.perf_counter() - start)
         self.has_run = True
         return tensors, self._skeletons[key]
@@ -194,3 +201,18 @@ class Graphs:
             return function(*skeleton.fill([next(given) if variable is None else variable() for variable in held]))
 
         return GraphFunction(traced, reduce_retracing=True, autograph=False)
+
+
+def _read(variables: list[tf.Variable]) -> list[Array]:
+    return list(map(tf.convert_to_tensor, variables))
+
+
+_read_together = Graphs(_read)
+
+
+def read_variables(variables: list[tf.Variable]) -> list[Array]:
+    """A read shares a variable's buffer, and TensorFlow copies that only if it is still held at the next write."""
+    if len(variables) < _MIN_READ_TOGETHER or not tf.executing_eagerly():
+        return _read(variables)
+    arrays, skeleton = split((variables,))
+    return _read_together(skeleton, arrays)  # type: ignore[no-any-return]
