@@ -27,7 +27,10 @@ from oscilloscope._util.files import AtomicFile
 from oscilloscope._util.logging import logging
 from oscilloscope._util.optional import require
 from oscilloscope._values.kinds import decode_value, encode_value, summarize_value
+from oscilloscope._values.kinds.audio import Audio
 from oscilloscope._values.kinds.histogram import Histogram
+from oscilloscope._values.kinds.image import Image
+from oscilloscope._values.kinds.table import Table
 from oscilloscope._values.plain import plain_data
 from oscilloscope._values.snapshot import Values
 from oscilloscope._values.steps import as_step
@@ -38,9 +41,11 @@ sys.modules["oscilloscope._histogram"] = sys.modules[Histogram.__module__]
 
 __all__ = [
     "AtomicFile",
+    "Audio",
     "BackgroundReporter",
     "ForwardingReporter",
     "Histogram",
+    "Image",
     "MetricCallback",
     "Moment",
     "Process",
@@ -48,6 +53,7 @@ __all__ = [
     "Reporter",
     "State",
     "Stateful",
+    "Table",
     "Trigger",
     "Values",
     "alarms",

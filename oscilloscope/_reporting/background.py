@@ -106,6 +106,9 @@ class BackgroundReporter(Reporter):
         self._last_step = max(step, self._last_step or 0)
         self._reporter._reached(step)
 
+    def _save_incident(self, step: int, about: Mapping[str, Any], arguments: Mapping[str, Any]) -> str | None:
+        return self._reporter._save_incident(step, about, arguments)
+
     def _drain(self) -> None:
         self._drain_then(self._reporter.idle)
 

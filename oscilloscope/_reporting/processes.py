@@ -23,6 +23,7 @@ class Process(NamedTuple):
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is process 0, which reports for the job."""
         return self.rank == 0
 
 

@@ -120,6 +120,10 @@ class Reporter(abc.ABC):
     def _reached(self, step: int) -> None:  # noqa: B027
         """Hears where training ended, which may be after the last step with a value."""
 
+    def _save_incident(self, step: int, about: Mapping[str, Any], arguments: Mapping[str, Any]) -> str | None:
+        """Saves the trees that a replay has found, if it keeps files. Returns their folder, relative to its own."""
+        return None
+
     def _upstreams(self) -> list[Upstream]:
         return [upstream for ref in vars(self).get("_upstream_refs", ()) if (upstream := ref()) is not None]
 
@@ -238,6 +242,9 @@ class ForwardingReporter(Reporter):
 
     def _reached(self, step: int) -> None:
         self._each(lambda reporter: reporter._reached(step))
+
+    def _save_incident(self, step: int, about: Mapping[str, Any], arguments: Mapping[str, Any]) -> str | None:
+        return next(filter(None, (x._save_incident(step, about, arguments) for x in self._reporters)), None)
 
     def _add_upstream(self, upstream: Upstream) -> None:
         super()._add_upstream(upstream)

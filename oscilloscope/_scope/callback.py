@@ -40,6 +40,16 @@ class MetricCallback:
         on_error: With "raise", a measurement's exception reaches the caller once the step's other values are
             recorded. With "warn" it is logged once and counted in `failures`.
         clock: The seconds that time-based triggers see.
+
+    Examples:
+        >>> scope = osc.MetricCallback({"target": 3.0})
+        >>> scope.add_measurement("error", osc.every(10), lambda state: state["w"] - state["target"])
+        >>> scope.measure(9, {"w": 5.0}) is None
+        True
+        >>> scope.measure(10, {"w": 5.0})
+        {'error': 2.0}
+        >>> scope.measure(11, {"w": 4.0}, measurement_list=["error"])
+        {'error': 1.0}
     """
 
     def __init__(
@@ -60,6 +70,7 @@ class MetricCallback:
 
     @property
     def reporter(self) -> Reporter | None:
+        """The reporter that it was given, or None."""
         return self._reporter
 
     @property
@@ -117,6 +128,8 @@ class MetricCallback:
         capture: Iterable[str] = (),
         action: Action | Iterable[Action] = "warn",
         sample: Callable[[int], bool] | None = None,
+        replay: bool = False,
+        replay_memory: float | None = None,
     ) -> None:
         """Samples a measurement on every step and, when `condition` holds, stores an event and the steps around it.
 
@@ -134,8 +147,24 @@ class MetricCallback:
             action: "warn", "stop", a function that takes the event, or a list of these.
             sample: A trigger for the steps to sample besides the due ones, in place of every step. For a costly
                 measurement, use `never()`.
+            replay: Whether to keep recent steps, and when it fires run them again to find the first bad step, the
+                examples, the layer and the operation. That gives the event `replay/<name>`, and saves an incident.
+            replay_memory: The most bytes to keep for that, by default 4 GiB. Two copies of the weights and the
+                optimizer's state must fit. No more than 256 MiB stay on accelerators.
+
+        Examples:
+            >>> memory = reporters.MemoryReporter()
+            >>> scope = osc.MetricCallback(reporter=memory)
+            >>> scope.add_measurement("loss", osc.every(100), measurements.value("loss"))
+            >>> scope.add_alarm("loss", osc.alarms.above(5), before=1)
+            >>> for step, loss in enumerate([2.0, 1.0, 9.0], start=1):
+            ...     scope.record(step, {"loss": loss})
+            >>> scope.finish()
+            >>> memory.store["loss"], memory.events[0]["name"]
+            ([1.0, 9.0], 'alarm/loss/above')
         """
-        self._engine.registry.add_alarm(define_alarm(name, condition, before, after, capture, action, sample))
+        alarm = define_alarm(name, condition, before, after, capture, action, sample, replay, replay_memory)
+        self._engine.registry.add_alarm(alarm)
 
     def measure(
         self,

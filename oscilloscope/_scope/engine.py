@@ -3,12 +3,15 @@
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from oscilloscope._replay.replayer import Replayer
 from oscilloscope._reporting.abandon import abandon_job_if_fatal
 from oscilloscope._reporting.reporter import Reporter
 from oscilloscope._reporting.scope_reporter import ScopeReporter
+from oscilloscope._reporting.shutdown import is_terminating
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, Outcome
 from oscilloscope._scope.last_state import LastState
@@ -17,10 +20,11 @@ from oscilloscope._scope.registry import Registry
 from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
 from oscilloscope._scope.repeats import Repeats
 from oscilloscope._scope.schedule import Schedule
-from oscilloscope._scope.state import NO_STATE, Entries
+from oscilloscope._scope.separate import SeparateMeasurements
+from oscilloscope._scope.state import NO_STATE, Entries, MissingState
 from oscilloscope._util.logging import logging
 from oscilloscope._values.points import nest
-from oscilloscope._values.snapshot import take_snapshot
+from oscilloscope._values.snapshot import settled, take_snapshot
 from oscilloscope.alarms._monitor import Monitor
 
 # The values of one call by measurement, or None if there are none.
@@ -39,6 +43,7 @@ class Engine:
         fired: The entries that have been due.
         restarts: How often training has gone back.
         adapter_cache: Compiled code that adapters keep between calls, and that should die with the scope.
+        separate: What the adapter has compiled apart from its step, for as long as that lives.
     """
 
     def __init__(
@@ -49,7 +54,8 @@ class Engine:
         self.evaluator = Evaluator(static_state, warn, clock)
         self.schedule = Schedule(clock, self._trigger_failed, self._check_alarm_triggers)
         self.calls = self.schedule.calls
-        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True))
+        self.replayer = Replayer(self.reporter, self.evaluator.state, self._pure_function, self.drain)
+        self.monitor = Monitor(self.reporter, functools.partial(setattr, self, "should_stop", True), self.replayer)
         self.registry = Registry(self.schedule, self.evaluator, self.monitor)
         self._repeats = Repeats(self.reporter, self.monitor)
         self.last_state = LastState()
@@ -58,6 +64,7 @@ class Engine:
         self.restarts = 0
         self.fired: set[Entry] = set()
         self.adapter_cache: dict[Hashable, Any] = {}
+        self.separate: weakref.ref[SeparateMeasurements] | None = None
         self._remote = RemoteSteps(self.evaluator.failures, raises=not warn)
         self._finished = self._warned = False
         self._checked_version = -1
@@ -91,8 +98,9 @@ class Engine:
 
     def restart(self) -> None:
         """Forgets what was remembered of steps that no longer count."""
-        self.drain()
+        self._drain()
         self.restarts += 1
+        self.replayer.restart()
         self.registry.restart()
         self.last_state.read = None
         self.last_state.forget_scalars()
@@ -158,13 +166,22 @@ class Engine:
             state, computed = self.state_at(step) or (self.last_state.scalars(step), NOTHING_COMPUTED)
             if given is not None:
                 state = {**state, **given} if type(state) is dict and type(given) is dict else given
-            self.run(plan, state, computed if given is None else NOTHING_COMPUTED, returns=False)
+                computed = NOTHING_COMPUTED
+            elif not (computed.points or computed.functions) and (separate := self.separate and self.separate()):
+                state, computed = separate.run_known(plan, state)
+            self.run(plan, state, computed, returns=False)
+        except MissingState as error:
+            where = " ".join(getattr(error, "__notes__", ()))
+            advice = "at_last_step() gets only what is left of that step."
+            logging.warning("The last step, %d, is not recorded in full: %s %s %s", step, error.cause, where, advice)
         except Exception as error:
             logging.warning("The last step, %d, is not recorded in full: %r.", step, error, exc_info=error)
 
     def finish(self, state: Entries | None) -> None:
         """Waits for all work in the background, makes the calls that it has left, and flushes the reporter."""
         self.drain()
+        self.replayer.settle()
+        self.replayer.tape.clear()
         self._serve(state)
         self._finished = True
         self.last_state.forget_scalars()
@@ -193,7 +210,7 @@ class Engine:
         if outcome.error is not None:
             abandon_job_if_fatal()
             raise outcome.error
-        return nest(outcome.copies) if outcome.copies else None
+        return (nest(settled(outcome.copies)) or None) if outcome.copies else None
 
     def _outcome(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Outcome:
         self.fired |= plan.selection.due
@@ -246,7 +263,16 @@ class Engine:
             self._remote.drain()
             self.monitor.drain()
 
-    _drain = drain  # Its name as an `Upstream` of the reporter.
+    def _drain(self) -> None:
+        """Comes before the reporter is flushed or closed, which may be the last chance of a replay."""
+        self.drain()
+        is_free = not (self.calls.loop_is_elsewhere() or self.reporter.holder == threading.get_ident())
+        if self.replayer.is_pending and is_free and not (is_terminating() or self.monitor.is_judging_here()):
+            self.replayer.settle()
+
+    def _pure_function(self, name: str) -> Callable[..., object] | None:
+        entry = self.schedule.entries.get(name)
+        return entry.sample if entry is not None and entry.compiled and entry.stateful is None else None
 
     def _rewound(self, step: int) -> None:
         def go_back() -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 from oscilloscope._scope.measurement import Stateful
 from oscilloscope._scope.state import State
-from oscilloscope._triggers.builtin import every
+from oscilloscope._triggers.builtin import every, never
 from oscilloscope._triggers.trigger import Trigger, as_trigger
 
 # How many steps ahead a `Stateful` is asked which it wants.
 _LOOKAHEAD = 1024
 _NO_STEPS = (0, -1)
-_EVERY_STEP = every(1)._builtin_schedule
+_EVERY_STEP, _NEVER = every(1)._builtin_schedule, never()._builtin_schedule
 
 
 class Entry:
@@ -112,8 +112,11 @@ class Entry:
             None if alarm is None else alarm._builtin_schedule,
         ):
             return _EVERY_STEP
-        if self.stateful is None and alarm is None and trigger._builtin_schedule is None and not trigger.uses_clock:
-            return id(self.spec["trigger"])
+        if self.stateful is None and (alarm is None or alarm._builtin_schedule == _NEVER):
+            if trigger._builtin_schedule is not None:
+                return trigger._builtin_schedule, ""
+            if not trigger.uses_clock:
+                return id(self.spec["trigger"])
         return self.schedule_key
 
     def changes_by_running(self, due: bool, judged: bool) -> bool:

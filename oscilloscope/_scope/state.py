@@ -44,12 +44,15 @@ def raising(error: BaseException, is_listed: bool = True) -> Lazy:
 
 
 class Unavailable:
-    """Stands for an entry that an adapter cannot supply. Reading it gives the reason."""
+    """Stands for an entry that an adapter cannot supply. Reading it gives the reason.
 
-    __slots__ = ("reason",)
+    With `is_required`, so does asking for it with `get` or `in`, since the step had it and a default would hide that.
+    """
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    __slots__ = ("is_required", "reason")
+
+    def __init__(self, reason: str, is_required: bool = False) -> None:
+        self.reason, self.is_required = reason, is_required
 
 
 class MissingState(KeyError):
@@ -140,6 +143,8 @@ class State(Mapping[str, Any]):
             return False
         if key == "step" or isinstance(found := self._find(key), tuple):
             return True
+        if found is not None and found.is_required:
+            self[key]  # It raises the reason.
         if self._missing is not None:
             self._missing[self._reader] = _describe_missing(key, found)
         return False

@@ -32,7 +32,13 @@ class OnSteps(Trigger):
 
 
 def every(n: int, offset: int = 0) -> Trigger:
-    """Fires on steps `offset`, `offset + n`, `offset + 2n` and so on."""
+    """Fires on steps `offset`, `offset + n`, `offset + 2n` and so on.
+
+    Examples:
+        >>> trigger = osc.every(4) | osc.at(1)
+        >>> [step for step in range(1, 10) if trigger(step)]
+        [1, 4, 8]
+    """
     n, offset = as_count(n, "interval of every()"), as_step(offset, "offset of every()")
     label = f"every({n}, offset={offset})" if offset else f"every({n})"
     return OnSteps(label, lambda step: offset if step <= offset else step + (offset - step) % n)

@@ -65,6 +65,8 @@ class _Messenger:
 
 
 class _Logging:
+    """`absl.logging`, made safe to call from a reporter's thread and while a signal is handled."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

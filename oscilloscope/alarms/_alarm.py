@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from oscilloscope._triggers.trigger import Trigger, as_trigger
-from oscilloscope._util.checks import did_you_mean
+from oscilloscope._util.checks import as_real, did_you_mean
 from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.steps import as_step
 from oscilloscope.arrays._types import HostArray
@@ -17,6 +17,7 @@ Action = str | Callable[[dict[str, Value]], object]
 
 _ACTIONS = ("warn", "stop")
 _DEFAULT_AFTER = 5
+_DEFAULT_MEMORY = 4 * 2**30
 # The most entries of an array that are told apart, each with a name and a memory of its own.
 MAX_ENTRIES = 4096
 
@@ -72,6 +73,8 @@ class Alarm:
     capture: tuple[str, ...]
     actions: tuple[Action, ...]
     sample: Trigger | None
+    # The bytes that it may keep for a replay, or 0 if it wants none.
+    replay_memory: int = 0
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -96,6 +99,8 @@ def define_alarm(
     capture: Iterable[str],
     action: Action | Iterable[Action],
     sample: Callable[[int], bool] | None,
+    replay: bool = False,
+    replay_memory: float | None = None,
 ) -> Alarm:
     if isinstance(capture, str):
         raise TypeError(f"capture must be a list of names, not a string: write [{capture!r}].")
@@ -114,7 +119,20 @@ def define_alarm(
         tuple(capture),
         actions,
         None if sample is None else as_trigger(sample),
+        _as_memory(condition, replay, replay_memory),
     )
+
+
+def _as_memory(condition: object, replay: bool, memory: float | None) -> int:
+    if not isinstance(replay, bool):
+        raise TypeError(f"replay must be True or False, not {replay!r}. Its memory is given as replay_memory=.")
+    if not replay:
+        if memory is not None:
+            raise ValueError("replay_memory has no effect without replay=True.")
+        return 0
+    if isinstance(condition, Condition) and condition.name == "plateau":
+        raise ValueError("A plateau has no bad step to replay. Leave replay off for this alarm.")
+    return _DEFAULT_MEMORY if memory is None else int(as_real(memory, "replay_memory, in bytes,", above=1))
 
 
 def _as_condition(name: str, condition: object) -> Condition:

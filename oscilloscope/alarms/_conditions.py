@@ -11,6 +11,7 @@ import numpy as np
 from oscilloscope._util.checks import as_real
 from oscilloscope._values.kinds.contract import Value
 from oscilloscope._values.kinds.histogram import Histogram
+from oscilloscope._values.kinds.media import Media
 from oscilloscope._values.steps import as_count
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Condition, Detector, Faults, entries_of, faults_of
 from oscilloscope.arrays.backends._registry import is_array
@@ -35,6 +36,8 @@ class _Test(Protocol):
 def _not_numbers(value: Value) -> str | None:
     if isinstance(value, str):
         return "the value is text. Give add_alarm a function of the text as its condition."
+    if isinstance(value, Media):
+        return f"the value is {value!r}. Give add_alarm a function of it as its condition."
     return "the value is an empty array." if is_array(value) and 0 in tuple(value.shape) else None
 
 

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -65,11 +66,23 @@ class _History:
         self.samples, self.quiet_until, self.still_to_store, self.last_wrong = saved["counts"]
 
 
-class Monitor:
-    """Queues samples and judges them. `stop` is called when an alarm asks training to stop."""
+class Replays(Protocol):
+    def arm(self, alarms: Sequence[Alarm]) -> None: ...
 
-    def __init__(self, reporter: Reporter, stop: Callable[[], None]) -> None:
+    def note_sample(self, alarm: Alarm, step: int, points: list[Point], wrong: Mapping[str, Value]) -> None: ...
+
+
+class Monitor:
+    """Queues samples and judges them.
+
+    Args:
+        stop: Is called when an alarm asks training to stop.
+        replays: Is told of the alarms, and of the samples of those that want a replay.
+    """
+
+    def __init__(self, reporter: Reporter, stop: Callable[[], None], replays: Replays) -> None:
         self.checks = AlarmChecks(reporter)
+        self._replays = replays
         self._worker = Worker(MAX_LAG, register_worker)
         self._failures = Failures()
         self._histories: list[_History] = []
@@ -88,6 +101,7 @@ class Monitor:
     def set_alarms(self, alarms: list[Alarm], keep_memory: bool = True) -> None:
         """Arms exactly these alarms, for the samples that are submitted from now on."""
         self.checks.set_alarms(alarms)
+        self._replays.arm(alarms)
         kept = {history.alarm: history for history in self._histories if keep_memory}
         self._histories = [kept.get(alarm) or _History(alarm) for alarm in alarms]
 
@@ -171,14 +185,17 @@ class Monitor:
         history.recent.append(sample)
         wrong = self._faults(history, sample.step, own)
         history.samples += 1
+        fired: dict[str, Value] = {}
         if wrong:
             now, calm = history.samples, max(_MIN_CALM, alarm.before)
             fresh = {name: value for name, value in wrong.items() if now - history.last_wrong.get(name, -calm) > calm}
             history.last_wrong |= dict.fromkeys(wrong, now)
             # A fault that spreads from layer to layer is still one fault.
             if fresh and now > history.quiet_until:
-                history.quiet_until = now + calm
+                history.quiet_until, fired = now + calm, fresh
                 self._fire(history, sample.step, fresh)
+        if alarm.replay_memory:
+            self._replays.note_sample(alarm, sample.step, own, fired)
 
     def _faults(self, history: _History, step: int, points: list[Point]) -> dict[str, Value]:
         """Returns the wrong values by name. A series that cannot be judged keeps no other from it."""
@@ -248,4 +265,5 @@ def _details(history: _History, wrong: dict[str, Value]) -> dict[str, Value]:
         "first_step": step if first_step is None else first_step,
         "layers": first_layers[:_MAX_LISTED],
         "captured_from": history.recent[0].step,
+        "captures_after": alarm.after,
     }

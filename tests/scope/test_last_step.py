@@ -78,7 +78,10 @@ def test_a_failure_on_the_last_step_is_a_warning_and_costs_nothing_else(caplog):
         recorded.scope.record(step, {"loss": step, "grads": np.ones(3)})
     assert recorded.scope.finish() == {"both": 1}
     assert (recorded.series("loss"), recorded.steps("both")) == ({3: 3}, [3])
-    assert "The last step, 3, is not recorded in full" in caplog.text
+    assert (
+        "The last step, 3, is not recorded in full: 'grads' is not in the state. In measurement 'norm'" in caplog.text
+    )
+    assert "Traceback" not in caplog.text and "Did you mean" not in caplog.text
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(0, []), (2, []), (5, [5])])

@@ -1,0 +1,1 @@
+"""Keeps the recent steps of training, and runs them again to explain an alarm."""

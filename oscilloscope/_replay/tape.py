@@ -1,0 +1,204 @@
+"""Holds copies of the training state, and the inputs of the calls since, within a limit on memory."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from oscilloscope._replay.contract import CannotReplay, Form, Row
+from oscilloscope._util.logging import logging
+from oscilloscope.arrays import Array
+from oscilloscope.arrays._transfer import copy_each
+from oscilloscope.arrays.backends._numpy import NUMPY
+from oscilloscope.arrays.backends._registry import backend_of
+
+# The calls from one copy of the state to the next.
+SPACING = 200
+# How many steps before the last judged one stay within reach.
+LOOK_BACK = 50
+# What may stay on accelerators. The rest is moved to the host.
+ON_ACCELERATOR = 256 * 2**20
+# Random keys and counters are not worth a transfer.
+_TINY = 1024
+
+# For each input, the result of the call before that it is; or None.
+Links = tuple[int | None, ...]
+
+
+class _Parked(NamedTuple):
+    """An array that was moved to the host."""
+
+    restore: Callable[[], Array]
+
+
+class Call(NamedTuple):
+    """One call of the step. `kept` has the inputs that were given, and at the start of a stretch all of them."""
+
+    step: int
+    form: Form
+    links: Links
+    kept: Mapping[int, object]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.kept) == len(self.links)
+
+    def given(self, index: int) -> Array:
+        return _restored(self.kept[index])
+
+
+def _restored(x: object) -> Array:
+    if type(x) is Row:
+        return _restored(x.stack)[x.number]
+    return x.restore() if type(x) is _Parked else x
+
+
+@dataclasses.dataclass
+class _Stretch:
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    size: int = 0
+    on_accelerator: int = 0
+
+
+def size_of(x: object) -> int:
+    return 0 if (backend := backend_of(x)) is None else backend.size_in_bytes(x)
+
+
+class Tape:
+    """The recent calls, in stretches that each begin with the whole state.
+
+    An adapter calls `begin`, then `keep` with the inputs, and `commit` once the step has returned.
+
+    Args:
+        settle: Replays for the alarms that have fired. With True, it first waits until all samples are judged.
+
+    Attributes:
+        memory: The most bytes to keep. It is 0 while no alarm wants a replay.
+        judged: The step up to which those alarms have judged their samples.
+        refusal: Why nothing is kept any more.
+        results: What the last call gave, if its adapter tells the carried inputs by that.
+    """
+
+    def __init__(self, settle: Callable[[bool], None]) -> None:
+        self.memory = self.judged = 0
+        self.refusal: str | None = None
+        self.was_used = False
+        self.results: Sequence[object] = ()
+        self._settle = settle
+        self._stretches: collections.deque[_Stretch] = collections.deque()
+        # The stretch that the next call goes on with, and who made its last call.
+        self._stretch = _Stretch()
+        self._source: object = None
+        self._caller: object = None
+        self._open: Call | None = None
+        # The inputs that were last given, each with its kept form, since a loop may pass one array again and again.
+        self._last: dict[int, tuple[object, object]] = {}
+        self._last_size = 0
+        self._begins = True
+
+    @property
+    def size(self) -> int:
+        return sum(stretch.size for stretch in self._stretches)
+
+    def __iter__(self) -> Iterator[Call]:
+        return (call for stretch in self._stretches for call in stretch.calls)
+
+    def clear(self) -> None:
+        """Any thread may, so what the loop is using is replaced and not changed."""
+        self._stretches, self._stretch = collections.deque(), _Stretch()
+        self._source, self._open, self._last, self.results = None, None, {}, ()
+
+    def give_up(self, error: Exception) -> None:
+        """Stops keeping calls, and says why. Training goes on."""
+        is_known = isinstance(error, CannotReplay)
+        self.refusal = str(error) if is_known else f"keeping its inputs failed with {error!r}."
+        self.memory = 0
+        self.clear()
+        logging.error("No step will be replayed: %s", self.refusal, exc_info=None if is_known else error)
+
+    def begin(self, source: object) -> bool:
+        """Comes between two steps, and returns whether the next call has to be kept whole."""
+        judged = self.judged  # An alarm that fires after this still finds its steps.
+        self._settle(False)
+        stretches, last, self.was_used = self._stretches, self._stretch, True
+        if stretches and not stretches[-1].calls:  # Its step raised.
+            stretches.pop()
+        while len(stretches) > 1 and stretches[1].calls[0].step <= judged - LOOK_BACK:
+            stretches.popleft()
+        # Until this call is committed, no other can follow on.
+        follows, self._source, self._caller = source is self._source and bool(stretches), None, source
+        self._begins = not follows or len(last.calls) >= SPACING or 2 * (last.size + self._last_size) > self.memory
+        return self._begins
+
+    def keep(self, step: int, form: Form, links: Links, inputs: Mapping[int, object], copies: bool) -> None:
+        """Keeps some inputs of a call: those that are not carried, or all.
+
+        Args:
+            copies: Whether the step may delete them. NumPy's are always copied, since a loader may fill them again.
+        """
+        rows = {index: x.number for index, x in inputs.items() if type(x) is Row}
+        inputs = {index: x.stack if type(x) is Row else x for index, x in inputs.items()}
+        begins, last = self._begins, {} if self._begins else self._last
+        kept: dict[int, object] = {}
+        new: dict[int, Array] = {}
+        for index, x in inputs.items():
+            if (backend := backend_of(x)) is None:
+                kept[index] = x
+            elif backend is not NUMPY and index in last and last[index][0] is x:
+                kept[index] = last[index][1]
+            else:
+                new[index] = x
+        sizes = {index: size_of(x) for index, x in new.items()}
+        size = sum(sizes.values())
+        self._make_room(size, begins)
+        if not self.memory:
+            return
+        stretch = self._stretch
+        stretch.size += size
+        self._last_size = sum(sizes[index] for index in new if links[index] is None)
+        kept |= self._secured(new, sizes, stretch, new.keys() - rows.keys() if copies or begins else ())
+        self._last = {index: (x, kept[index]) for index, x in inputs.items() if links[index] is None}
+        self._open = Call(step, form, links, kept | {index: Row(kept[index], row) for index, row in rows.items()})
+
+    def commit(self) -> Call | None:
+        call, self._open = self._open, None
+        if call is not None:
+            self._source = self._caller
+            self.add(call)
+        return call
+
+    def add(self, call: Call) -> None:
+        """Adds a call whose inputs are kept already."""
+        self._stretch.calls.append(call)
+
+    def _make_room(self, size: int, begins: bool) -> None:
+        stretches = self._stretches
+        if 2 * size > self.memory:
+            raise CannotReplay(
+                f"the state and the inputs of one step take {size:,} bytes, and two such copies have to fit in "
+                f"replay_memory={self.memory:,}. Give add_alarm more."
+            )
+        if self.size + size > self.memory:
+            self._settle(True)  # What is dropped may be the last healthy state.
+        while self.memory and self.size + size > self.memory and len(stretches) > (not begins):
+            stretches.popleft()
+        if begins and self.memory:
+            self._stretch = _Stretch()
+            stretches.append(self._stretch)
+
+    def _secured(
+        self, new: dict[int, Array], sizes: dict[int, int], stretch: _Stretch, to_copy: Collection[int]
+    ) -> dict[int, object]:
+        """Returns the arrays in forms that training cannot change."""
+        kept: dict[int, object] = dict(new)
+        backends = {index: backend_of(x) or NUMPY for index, x in new.items()}
+        remote = [i for i, x in new.items() if sizes[i] > _TINY and backends[i].is_on_accelerator(x)]
+        if remote:
+            size = sum(sizes[index] for index in remote)
+            if size + sum(other.on_accelerator for other in self._stretches) <= ON_ACCELERATOR:
+                stretch.on_accelerator += size
+            else:
+                parked = backends[remote[0]].park([new[index] for index in remote])
+                kept |= dict(zip(remote, map(_Parked, parked), strict=True))
+        unsafe = [i for i, x in new.items() if kept[i] is x and (backends[i] is NUMPY or i in to_copy)]
+        return kept | dict(zip(unsafe, copy_each([new[index] for index in unsafe]) if unsafe else (), strict=True))
