@@ -38,8 +38,11 @@ def join_rows(*parts: Array) -> Array:
     return concatenate(parts)
 
 
-def join_taps(parts: Sequence[Entries], shares: Sequence[Array]) -> dict[str, Tree]:
-    """Returns the activations of an update and their gradients, given its parts' states and shares in the loss."""
+def join_taps(parts: Sequence[Entries], shares: Sequence[Array] | None) -> dict[str, Tree]:
+    """Returns the activations of an update and their gradients, given its parts' states and shares in the loss.
+
+    An entry that some part has not captured is left out.
+    """
     return {
         key: join([part[key] for part in parts], shares if key == "activation_grads" else None)
         for key in parts[-1]

@@ -2,6 +2,7 @@
 
 It has to be known before a step, and to call a measurement just to find out would repeat its side effects. So a
 measurement counts as a reader if its code, or what that refers to, holds one of the two keys. Only those are traced.
+One that is missed gets `NOT_ASKED`, which is an error however it is read. One too many costs only a capture.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ import dataclasses
 import dis
 import functools
 import inspect
-import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +23,8 @@ from oscilloscope.arrays._taps import TAP_KEYS as TAP_KEYS
 
 NOT_ASKED = Unavailable(
     "that step did not capture it, since no measurement that was due on it was known to read it. Write the key out in "
-    "the measurement's own code, as in state['activations'], and let its trigger select the step."
+    "the measurement's own code, as in state['activations'], and let its trigger select the step.",
+    is_required=True,
 )
 _EMPTY = {
     "activations": Unavailable(
@@ -189,14 +190,23 @@ def _constants(code: types.CodeType) -> Iterator[object]:
     """Yields the constants of some code, but for keys that it writes, as in `return {"activations": probe(x)}`."""
     if "activation" not in repr(code.co_consts):
         return
-    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    makes_dict = any(x.opname == "BUILD_MAP" for x in instructions)
-    for this, after in itertools.pairwise(instructions):
-        # The key of a dict's item comes just before the code for its value.
-        begins_value = after.opname.startswith(("LOAD_", "PUSH_NULL", "BUILD_")) and after.opname != "LOAD_CONST"
-        is_key = makes_dict and begins_value and this.argval in TAP_KEYS
-        if this.opname == "LOAD_CONST" and not is_key and after.opname not in ("STORE_SUBSCR", "BUILD_CONST_KEY_MAP"):
+    instructions = list(dis.get_instructions(code))
+    for index, this in enumerate(instructions):
+        if this.opcode in dis.hasconst and not _is_written(instructions[index + 1 :]):
             yield this.argval
+
+
+def _is_written(following: Iterable[dis.Instruction]) -> bool:
+    """Returns whether the top of the stack is next used as a key to store under. Any other use counts as reading."""
+    above = 0
+    for this in following:
+        after = above + dis.stack_effect(this.opcode, this.arg, jump=False)
+        if this.opname == "BUILD_MAP" and after <= 0:
+            return above % 2 == 1
+        if after <= 0 and this.opname not in ("EXTENDED_ARG", "NOP"):
+            return above == 0 and this.opname in ("STORE_SUBSCR", "BUILD_CONST_KEY_MAP")
+        above = after
+    return False
 
 
 def _attributes(owner: object, names: Iterable[str]) -> Iterator[object]:

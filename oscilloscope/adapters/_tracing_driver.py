@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
+from oscilloscope._replay.tape import Tape
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
@@ -64,6 +65,7 @@ class TracingDriver(Driver):
             self._separate = SeparateMeasurements(self._engine.evaluator, step_array, only_own)
             if only_own:  # These read nothing of the adapter's static state, so a later loop need not compile again.
                 self._separate = self._engine.adapter_cache.setdefault(step_array, self._separate)
+        self._engine.separate = None if self._separate is None else weakref.ref(self._separate)
         self._separate_version = -1
         self._read_state: Callable[[], Entries] = dict
         self._read_weakly = functools.partial(_state_if_alive, weakref.ref(self)) if weak else None
@@ -93,6 +95,11 @@ class TracingDriver(Driver):
     @property
     def should_stop(self) -> bool:
         return self._engine.should_stop
+
+    @property
+    def tape(self) -> Tape:
+        """Where a step's calls are kept for a replay, while its `memory` is not 0."""
+        return self._engine.replayer.tape
 
     def is_static(self, key: str) -> bool:
         """Returns whether the user's static state has this entry."""
@@ -169,7 +176,8 @@ class TracingDriver(Driver):
         self._engine.calls.in_step = False
 
     def wait_for_alarms(self) -> None:
-        self._engine.monitor.drain()
+        """Returns once all samples are judged, and the alarms that have fired are replayed."""
+        self._engine.replayer.settle(waits=True)
 
     def set_compiled_loop(self, thread: int | None) -> None:
         """Names the thread that is inside a loop compiled whole, which goes on between its calls to the host."""

@@ -20,9 +20,9 @@ BatchOption = str | Sequence[str] | Callable[[dict[str, Tree]], Tree] | None
 class Arguments:
     """Names the arguments of a step's calls, and picks the batch among them."""
 
-    def __init__(self, step: Step, batch: BatchOption) -> None:
+    def __init__(self, step: Step | inspect.Signature, batch: BatchOption) -> None:
         try:
-            parameters = list(inspect.signature(step).parameters.values())
+            parameters = list((inspect.signature(step) if callable(step) else step).parameters.values())
         except ValueError:
             parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
         self._positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
@@ -39,10 +39,14 @@ class Arguments:
             for name in (name for name in self._batch_names if name not in known):
                 raise ValueError(f"batch names {name!r}, which is no argument of the step. {did_you_mean(name, known)}")
 
-    def by_name(self, args: Sequence[Tree], kwargs: dict[str, Tree]) -> dict[str, Tree]:
+    def given(self, args: Sequence[Tree], kwargs: dict[str, Tree]) -> dict[str, Tree]:
         """Returns a call's arguments by name. One that has no name goes by its position."""
         names = self._positional
-        named = {names[index] if index < len(names) else str(index): x for index, x in enumerate(args)} | kwargs
+        return {names[index] if index < len(names) else str(index): x for index, x in enumerate(args)} | kwargs
+
+    def by_name(self, args: Sequence[Tree], kwargs: dict[str, Tree]) -> dict[str, Tree]:
+        """Returns those, and the defaults of the others."""
+        named = self.given(args, kwargs)
         return named | {name: x for name, x in self._defaults.items() if name not in named}
 
     def batch_in(self, named: dict[str, Tree]) -> Tree:

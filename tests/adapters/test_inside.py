@@ -1,9 +1,12 @@
 """One network, with the same weights in every framework, gives the activations and gradients of NumPy's passes."""
 
+import numpy as np
 import pytest
 
+import measurements
 import oscilloscope as osc
 from tests.inside import INPUTS, RATE, TARGETS, WEIGHTS, Inside
+from tests.support import Recorded
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 
@@ -120,3 +123,40 @@ def test_every_framework_gives_the_activations_and_gradients_of_a_hand_written_p
     train(inside.scope)
     inside.scope.finish()
     inside.check()
+
+
+# Of four units, the first is never positive, and none is ever zero.
+BIAS = np.float32([-50, 50, 50, 50])
+
+
+def linen_relus(scope):
+    import flax.linen as nn
+    import jax
+
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            a, b, c, d = (nn.Dense(4, bias_init=lambda *_: BIAS, name=name)(x) for name in "abcd")
+            return (nn.relu(a) + jax.numpy.maximum(b, 0) + nn.relu(c) + c + nn.leaky_relu(d))[:, :2]
+
+    _watch_jax(scope, Network().apply, Network().init(jax.random.key(0), INPUTS[0]))
+
+
+def keras_relus(scope, **options):
+    import keras
+
+    from oscilloscope.adapters.keras import KerasCallback
+
+    inputs, bias = keras.Input((3,)), keras.initializers.Constant(BIAS)
+    a, b, c, d = (keras.layers.Dense(4, bias_initializer=bias, name=name)(inputs) for name in "abcd")
+    total = keras.ops.relu(a) + keras.layers.ReLU()(b) + keras.ops.relu(c) + c + keras.ops.leaky_relu(d)
+    model = keras.Model(inputs, total[:, :2])
+    model.compile("sgd", "mse", **options)
+    model.fit(INPUTS[0], TARGETS[0], verbose=0, callbacks=[KerasCallback(scope)])
+
+
+@pytest.mark.parametrize("train", [linen_relus, keras_relus, lambda scope: keras_relus(scope, run_eagerly=True)])
+def test_an_output_that_goes_only_into_a_relu_is_dead_where_it_is_never_positive(train):
+    (recorded := Recorded()).add("dead", osc.at(1), measurements.dead_units(per_layer=True))
+    train(recorded.scope)
+    assert [recorded.series(f"dead/{name}")[1] for name in "abcd"] == [0.25, 0.25, 0, 0]

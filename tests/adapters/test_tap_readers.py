@@ -40,6 +40,9 @@ def keys(function, **static_state):
         (lambda state: {name: state[f"activations/{name}"] for name in "ab"}, VALUES),
         (lambda state: {key: state[key] for key in ("activations", "activation_grads")}, VALUES | GRADS),
         (lambda state: state.get("activations"), VALUES),
+        (lambda state: {"n": len(state.get("activations", {})), "m": 1} | {state["step"]: 1}, VALUES),
+        (lambda state: {"mean": read(state, "activation_grads", *())}, VALUES | GRADS),
+        (lambda state: [state[key] for key in {"a": "activations"}.values()], VALUES),
         (lambda state: state[settings.key], GRADS),
         (lambda state: read(state), VALUES),
         (functools.partial(lambda key, state: state[key], "activation_grads"), GRADS),
@@ -48,6 +51,7 @@ def keys(function, **static_state):
         (measurements.histogram("grads"), set()),
         (lambda state: {"activations": state["model"](state["batch"])}, set()),
         (lambda state: {"activations": state["loss"], "loss": state["loss"]}, set()),
+        (lambda state: {"activations": 1}, set()),
         (stores, set()),
     ],
 )

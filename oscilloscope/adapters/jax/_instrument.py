@@ -118,6 +118,7 @@ class _Step:
         self._update = _Update(driver.step)
         self._carry = _freeze(None)
         self._carry_of_failed_call: Tree = _NONE
+        self._tape, self._recorder = driver.tape, program.recorder()
 
     def __call__(self, carry: Tree, *args: Tree, **kwargs: Tree) -> Tree:
         driver, program = self._driver, self._program
@@ -135,7 +136,11 @@ class _Step:
         inputs = (wrap_static(carry), wrap_static(args)) if self._has_static else (carry, args)
         if self._micro_batches.begin():
             self._begin_update()
+        if keeps := self._tape.memory:
+            self._recorder.before(self._update.step, inputs, {})
         outputs, needs_state = self._run(inputs, None if self._accumulating else driver.planned)
+        if keeps:
+            self._recorder.after(outputs.carry)
         new_carry = unwrap_static(outputs.carry) if self._has_static else outputs.carry
         try:
             self._end_call(inputs, outputs, needs_state)

@@ -25,16 +25,18 @@ class Compiler(NamedTuple):
         jit: Compiles a function that takes the step's arguments, and further arrays by name.
         donates: Whether a call deletes some of its arguments.
         is_filtered: Whether it is Equinox's, which takes a Python number for a constant, and may donate any array.
+        static: The positions and names of its static arguments.
     """
 
     jit: Callable[[Function], Function]
     donates: bool
     is_filtered: bool = False
+    static: tuple[int | str, ...] = ()
 
 
 def _compiler_of(function: Any) -> Compiler | None:
     if (options := jit_options(function)) is not None:
-        return Compiler(functools.partial(jax.jit, **options._asdict()), any(options[2:]))
+        return Compiler(functools.partial(jax.jit, **options._asdict()), any(options[2:]), static=options.static)
     kind = type(function)
     if kind.__name__ == "_JitWrapper" and kind.__module__.startswith("equinox"):
         if jit_options(function._cached) is None or jax.tree.leaves(function._dynamic_fun):
@@ -53,7 +55,7 @@ def _compiler_of(function: Any) -> Compiler | None:
     jit = sys.modules["flax.nnx"].jit
     if not mode and "graph_updates" in inspect.signature(jit).parameters:
         mode = {"graph": True, "graph_updates": True}
-    return Compiler(functools.partial(jit, **options._asdict(), **mode), any(options[2:]))
+    return Compiler(functools.partial(jit, **options._asdict(), **mode), any(options[2:]), static=options.static)
 
 
 def _cached_partial(function: object) -> Mapping[str, Any] | None:

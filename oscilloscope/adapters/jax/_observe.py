@@ -1,5 +1,6 @@
 """Taps what goes into an optax optimizer and what comes out."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 
 from oscilloscope import arrays
-from oscilloscope._util.patches import Patch, Patches
+from oscilloscope._util.patches import Patch, patched
 from oscilloscope.adapters.jax._stages import (
     LearningRate,
     Rates,
@@ -155,5 +156,6 @@ def _patches() -> Iterator[Patch]:
         yield set_mesh, "__init__", _outside_interception
 
 
-# Inside it, every `optimizer.update` is tapped, wherever the optimizer is kept. No object of the user's is changed.
-optimizers_observed = Patches(_patches).applied
+def optimizers_observed() -> contextlib.AbstractContextManager[None]:
+    """Inside it, every `optimizer.update` is tapped, wherever it is kept. No object of the user's is changed."""
+    return patched(_patches())

@@ -11,6 +11,7 @@ import jax
 from oscilloscope._scope.state import Lazy, Unavailable
 from oscilloscope.adapters._loop import FREED, as_state
 from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters._watching import Arguments
 from oscilloscope.adapters.jax._carry import CarryLeaf, fill_from_carry
 from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import first_outputs, flops_of
@@ -26,6 +27,8 @@ from oscilloscope.adapters.jax._inside import (
 from oscilloscope.adapters.jax._jaxpr import comes_from_pmap, origin, writes_refs
 from oscilloscope.adapters.jax._mutation import MutationCheck
 from oscilloscope.adapters.jax._population import Population, check_stacked
+from oscilloscope.adapters.jax._recorder import Recorder
+from oscilloscope.adapters.jax._replayed import JaxStep, Traced
 from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.adapters.jax._static import unwrap_static, wrap_like, wrap_static
 from oscilloscope.adapters.jax._tapped_step import call_tapped
@@ -185,19 +188,19 @@ class Program:
     def _tapped_step(
         self, read: Callable[[dict[str, Tree]], None] | None, carry: Tree, *args: Tree, **kwargs: Tree
     ) -> tuple[Tree, dict[str, Tree]]:
-        def step(carry: Tree, args: Tree) -> tuple[Tree, dict[str, Tree]]:
-            carry, state = call_step(self._user_step, carry, args)
-            return carry, _with_batch(state, args)
-
-        def constants() -> list[bytes]:
-            arrays = jax.jit(lambda *given: pack(step(*map(unwrap_static, given)), is_jax_array))
-            found: list[bytes] = []
-            jax.eval_shape(lambda: found.extend(constants_of(lambda: arrays(wrap_static(carry), wrap_static(args)))))
-            return found
-
         args = (*args, Keywords(kwargs)) if kwargs else args
-        with self._draws.repeated(constants):
-            return call_tapped(step, carry, args, read, self._averaged)
+        with self._draws.repeated(functools.partial(self._constants, carry, args)):
+            return call_tapped(self._user_call, carry, args, read, self._averaged)
+
+    def _user_call(self, carry: Tree, args: Tree) -> tuple[Tree, dict[str, Tree]]:
+        carry, state = call_step(self._user_step, carry, args)
+        return carry, _with_batch(state, args)
+
+    def _constants(self, carry: Tree, args: Tree) -> list[bytes]:
+        arrays = jax.jit(lambda *given: pack(self._user_call(*map(unwrap_static, given)), is_jax_array))
+        found: list[bytes] = []
+        jax.eval_shape(lambda: found.extend(constants_of(lambda: arrays(wrap_static(carry), wrap_static(args)))))
+        return found
 
     def _variant(self, trace: Callable[..., Outputs], donate: bool) -> Callable[..., Outputs]:
         def train_step(carry: Tree, *rest: Tree) -> Outputs:
@@ -293,6 +296,24 @@ class Program:
         """The state, with `times_one` of what is not in the carry."""
         copies = times_one(self._state_without_carry(carry, args, state), one)
         return pack(fill_from_carry(copies, new_carry), is_jax_array)
+
+    def recorder(self) -> Recorder:
+        """Returns what keeps the calls of the user's step for a replay. They are given to it as `plain` takes them."""
+        arguments = Arguments(self._user_step, None)
+
+        def named(given: Tree, _: object) -> dict[str, Tree]:
+            carry, args = map(unwrap_static, given)
+            keywords = args[-1].given if args and type(args[-1]) is Keywords else None
+            return arguments.given((carry, *args[: -1 if keywords else None]), keywords or {})
+
+        def trace(given: Tree, _: object) -> Traced:
+            carry, args = map(unwrap_static, given)
+            with self._draws.repeated(functools.partial(self._constants, carry, args)):
+                carry, state = self._user_call(carry, args)
+            batch = state.get("batch") if self.population is None else ()
+            return Traced(wrap_like(given[0], carry), state.get("loss"), batch, state)
+
+        return Recorder(self._driver.tape, JaxStep(trace, named), self.donate)
 
     def replay(self, carry: Tree, args: Tree, step: int, readers: Readers = NO_READERS) -> Outputs:
         """Runs a step for its state alone."""

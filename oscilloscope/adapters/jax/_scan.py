@@ -75,7 +75,7 @@ def scan(
         as_update = functools.partial(as_one_update, averaged=averaged, size=size, stacked=names is not None)
         options: dict[str, Any] = {} if count == 1 else {"averaged": averaged, "as_update": as_update}
         driver = TracingDriver(scope, start_step, step_array=step_array)
-        cache[key] = _Scanner(Program(train_step, driver, keep, names, **options), driver)
+        cache[key] = _Scanner(Program(train_step, driver, keep, names, **options), driver, count)
     carry, kept = cache[key].run(wrap_static(carry) if has_static(carry) else carry, batches, start_step)
     return (unwrap_static(carry), kept.unpack()) if keep else unwrap_static(carry)
 
@@ -105,9 +105,9 @@ class _Chunk(NamedTuple):
 
 
 class _Scanner:
-    def __init__(self, program: Program, driver: TracingDriver) -> None:
-        self._program = program
-        self._driver = driver
+    def __init__(self, program: Program, driver: TracingDriver, per_update: int) -> None:
+        self._program, self._driver, self._per_update = program, driver, per_update
+        self._recorder = program.recorder()
         self._chunks = Chunks(program)
         self._length = _FIRST_LENGTH
         self._shapes: dict[object, tuple[dict[Readers, int], Tree]] = {}
@@ -126,9 +126,18 @@ class _Scanner:
             raise
         finally:
             self._carry = None
+            self._recorder.let_go()
+
+    def _keep(self, carry: Tree, batches: Tree, start: int, stop: int, offset: int) -> None:
+        """Keeps for a replay the steps that are about to run."""
+        if self._driver.tape.memory:
+            parts = [()] if self._per_update == 1 else [(part,) for part in range(self._per_update)]
+            rows = [(offset + index, (index, *part)) for index in range(start, stop) for part in parts]
+            self._recorder.before_rows(carry, (batches,), rows)
 
     def _reach(self, step: int, carry: Tree, state: Callable[[], Entries]) -> None:
         self._carry = carry
+        self._recorder.after(carry)
         self._driver.reach(step, state)
 
     def _run(self, carry: Tree, batches: Tree, taken: int) -> Loop:
@@ -194,6 +203,7 @@ class _Scanner:
         self, loop: Loop, batches: Tree, start: int, stop: int, plans: list[Plan], offset: int, slots: int
     ) -> Loop:
         before, after_due, results = loop, start, None
+        self._keep(loop.carry, batches, start, stop, offset)
         if plans:
             due = np.zeros(slots, np.int32)
             masks = np.zeros((slots, self._program.inline.group_count), bool)
@@ -217,6 +227,7 @@ class _Scanner:
     def _run_alone(self, loop: Loop, batches: Tree, index: int, plan: Plan) -> Loop:
         program, carry, args = self._program, _copy_containers(loop.carry), self._chunks.batch_at(batches, index)
         choice = program.inline.choose(plan)
+        self._keep(carry, batches, index, index + 1, plan.step - index)
         outputs = program.serving(choice.readers).with_state(carry, args, plan.step, choice.mask)
         own = fill_from_carry(outputs.state.unpack(), outputs.carry)
         own = program.with_taps(

@@ -46,8 +46,21 @@ def watch(
         size: Under `optax.MultiSteps`, gives the weight of a batch in the update's loss and gradient, such as its
             number of real tokens. By default it counts examples.
 
-    Example:
-        train_step = watch(train_step, scope)
+    Examples:
+        >>> import jax, optax
+        >>> optimizer = optax.sgd(0.25)
+        >>> @jax.jit
+        ... def train_step(w, opt_state):
+        ...     loss, grads = jax.value_and_grad(lambda w: w**2)(w)
+        ...     updates, opt_state = optimizer.update(grads, opt_state, w)
+        ...     return {"w": w + updates, "opt_state": opt_state, "loss": loss}
+        >>> memory = reporters.MemoryReporter()
+        >>> scope = osc.MetricCallback(reporter=memory)
+        >>> scope.add_measurement("grad_norm", osc.every(1), measurements.norm("grads"))
+        >>> train_step = watch(train_step, scope)
+        >>> outputs = train_step(3.0, optimizer.init(3.0))
+        >>> memory.store["grad_norm"]
+        [6.0]
     """
     if not callable(step):
         raise TypeError(f"The train step must be callable, not {step!r}.")
@@ -76,6 +89,7 @@ class _Watcher:
         self._read_last = self._last_state
         driver.offer_last_results(self._last_results)
         self._plain: Step = self._first_plain
+        self._tape, self._recorder = driver.tape, watched.recorder()
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
@@ -96,12 +110,19 @@ class _Watcher:
         if not self._is_simple:
             return self._first_or_micro_batch(args, kwargs)
         driver = self._driver
-        if driver.plan():
+        is_due = driver.plan()
+        if self._tape.memory:
+            self._keep(args, kwargs)
+        if is_due:
             return self._measure(args, kwargs)
         outputs = self._plain(*args, **kwargs)
+        self._recorder.after(outputs)
         self._last = Call((args, kwargs), outputs)
         driver.advance(self._read_last)
         return outputs
+
+    def _keep(self, args: Args, kwargs: Kwargs) -> None:
+        self._recorder.before(self._driver.step + 1, *self._watched.callee.arguments(args, kwargs))
 
     def _first_plain(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         self._plain = self._step
@@ -112,6 +133,7 @@ class _Watcher:
         driver = self._driver
         self._last.forget_kept()
         outputs, seen = self._watched.run(args, kwargs, driver.step + 1, driver.planned, keep=False)
+        self._recorder.after(outputs)
         self._layout = seen.layout
         self._complete(Call((args, kwargs), outputs, seen), outputs)
         return outputs
@@ -148,6 +170,8 @@ class _Watcher:
             driver.plan()
         else:
             multi_steps.begin_call()
+        if self._tape.memory:
+            self._keep(args, kwargs)
         if multi_steps is None or multi_steps.must_watch:
             outputs, seen = watched.run(args, kwargs, driver.step + 1, None, keep=True)
             call = Call((args, kwargs), outputs, seen)
@@ -155,6 +179,7 @@ class _Watcher:
         else:
             outputs = self._step(*args, **kwargs)
             call = Call((args, kwargs), outputs)
+        self._recorder.after(outputs)
         if (multi_steps := self._multi_steps) is None:
             self._complete(call, outputs)
             return outputs

@@ -10,6 +10,7 @@ import numpy as np
 
 from oscilloscope._scope.state import Lazy, Unavailable, available
 from oscilloscope.adapters._loop import FREED
+from oscilloscope.adapters._python_state import AS_THEY_ARE_NOW, python_state_kept
 from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
 from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, as_returned, find_loss
 from oscilloscope.adapters.jax._draws import Draws, constants_of
@@ -21,12 +22,15 @@ from oscilloscope.adapters.jax._observe import optimizers_observed
 from oscilloscope.adapters.jax._optimizers import KEYS, read_optimizers
 from oscilloscope.adapters.jax._places import Paths, Place, argument_paths, paths_of
 from oscilloscope.adapters.jax._program import times_one
+from oscilloscope.adapters.jax._recorder import Recorder
+from oscilloscope.adapters.jax._replayed import JaxStep, Traced
 from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.arrays import Tree, to_numpy
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._jax_capture import Capture
 from oscilloscope.arrays.backends._jax_collect import collect
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
+from oscilloscope.arrays.backends._jax_tap import current_marking
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _NOT_KEPT = Unavailable(
@@ -218,7 +222,7 @@ class WatchedStep:
         """Calls the function once, eagerly or in a trace. Returns its outputs, and what its optimizers did."""
         named = self._arguments.by_name(args, kwargs)
         before = argument_paths(named)
-        with optimizers_observed(), collect() if capture is None else capture.collect(before) as collected:
+        with optimizers_observed(), capture.collect(before) if capture else collect(current_marking()) as collected:
             outputs = self.callee.function(*args, **kwargs)
         arguments = argument_paths(named)
         after = paths_of(outputs, "outputs") | arguments
@@ -263,6 +267,22 @@ class WatchedStep:
             return outputs, Seen(layout, results, pack(kept, is_jax_array) if keeps else None)
 
         return train_step
+
+    # Replaying it.
+
+    def recorder(self) -> Recorder:
+        compiler = self.callee.compiler
+
+        def trace(args: Args, kwargs: Kwargs) -> Traced:
+            draws = functools.partial(self._draws.repeated, functools.partial(self._constants, args, kwargs))
+            given = self._arguments.given(args, kwargs)
+            with draws() if compiler else python_state_kept(self.callee.function, given, may_keep_arrays=False):
+                outputs, layout, entries = self._watch(args, kwargs)
+            entries |= self._own_entries(self._arguments.by_name(args, kwargs), outputs, layout)
+            return Traced(outputs, entries["loss"], entries["batch"], entries)
+
+        step = JaxStep(trace, self._arguments.given, caveat=None if compiler else AS_THEY_ARE_NOW)
+        return Recorder(self._driver.tape, step, compiler is None or compiler.donates, compiler)
 
     # Its state.
 

@@ -8,8 +8,8 @@ import keras
 
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Unavailable
+from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tracing_driver import step_reached
-from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._callback import KerasCallback
 from oscilloscope.adapters.keras._fit import Fit
 from oscilloscope.arrays import Tree
@@ -64,13 +64,12 @@ class _BatchLoop(KerasCallback):
             begun.append((fit, fit.runner.counter.completed))
             capture = fit.wants_capture()
             fit.runner.wanted = fit.wanted
-            stack.enter_context(
-                _internals.shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture))
-            )
+            stack.enter_context(shadowed(fit.runner, recorders=fit.recorders()))
+            stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_internals.shadowed(model, make_train_function=make_train_function))
+            stack.enter_context(shadowed(model, make_train_function=make_train_function))
             result = train_on_batch()
         if not begun:
             raise RuntimeError("This train_on_batch does not call model.make_train_function, so it cannot be watched.")

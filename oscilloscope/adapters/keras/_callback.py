@@ -36,6 +36,17 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             scope's last step; for a new scope, the reporter's or the optimizer's, whichever is later.
         accumulation_steps: The batches in an update, if the model's own `train_step` accumulates gradients. An
             optimizer's `gradient_accumulation_steps` need not be given.
+
+    Examples:
+        >>> import keras
+        >>> model = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+        >>> model.compile(keras.optimizers.SGD(0.25), "mse")
+        >>> memory = reporters.MemoryReporter()
+        >>> scope = osc.MetricCallback(reporter=memory)
+        >>> scope.add_measurement("loss", osc.every(1), measurements.value("loss"))
+        >>> _ = model.fit(np.ones((3, 1)), np.full(3, 4.0), batch_size=1, verbose=0, callbacks=[KerasCallback(scope)])
+        >>> memory.store["loss"]
+        [16.0, 4.0, 1.0]
     """
 
     def __init__(
@@ -65,6 +76,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     _implements_predict_batch_hooks = _implements_test_batch_hooks
 
     def set_model(self, model: keras.Model) -> None:
+        """Is called by Keras before `fit`."""
         super().set_model(model)
         # This comes before any on_train_begin, in which another callback may restore a backup.
         self._applied_before = _internals.apply_count(self.model)
@@ -224,7 +236,7 @@ class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
 
 def _may_stop_on_a_batch(callback: object) -> bool:
     harmless = _internals.callback_types("ProgbarLogger", "ModelCheckpoint", "BackupAndRestore", "TensorBoard")
-    if type(callback) in harmless:
+    if type(callback) in harmless or vars(type(callback)).get("_never_stops_on_a_batch"):
         return False
     bases = (*_internals.callback_types("Callback"), KerasCallback)
     defaults = [getattr(base, hook) for base in bases for hook in _BATCH_HOOKS]

@@ -10,6 +10,7 @@ from absl import logging
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import State
+from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._hooks import hooked
 from oscilloscope.adapters.keras._loss import NOT_A_LOSS
@@ -77,7 +78,7 @@ class _CheckedTestStep:
         counter = _internals.callback_types("LambdaCallback")[-1 if is_keras2 else 0]()
         counter.on_test_batch_end = lambda _, logs: batches.append(logs.get("loss"))
         watched = {} if is_keras2 else {"test_step": self._observed_step, "test_function": self._function}
-        with _internals.shadowed(model, **watched):
+        with shadowed(model, **watched):
             results = run(callbacks=[counter])
             self._function = model.test_function
         if "loss" not in results:
@@ -115,7 +116,7 @@ def isolated_evaluation(model: keras.Model) -> Iterator[None]:
             return original(*args, **kwargs)
 
     methods = {name: functools.partial(call, getattr(model, name)) for name in ("evaluate", "test_on_batch")}
-    with _internals.shadowed(model, **methods, **_internals.jax_shardings(model)):
+    with shadowed(model, **methods, **_internals.jax_shardings(model)):
         yield
 
 
@@ -128,13 +129,13 @@ def _preserving_state(model: keras.Model) -> Iterator[None]:
     variables = [*metrics, *model.non_trainable_variables]
     with contextlib.ExitStack() as stack:
         if is_keras2:
-            stack.enter_context(_internals.shadowed(model, history=model.history))  # Its `evaluate` makes a new one.
+            stack.enter_context(shadowed(model, history=model.history))  # Its `evaluate` makes a new one.
         if is_keras2 or keras.config.backend() == "tensorflow":
             # Each replica keeps its own part of a metric.
             variables = [part for whole in map(unwrap, variables) for part in getattr(whole, "values", [whole])]
             # Sharing the function that validation uses would advance its tf.random stream.
             cache = _internals.compile_cache(model.train_function)
-            stack.enter_context(_internals.shadowed(model, test_function=cache.get("test_function")))
+            stack.enter_context(shadowed(model, test_function=cache.get("test_function")))
             stack.callback(lambda: cache.update(test_function=model.test_function))
         saved = arrays.snapshot(variables)
         try:

@@ -1,11 +1,13 @@
 """One scope watching one call of `fit`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from absl import logging
 
+from oscilloscope._replay.contract import CannotReplay
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Lazy, MissingState, Unavailable, lazy
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wanted
@@ -41,16 +43,33 @@ class Fit:
         self.step = step
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
-        self._ignore_updates: set[Entry] = set()
+        # For each entry that is costly to capture, the measurements that are known not to read it.
+        self._ignore: dict[str, set[Entry]] = {"grads": set(), "updates": set()}
         self._tap_readers = TapReaders(self._driver)
         self.wanted = NOTHING_WANTED
+        self._recorder: Any = None
+        self._recorded_epoch: int | Unavailable = 0
         self._driver.reach(step, self.state)
 
     def switch(self, runner: Runner) -> None:
         """Goes on with a model that was compiled anew."""
         self.runner = runner
-        self._capture = None
+        self._capture = self._recorder = None
         self._functions.clear()
+
+    def recorders(self) -> list[tuple[Any, int]]:
+        """Returns what `Runner.recorders` needs for this scope, which is nothing unless an alarm wants a replay."""
+        if not (tape := self._driver.tape).memory:
+            return []
+        try:
+            self._recorder = self._recorder or self.runner.recorder(tape)
+        except CannotReplay as error:
+            tape.give_up(error)
+            return []
+        if self._recorded_epoch != self.epoch:  # Callbacks may have set the weights.
+            self._recorded_epoch = self.epoch
+            self._recorder.interrupt()
+        return [(self._recorder, self.step - self.runner.counter.completed)]
 
     def wants_capture(self) -> Capture:
         """Returns how much of the next execution is needed, and sets `wanted`."""
@@ -78,8 +97,11 @@ class Fit:
             return Capture.ALL
         if (plan := driver.planned) is None:
             return Capture.NOTHING
-        ignores_updates = self._ignore_updates.issuperset(plan.selection.entries) and not plan.serves_calls
-        return Capture.ALL_BUT_UPDATES if ignores_updates else Capture.ALL
+        if plan.serves_calls or not self._ignore["updates"].issuperset(plan.selection.entries):
+            return Capture.ALL
+        # The gradients of a due step can be asked for afterwards if it turns out to be the last.
+        is_enough = not self._ends_unforeseen and self._ignore["grads"].issuperset(plan.selection.entries)
+        return Capture.SCALARS if is_enough else Capture.ALL_BUT_UPDATES
 
     def advance(self, updates: int) -> None:
         """Counts the updates that an execution completed, and measures what is due."""
@@ -89,31 +111,33 @@ class Fit:
         if (plan := driver.advance(self.state, self.step)) is not None:
             self._measure(plan)
         # A final measurement may need the last update, so training ends on one that was captured.
-        if driver.should_stop and (captured is Capture.ALL or not driver.has_event_measurements):
+        if driver.should_stop and (
+            captured is Capture.ALL or not (driver.has_event_measurements or captured is Capture.SCALARS)
+        ):
             self.runner.model.stop_training = True
 
     def _measure(self, plan: Plan) -> None:
         self.runner.expose_variables()
-        # Pure array code reads the same entries every time, so one run shows that it needs no updates.
+        # Pure array code reads the same entries every time, so one run shows which it does not need.
         pure = [entry for entry in plan.selection.entries if entry.compiled]
         on_host = plan.serves_calls or len(pure) < len(plan.selection.entries)
         is_users = on_host or not all(entry.is_own for entry in pure)
         state = self._state(on_host)
-        if type(updates := state["updates"]) is Lazy:
+        unread = {key for key in self._ignore if type(state[key]) is Lazy}
 
-            def read_updates() -> Any:
-                pure.clear()
-                return updates.compute()
+        def read(key: str, entry: Lazy) -> Any:
+            unread.discard(key)
+            return entry.compute()
 
-            state["updates"] = lazy(read_updates)
+        state |= {key: Lazy(functools.partial(read, key, state[key])) for key in unread}
         try:
             with isolated_evaluation(self.runner.model) if is_users else _AS_IT_IS:
                 self._driver.record(plan, state)
         except MissingState as error:
             _pass_over_gap(error)
         else:
-            if type(updates) is Lazy:
-                self._ignore_updates.update(pure)
+            for key in unread:
+                self._ignore[key].update(pure)
 
     def record_last_step(self, is_swapped: bool) -> None:
         with self.measuring():
@@ -187,12 +211,15 @@ class Execution:
             if fit.wanted is not NOTHING_WANTED:
                 wanted = Wanted(wanted.due | fit.wanted.due, wanted.registered | fit.wanted.registered)
         runner.wanted = wanted
+        runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
         try:
             result = runner.run(args, capture, max(0, self.fits[0].left))
         except runner.out_of_data:
             _advance(self.fits, runner.counter.completed - before)
             raise
+        finally:
+            runner.recorders = ()
         _advance(self.fits, runner.counter.completed - before)
         return result
 

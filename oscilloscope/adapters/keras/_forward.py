@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
-import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import keras
@@ -15,17 +13,21 @@ import tensorflow as tf
 
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters.keras import _internals, _tensorflow_internals
-from oscilloscope.adapters.keras._backward import SKIP, Backward, Gradient, variables_in
-from oscilloscope.adapters.keras._hooks import TAPS, Call, Hook, hooked, refusing_draws, unconverted
+from oscilloscope.adapters.keras._backward import SKIP, Backward, Gradient, Unapplied, variables_in
+from oscilloscope.adapters.keras._hooks import TAPS, Call, Hook, hooked, on_each_replica, refusing_draws, unconverted
 from oscilloscope.adapters.keras._layers import LayerCalls
 from oscilloscope.adapters.keras._trackers import is_among
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._containers import open_container
 from oscilloscope.arrays.backends._numpy import host_numbers
-from oscilloscope.arrays.backends._tensorflow import BACKEND
+from oscilloscope.arrays.backends._tensorflow import BACKEND, taps_in
 from oscilloscope.arrays.backends._tensorflow_graphs import AsReturned, GraphFunction, unwrapped
 
-_NESTED = f"inside a tf.cond or a compiled loop, out of which it cannot be brought. {SKIP}"
+_NESTED = (
+    "inside a tf.cond or a compiled loop, out of which it cannot be brought. Unroll a loop with Python's range in "
+    "place of tf.range or a tensor; or run one micro-batch in each call of the step, and pass accumulation_steps=. If "
+    "only a part of the model is in there, leave that out with paths=."
+)
 _NOT_DENSE = f"sparse, or of unknown rank. {SKIP}"
 _NOT_RUN = "a tap whose result is no part of the Functional model. Write `x = osc.tap(name, x)`."
 _UNREACHED = (
@@ -34,6 +36,10 @@ _UNREACHED = (
 _RECOMPUTED = f"recomputed for its gradient, as under keras.remat, out of sight of the step's tape. {SKIP}"
 _IN_FUNCTION = (
     "a gradient that arises inside a tf.function that is called under the tape. Remove that decorator, or leave it out "
+    "with paths=."
+)
+_IN_TRACE = (
+    "inside a ConcreteFunction, which cannot be traced again. Call the tf.function that it came from, or leave it out "
     "with paths=."
 )
 _SEEDED_FUNCTION = (
@@ -56,6 +62,7 @@ class Value:
         is_under_tape: Whether it arose in a training pass.
         weights: The identities of the weights of its layer, or else of the last layer before it that has some.
         before: For a tap, the tensor that it was given, whose gradient counts if its result is not used.
+        is_rectified: As for a `Site`.
     """
 
     source: keras.Layer | str
@@ -67,6 +74,7 @@ class Value:
     gradient: Gradient = dataclasses.field(default_factory=Gradient)
     weights: frozenset[int] = frozenset()
     before: Array | None = None
+    is_rectified: bool = False
 
 
 @dataclasses.dataclass
@@ -96,26 +104,28 @@ class Forward:
     @contextlib.contextmanager
     def collecting(self, replica: int | None = None) -> Iterator[None]:
         thread = _Thread(replica)
+        self._has_replicas |= replica is not None
         note = functools.partial(self._note, thread)
-        thread.layers = LayerCalls(note, functools.partial(self._note_unused, thread), self._is_inside)
+        thread.layers = LayerCalls(note, functools.partial(self._note_lost, thread, _NOT_RUN), self._is_inside)
         hooks = [
             *thread.layers.hooks(),
             *(() if tf.executing_eagerly() else refusing_draws()),
-            *self._backward.hooks(),
-            Hook(BACKEND, "tap", lambda _, name, x: x if _internals.is_inferring_shapes() else note(name, x, x)),
+            *self._backward.hooks(replica),
+            Hook(
+                BACKEND, "tap", lambda call, name, x: x if _internals.is_inferring_shapes() else note(name, call(), x)
+            ),
             Hook(tf.__internal__.function.Function, "__call__", functools.partial(self._call_function, thread)),
             Hook(
-                sys.modules.get(_tensorflow_internals.MIRRORED_RUN[0]),
-                _tensorflow_internals.MIRRORED_RUN[1],
-                self._on_each_replica,
+                _tensorflow_internals.concrete_function_class(), "__call__", functools.partial(self._call_trace, thread)
             ),
+            on_each_replica(self.collecting, TAPS),
         ]
-        with hooked(hooks, TAPS):
+        with hooked(hooks, TAPS), self._backward.flow.recording():
             yield
 
     @unconverted
-    def finish(self, returned: Tree) -> list[Value]:
-        """Returns the values in forward order, with their gradients. `returned` is the step's result."""
+    def finish(self, returned: Tree, reported: Tree = None, outputs: Tree = None) -> list[Value]:
+        """Returns the values in forward order, with their gradients. The arguments are those of `Backward.settle`."""
         shown = None if self._has_replicas else [x for _, x in _leaves(returned)]
         for value in self._values:
             if value.before is not None:
@@ -125,25 +135,22 @@ class Forward:
             elif value.source in self._recomputed:
                 value.gradient = Gradient(lost=_RECOMPUTED)
             value.before = None
+            value.is_rectified |= value.x is not None and self._backward.flow.is_rectified(value.x)
+        self._backward.settle([value.gradient for value in self._values], shown, reported, outputs)
         return self._values
+
+    @unconverted
+    def _finish_function(self, outputs: Tree) -> tuple[list[Value], Unapplied, str | None]:
+        tensors = [x for _, x in _leaves(outputs)]
+        return _detached(self.finish(outputs, outputs=tensors)), self._backward.unapplied(tensors), self.refusal
 
     def _is_nested(self) -> bool:
         return tf.compat.v1.get_default_graph() is not self._graph
 
-    def _on_each_replica(self, call: Call, strategy: object, function: Callable[..., Tree], *rest: Tree) -> Tree:
-        replicas = itertools.count()  # Their threads start in order.
-        self._has_replicas = True
-
-        def on_replica(*args: Tree, **kwargs: Tree) -> Tree:
-            with self.collecting(next(replicas)):
-                return function(*args, **kwargs)
-
-        return call(strategy, on_replica, *rest)
-
     # Layers and taps.
 
-    def _note_unused(self, thread: _Thread, name: str) -> None:
-        self._values.append(Value(name, "", None, _NOT_RUN, thread.replica or 0, _tensorflow_internals.is_taping()))
+    def _note_lost(self, thread: _Thread, reason: str, name: str) -> None:
+        self._values.append(Value(name, "", None, reason, thread.replica or 0, _tensorflow_internals.is_taping()))
 
     def _note(self, thread: _Thread, source: keras.Layer | str, outputs: Tree, arguments: Tree) -> Tree:
         backward, is_tap = self._backward, isinstance(source, str)
@@ -200,7 +207,8 @@ class Forward:
                 is_seeded = tf.executing_eagerly() and _tensorflow_internals.is_seeded(function)
                 copies[key] = _SEEDED_FUNCTION if is_seeded else self._copy(function, thread.layers.is_inside)
             if not isinstance(copy := copies[key], str):
-                outputs, values, refusal = copy(*args, **kwargs)
+                with hooked((), TAPS):
+                    outputs, values, unapplied, refusal = copy(*args, **kwargs)
         except tf.errors.OpError:
             raise
         except Exception as error:  # Nothing has run. If the fault is the function's own, it raises that next.
@@ -210,8 +218,18 @@ class Forward:
             with hooked((), TAPS):
                 return call()
         self.refusal = self.refusal or refusal
-        self._values += [self._brought_out(thread, value) for value in values]
+        values = [self._brought_out(thread, value) for value in values]
+        self._backward.note_call(unapplied, [x for _, x in _leaves(outputs)], [value.gradient for value in values])
+        self._values += values
         return outputs
+
+    def _call_trace(self, thread: _Thread, call: Call, trace: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+        """Its layers are unknown, so one that is trained, and that no layer stands for, goes by its own name."""
+        is_trained = trace.trainable_variables and _tensorflow_internals.is_taping() and not thread.layers.is_inside
+        if not (self._backward.is_running or _internals.is_inferring_shapes()):
+            for name in taps_in(trace.graph) or ([trace.graph.name] if is_trained else []):
+                self._note_lost(thread, _IN_TRACE, name)
+        return call()
 
     def _copy(self, function: Tree, is_inside: bool) -> GraphFunction:
         python_function, options = unwrapped(function)
@@ -221,7 +239,7 @@ class Forward:
             forward = begin()
             with forward.collecting():
                 outputs = python_function(*args, **kwargs)
-            return AsReturned(outputs), _detached(forward.finish(outputs)), forward.refusal
+            return AsReturned(outputs), *forward._finish_function(outputs)
 
         return GraphFunction(with_values, inspect.signature(python_function), **options)
 

@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import itertools
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from oscilloscope.adapters.keras import _internals
+from oscilloscope._util.patches import patched
+from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.arrays import Tree
 
 # Makes the real call: with the arguments that it is given, or without any, with those of the caller.
@@ -28,60 +31,33 @@ class Hook(NamedTuple):
 
 
 _local = threading.local()
-_lock = threading.Lock()
-# Replicas and other models trace on threads of their own. The first user installs a patch, and the last removes it.
-_patches: dict[tuple[int, str], tuple[int, contextlib.ExitStack]] = {}
 
 
 @contextlib.contextmanager
 def hooked(hooks: Iterable[Hook] = (), kind: int = STEP) -> Iterator[None]:
     """Makes these the only hooks of their kind that this thread's calls reach."""
     before: tuple[object, ...] = getattr(_local, "handlers", ({}, {}))
-    handlers = {}
-    with contextlib.ExitStack() as stack:
-        for owner, name, handler in hooks:
-            if hasattr(owner, name):
-                stack.enter_context(_patched(owner, name))
-                handlers[id(owner), name] = handler
-        stack.callback(setattr, _local, "handlers", before)
-        _local.handlers = (*before[:kind], handlers, *before[kind + 1 :])
-        yield
+    present = [hook for hook in hooks if hasattr(hook.owner, hook.name)]
+    handlers = {(id(owner), name): handler for owner, name, handler in present}
+    with patched((owner, name, functools.partial(_dispatching, (id(owner), name))) for owner, name, _ in present):
+        try:
+            _local.handlers = (*before[:kind], handlers, *before[kind + 1 :])
+            yield
+        finally:
+            _local.handlers = before
 
 
-@contextlib.contextmanager
-def _patched(owner: object, name: str) -> Iterator[None]:
-    key = (id(owner), name)
-    with _lock:
-        users, undo = _patches.get(key) or (0, _install(owner, name))
-        _patches[key] = (users + 1, undo)
-    try:
-        yield
-    finally:
-        with _lock:
-            users, undo = _patches.pop(key)
-            if users > 1:
-                _patches[key] = (users - 1, undo)
-            else:
-                undo.close()
-
-
-def _install(owner: object, name: str) -> contextlib.ExitStack:
-    original = getattr(owner, name)
+def _dispatching(key: tuple[int, str], original: Call) -> Call:
+    """Returns a stand-in that goes through the calling thread's hooks. Replicas and other models trace on their own."""
 
     def patch(*args: object, **kwargs: object) -> Tree:
         function = original
         for handlers in reversed(getattr(_local, "handlers", ())):
-            if (handler := handlers.get((id(owner), name))) is not None:
+            if (handler := handlers.get(key)) is not None:
                 function = functools.partial(_handle, handler, function)
         return function(*args, **kwargs)
 
-    undo = contextlib.ExitStack()
-    if isinstance(owner, type):
-        undo.callback(setattr, owner, name, original)
-        setattr(owner, name, unconverted(patch))
-    else:
-        undo.enter_context(_internals.shadowed(owner, **{name: unconverted(patch)}))
-    return undo
+    return unconverted(patch)
 
 
 def _handle(handler: Callable[..., Tree], real: Call, /, *args: object, **kwargs: object) -> Tree:
@@ -95,6 +71,23 @@ def unconverted(function: _Function) -> _Function:
     """Keeps AutoGraph out of a function and what it calls, yet leaves it on for any `tf.function` among that."""
     vars(function)["autograph_info__"] = None
     return function
+
+
+def on_each_replica(context_of: Callable[[int], contextlib.AbstractContextManager[object]], kind: int = STEP) -> Hook:
+    """Returns a hook that runs each replica of a mirrored strategy, which has a thread of its own, in a context."""
+
+    def run(call: Call, strategy: object, function: Callable[..., Tree], *rest: Tree) -> Tree:
+        replicas = itertools.count()  # Their threads start in order.
+
+        def on_replica(*args: Tree, **kwargs: Tree) -> Tree:
+            with context_of(next(replicas)):
+                return function(*args, **kwargs)
+
+        with hooked((), kind):  # This thread meanwhile merges what the replicas give it.
+            return call(strategy, on_replica, *rest)
+
+    module, name = _tensorflow_internals.MIRRORED_RUN
+    return Hook(sys.modules.get(module), name, run)
 
 
 def refusing_draws() -> Iterator[Hook]:

@@ -1,22 +1,21 @@
 """What this adapter assumes of Keras beyond its documented API. A look-up gives None once Keras has changed."""
 
-import contextlib
 import inspect
 import pathlib
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import orjson
 
 from oscilloscope import arrays
+from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.arrays import Array, Tree
 
-_ABSENT = object()
 _JAX_SHARDINGS = (
     "_trainable_variable_shardings",
     "_non_trainable_variable_shardings",
@@ -34,22 +33,6 @@ TENSORFLOW_DRAWS_EAGERLY = VERSION >= (3, 16)
 LOSS_UPDATES = ("train_step", "test_step", "_update_metrics_variables")
 LEGACY_METRICS_UPDATE = "_compiled_metrics_update_state"
 _KERAS = ("keras.", "tf_keras.")
-
-
-@contextlib.contextmanager
-def shadowed(target: object, **attributes: object) -> Iterator[None]:
-    """Sets attributes for a while, out of sight of Keras's tracking, which would save them with the model."""
-    own = vars(target)
-    before = {name: own.get(name, _ABSENT) for name in attributes}
-    try:
-        own.update(attributes)
-        yield
-    finally:
-        for name, value in before.items():
-            if value is _ABSENT:
-                own.pop(name, None)
-            else:
-                own[name] = value
 
 
 def made_by_keras(function: object) -> bool:
@@ -101,13 +84,24 @@ def has_swapped_weights(callback: object) -> bool:
     return bool(getattr(callback, "_ema_weights_in_model", False))
 
 
-def fit_arguments() -> dict[str, object]:
-    """Returns the settings that the running `fit` was called with, without its data. Keras tells callbacks few."""
+_FIT_SETTINGS = (
+    *("batch_size", "epochs", "initial_epoch", "shuffle"),
+    *("class_weight", "validation_split", "validation_freq"),
+)
+
+
+def fit_arguments(names: Sequence[str] = _FIT_SETTINGS) -> dict[str, object]:
+    """Returns what the running `fit` was called with: by default its settings, of which Keras tells callbacks few."""
     frame = inspect.currentframe()
     while frame is not None and not (frame.f_code.co_name == "fit" and "validation_freq" in frame.f_code.co_varnames):
         frame = frame.f_back
-    names = ("batch_size", "epochs", "initial_epoch", "shuffle", "class_weight", "validation_split", "validation_freq")
-    return {} if frame is None else {name: frame.f_locals.get(name) for name in names}
+    found = {} if frame is None else {name: frame.f_locals.get(name) for name in names}
+    # A model's own `fit`, such as keras-hub's, may have used some up in making a data set.
+    while frame is not None and (frame := frame.f_back) is not None:
+        if frame.f_code.co_name == "fit" and isinstance(frame.f_locals.get("self"), keras.Model):
+            for name in found.keys() & {"batch_size", "validation_split"}:
+                found[name] = found[name] or frame.f_locals.get(name, found[name])
+    return found
 
 
 def backup_progress(backup: Any) -> tuple[int, int, int] | None:

@@ -12,15 +12,24 @@ import numpy as np
 from absl import logging
 
 from oscilloscope import arrays
-from oscilloscope._scope.state import Entries
+from oscilloscope._replay.tape import Tape
+from oscilloscope._scope.state import Entries, Unavailable
+from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tap_readers import Readers
-from oscilloscope.adapters.keras import _internals
+from oscilloscope.adapters.jax._recorder import Recorder
+from oscilloscope.adapters.jax._replayed import Incident, JaxStep, Traced
+from oscilloscope.adapters.keras import _internals, _paths
+from oscilloscope.adapters.keras._hooks import TAPS, hooked, refusing_draws
 from oscilloscope.adapters.keras._observe import observe
-from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
+from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner, named_batch
 from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed
 from oscilloscope.adapters.keras._trackers import is_plain_mean
-from oscilloscope.adapters.keras._update import MicroBatch
+from oscilloscope.adapters.keras._update import NOT_CAPTURED, MicroBatch
 from oscilloscope.arrays import Array, Tree
+from oscilloscope.arrays.backends._jax_tap import current_marking
+
+_MIN_LIGHT_STEPS = 16
+_NOT_KEPT = Unavailable(NOT_CAPTURED)
 
 
 class _Trace:
@@ -91,9 +100,12 @@ class JaxRunner(Runner):
         self._variables: list[Tree] = []
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
+        self._light_in_a_row = 0
+        self._was_light = False
         self._replay: Callable[[Readers, Tree, Tree], list[Entries]] | None = None
         if reason is None:
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
+            self._light = _internals.train_function(model, train_step=self._light_step, steps_per_execution=1)
             if self._stacked and self._per_execution > 2:
                 self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
 
@@ -112,11 +124,28 @@ class JaxRunner(Runner):
         before = dict(zip(self.trainable, state[0], strict=True))
         # The step may change the lists that it is given.
         trace = _Trace(self.model, [list(group) for group in state], self._written_by_inner_traces(before))
-        with _internals.shadowed(self.model, **self._shardings):
+        with shadowed(self.model, **self._shardings):
             step = functools.partial(self._step, state, data)
             (logs, state), observed = observe(self.model, step, data, trace, self.optimizers, self.reasons)
         updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
         return {"logs": logs, EXTRAS: (observed, updates)}, state
+
+    def _light_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
+        output, state = self._observed_step(state, data)
+        scalars = {key: x for key, x in output[EXTRAS][0].items() if GRADS not in key}
+        return {"logs": output["logs"], EXTRAS: (scalars, {})}, state
+
+    def _is_light(self, capture: Capture) -> bool:
+        """A third compilation pays only where scalars are wanted on every step, as by an alarm on the loss."""
+        is_enough = capture is Capture.SCALARS and self.counter.per_update == 1 and not self.wanted.due
+        if self._light_in_a_row < _MIN_LIGHT_STEPS:
+            self._light_in_a_row = self._light_in_a_row + 1 if is_enough else 0
+            return False
+        return is_enough
+
+    def entries(self) -> Entries:
+        entries = super().entries()
+        return {**entries, "grads": _NOT_KEPT, "updates": _NOT_KEPT} if self._was_light else entries
 
     def _written_by_inner_traces(self, weights: dict[str, Array]) -> Observed:
         """Returns an example of each value that a `cond`, a loop or `grad` inside the step may have to give out."""
@@ -139,14 +168,14 @@ class JaxRunner(Runner):
 
     def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
         self._state, iterator = args
-        self._run_batch(next(iterator), bool(capture))
+        self._run_batch(next(iterator), bool(capture), self._is_light(capture))
         return self.logs, self._state
 
     def run(self, args: Sequence[Tree], capture: Capture, known_left: int) -> Tree:
         self._state, iterator = args
         captures = bool(capture) and "all" not in self.reasons
         if self._per_execution == 1:
-            self._run_batch(next(iterator), captures)
+            self._run_batch(next(iterator), captures, self._is_light(capture))
         elif self._stacked:
             self._run_stacked(next(iterator), captures)
         else:
@@ -155,6 +184,10 @@ class JaxRunner(Runner):
 
     def _run_in_turn(self, iterator: Iterator[Tree], captures: bool) -> None:
         """Runs an execution whose batches are drawn one by one, and may run out before it is full."""
+        if self.recorders and not captures:
+            for data in itertools.chain([next(iterator)], itertools.islice(iterator, self._per_execution - 1)):
+                self._run_batch(data, False)
+            return
         if not captures:
             drawn = itertools.count()
             self._call(self.function, (data for data, _ in zip(iterator, drawn, strict=False)))
@@ -170,26 +203,36 @@ class JaxRunner(Runner):
         """Runs an execution whose batches are drawn as one item."""
         batches = _internals.unstacked_batches(execution)
         count = len(jax.tree.leaves(execution)[0]) if batches is None else len(batches)
-        if not captures:
+        if not captures and (batches is None or not self.recorders):
+            self._keep_stacked(execution, count)
             self._call(self.function, [execution])
             self.counter.skip(count)
             return
         if batches is None and count > 2 and self.counter.per_update == 1:
             head, last = _split_off_last(execution)
+            self._keep_stacked(head, count - 1)
             self._call(self._all_but_last, [head])
             self.counter.skip(count - 1)
             batches = [last]
         for data in _unstack(execution) if batches is None else batches:
-            self._run_batch(data, True)
+            self._run_batch(data, captures)
 
-    def _run_batch(self, data: Tree, captures: bool) -> None:
+    def _keep_stacked(self, execution: Tree, count: int) -> None:
+        for recorder, offset in self.recorders:
+            rows = [(offset + self._step_of(index), (index,)) for index in range(count)]
+            recorder.before_rows(self._state, (execution,), rows, may_borrow=False)
+
+    def _run_batch(self, data: Tree, captures: bool, is_light: bool = False) -> None:
+        self._was_light = is_light
+        for recorder, offset in self.recorders:
+            recorder.before(offset + self._step_of(0), (self._state, (data,)), {})
         if not captures or "all" in self.reasons:
             self._call(self.function, [jax.tree.map(lambda x: x[None], data) if self._stacked else data])
             self.counter.add(MicroBatch([data]), "all" in self.reasons)
             return
         taps = self._taps(data) if self.wanted.due else []
         try:
-            self._call(self._capturing, [data])
+            self._call(self._light if is_light else self._capturing, [data])
         except Exception as error:
             if any(x.is_deleted() for x in jax.tree.leaves(self._state)):
                 raise
@@ -199,7 +242,9 @@ class JaxRunner(Runner):
             return
         self.logs, extras = self._split_output(self.logs)
         batch = MicroBatch([data])
-        if extras:
+        if extras and is_light:
+            batch = MicroBatch([data], [extras[0]])
+        elif extras:
             batch = MicroBatch([data], [self._in_order(extras[0], GRADS)], lambda: self._in_order(extras[1]), taps)
         self.counter.add(batch, True)
 
@@ -209,12 +254,47 @@ class JaxRunner(Runner):
             from oscilloscope.adapters.keras._jax_taps import Replay
 
             self._replay = Replay(self.model, self._step).entries
-        with _internals.shadowed(self.model, **self._shardings):
+        with shadowed(self.model, **self._shardings):
             return self._replay(self.wanted.due, self._state, data)
 
     def _call(self, function: Callable[..., Tree], batches: Iterable[Tree]) -> None:
         self.logs, self._state = function(self._state, iter(batches))
         _internals.publish_jax_state(self.model, self._state)
+        for recorder, _ in self.recorders:
+            recorder.after(self._state)
+
+    def recorder(self, tape: Tape) -> Recorder:
+        if not hasattr(self, "_capturing"):
+            return super().recorder(tape)  # type: ignore[no-any-return]
+
+        def trace(args: Tree, _: object) -> Traced:
+            from oscilloscope.adapters.keras._jax_taps import layers_marked
+
+            state, [data] = args
+            with layers_marked(self.model) if current_marking() else hooked(refusing_draws(), TAPS):
+                output, state = self._observed_step(state, data)
+            observed, updates = output[EXTRAS]
+            params = dict(zip(self.trainable, state[0], strict=True))
+            return Traced(state, observed.get("loss"), data, (params, data, observed, updates))
+
+        def entries(rest: Tree) -> Entries:
+            return {**self._replayed_entries(*rest[1:]), "params": rest[0]}
+
+        return Recorder(tape, JaxStep(trace, self._named, entries, self._incident), may_donate=True)
+
+    def _named(self, args: Tree, _: object) -> dict[str, Tree]:
+        state, [data] = args
+        paths = _paths.of_model(self.model)
+        pairs = (zip(paths.add(own), values, strict=False) for own, values in zip(self._variables, state, strict=False))
+        return named_batch(data) | {path: x for group in pairs for path, x in group}
+
+    def _incident(self, named: dict[str, Tree]) -> Incident:
+        paths = _paths.of_model(self.model)
+        for group in self._variables:
+            paths.add(group)
+        variables = [*self.model.variables, *self._variables[2]]
+        saved = [(x.path, named[path]) for x in variables if (path := paths.find(x)) in named and path]
+        return {name: x for name, x in named.items() if name not in paths.named}, saved
 
     def _in_order(self, values: Observed, prefix: str = "") -> Observed:
         """Returns the values in the order of the model's weights, since JAX has sorted their keys."""

@@ -4,6 +4,7 @@ The step is pure, dropout's seeds included, so the values are its own. That prog
 compiler drops the update from it, and the backward pass too unless gradients are read. Training cannot be affected.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -16,12 +17,12 @@ from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tap_readers import Readers, as_entries, refused, rehearse
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._hooks import TAPS, Call, Hook, hooked, refusing_draws
-from oscilloscope.adapters.keras._layers import LayerCalls, LayerPaths
+from oscilloscope.adapters.keras._layers import LayerCalls, LayerPaths, UnitAxes
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._contract import MAX_PROGRAMS
 from oscilloscope.arrays.backends._jax import BACKEND
 from oscilloscope.arrays.backends._jax_capture import call_with_taps, mark_weight_gradients
-from oscilloscope.arrays.backends._jax_marks import Root, mark
+from oscilloscope.arrays.backends._jax_marks import Root, in_layer, mark
 from oscilloscope.arrays.backends._jax_tap import current_marking
 from oscilloscope.arrays.backends._jax_trees import pack
 
@@ -52,7 +53,7 @@ class Replay:
 
     def _capture(self, readers: Readers, state: Tree, data: Tree) -> Tree:
         def step(state: Tree, data: Tree) -> None:
-            with hooked(_hooks(LayerPaths(_paths.of_model(self._model))), TAPS):
+            with layers_marked(self._model):
                 self._step(state, data)
 
         def read(_: None, recordings: Entries) -> None:
@@ -61,11 +62,16 @@ class Replay:
         return pack(as_entries(readers, call_with_taps(step, (state, data), read)[1]))
 
 
+def layers_marked(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    return hooked(_hooks(LayerPaths(_paths.of_model(model))), TAPS)
+
+
 def _hooks(paths: LayerPaths) -> Iterator[Hook]:
-    root = Root("")
+    root, axes = Root(""), UnitAxes()
 
     def on_output(source: keras.Layer | str, outputs: Tree, *_: Tree) -> Tree:
-        marked = mark(source, outputs) if isinstance(source, str) else mark(paths.of(source), outputs, root)
+        path, own = (source, None) if isinstance(source, str) else (paths.of(source), root)
+        marked = mark(path, outputs, own, unit_axis=functools.partial(axes.of, source))
         for old, new in zip(keras.tree.flatten(outputs), keras.tree.flatten(marked), strict=True):
             _internals.copy_mask(old, new)
         return marked
@@ -75,7 +81,7 @@ def _hooks(paths: LayerPaths) -> Iterator[Hook]:
             marking.tapped[name, ""] = (), jnp.dtype("float32")
 
     yield from refusing_draws()
-    yield from LayerCalls(on_output, on_unused).hooks()
+    yield from LayerCalls(on_output, on_unused, around=lambda layer: in_layer(root, paths.of(layer))).hooks()
     yield Hook(BACKEND, "tap", lambda _, name, x: x if _internals.is_inferring_shapes() else on_output(name, x))
     yield from (Hook(owner, "apply", _apply) for owner in _internals.optimizer_classes("apply"))
     yield from (Hook(x, "stateless_apply", _stateless_apply) for x in _internals.optimizer_classes("stateless_apply"))

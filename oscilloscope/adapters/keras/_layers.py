@@ -1,5 +1,6 @@
 """Intercepts the output of each layer that a step calls, and gives the layer the path that its weights have."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import keras
@@ -12,6 +13,8 @@ from oscilloscope.arrays.backends._keras_symbolic import tap_name, unused_taps
 
 # What these call runs once for each time step, and on most backends in a loop.
 _OVER_TIME = (keras.layers.RNN, keras.layers.TimeDistributed)
+# Whatever the format of their inputs, these say nothing of channels.
+_LAST_AXIS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Permute, keras.layers.Reshape)
 
 
 class LayerCalls:
@@ -21,6 +24,7 @@ class LayerCalls:
         on_output: Gets a layer or the name of a tap, its output and its arguments, and returns the output to use.
         on_unused: Gets the name of a tap that a Functional model does not run.
         is_inside: Whether a layer has been entered already.
+        around: Gives a context for the call of a layer.
     """
 
     def __init__(
@@ -28,8 +32,9 @@ class LayerCalls:
         on_output: Callable[[keras.Layer | str, Tree, Tree], Tree],
         on_unused: Callable[[str], None],
         is_inside: bool = False,
+        around: Callable[[keras.Layer], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        self._on_output, self._on_unused = on_output, on_unused
+        self._on_output, self._on_unused, self._around = on_output, on_unused, around
         self._open: list[object] = [None] if is_inside else []
 
     @property
@@ -57,9 +62,11 @@ class LayerCalls:
     def _run(self, layer: keras.Layer, call: Call) -> Tree:
         for name in unused_taps(layer):
             self._on_unused(name)
+        is_left_out = self.is_over_time or (isinstance(layer, keras.Model) and not self._open) or tap_name(layer)
         self._open.append(layer)
         try:
-            return call()
+            with contextlib.nullcontext() if is_left_out else self._around(layer):
+                return call()
         finally:
             self._open.pop()
 
@@ -91,3 +98,25 @@ class LayerPaths:
             self._taken.add(path)
             self._known[id(layer)] = path, layer
         return self._known[id(layer)][0]
+
+
+class UnitAxes:
+    """Tells the axis of each output's units, if it is asked in forward order.
+
+    A layer such as `ReLU` or `Add` has no `data_format`, and nor has a tap. Its channels are first if the last layer
+    that had a format, and an output with the same sizes after the second, had them first.
+    """
+
+    def __init__(self) -> None:
+        self._is_first: dict[tuple[int | None, ...], bool] = {}
+
+    def of(self, source: keras.Layer | str, shape: tuple[int | None, ...]) -> int:
+        if len(shape) < 3:
+            return -1
+        if isinstance(source, _LAST_AXIS):
+            self._is_first[shape[2:]] = False
+        elif (data_format := getattr(source, "data_format", None)) is not None:
+            self._is_first[shape[2:]] = data_format == "channels_first"
+        elif isinstance(source, keras.layers.BatchNormalization):
+            self._is_first[shape[2:]] = source.axis % len(shape) == 1
+        return 1 - len(shape) if self._is_first.get(shape[2:]) else -1

@@ -2,9 +2,12 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 
+from oscilloscope._replay.contract import CannotReplay
+from oscilloscope._replay.tape import Tape
 from oscilloscope._scope.state import Entries
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED
 from oscilloscope.adapters.keras import _internals, _paths
@@ -12,18 +15,30 @@ from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
 from oscilloscope.adapters.keras._loss import NO_LOSS
 from oscilloscope.adapters.keras._optimizers import Optimizers
+from oscilloscope.adapters.keras._trace import Observed
+from oscilloscope.adapters.keras._update import MicroBatch, Update
 from oscilloscope.arrays import Array, Tree, transfers_allowed
 
 # An observed step returns {"logs": logs, EXTRAS: a sequence} in place of its logs.
 EXTRAS = "oscilloscope"
 
 
+def named_batch(data: Tree) -> dict[str, Tree]:
+    """Returns a batch as the arguments of `train_on_batch`."""
+    parts = keras.utils.unpack_x_y_sample_weight(data)
+    return {name: x for name, x in zip(("x", "y", "sample_weight"), parts, strict=True) if x is not None}
+
+
 class Capture(enum.IntEnum):
-    """How much of an execution is needed. On TensorFlow, `updates` costs two copies of the weights."""
+    """How much of an execution is needed. On TensorFlow, `updates` costs two copies of the weights.
+
+    `SCALARS` also leaves out `grads`, which on JAX are as many further results as there are weights.
+    """
 
     NOTHING = 0
-    ALL_BUT_UPDATES = 1
-    ALL = 2
+    SCALARS = 1
+    ALL_BUT_UPDATES = 2
+    ALL = 3
 
 
 class Runner:
@@ -34,6 +49,7 @@ class Runner:
         reasons: What to say if an entry cannot be had: by key, or under "all" if no step can be captured.
         logs: Those of the last batch.
         wanted: The measurements for which the next call of `run` is to capture activations.
+        recorders: What keeps the calls of the next `run` for a replay, each with the step before this runner's first.
         out_of_data: The exceptions that `run` may raise after it has counted batches.
     """
 
@@ -51,6 +67,7 @@ class Runner:
         self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
         self.wanted = NOTHING_WANTED
+        self.recorders: Sequence[tuple[Any, int]] = ()
         self._trainable: dict[str, keras.Variable] = {}
 
     @staticmethod
@@ -83,6 +100,19 @@ class Runner:
     def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
         """Stands in for the call of the train function that `train_on_batch` makes."""
         return self.run(args, capture, 1)
+
+    def recorder(self, tape: Tape) -> Any:
+        """Returns what keeps this runner's calls on the tape, or raises why nothing can."""
+        raise CannotReplay(self.reasons.get("all", "a model of Keras 2 does not show its steps to a callback."))
+
+    def _step_of(self, batch: int) -> int:
+        """Returns the update that a batch belongs to, counted by this runner. The next batch is number 0."""
+        counter = self.counter
+        return counter.completed + (counter.current.count + batch) // counter.per_update + 1
+
+    def _replayed_entries(self, data: Tree, observed: Observed, updates: Tree = None) -> Entries:
+        batch = MicroBatch([data], [observed], None if updates is None else lambda: updates)
+        return Update(1, [batch]).entries(self.model, self.optimizers, self.reasons, False)
 
     def _split_output(self, output: Tree) -> tuple[Tree, tuple[Tree, ...]]:
         """Returns the logs and the extras of a step that was to be observed."""

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -14,7 +12,7 @@ from oscilloscope.adapters._tap_readers import TAP_KEYS
 from oscilloscope.adapters.keras import _internals, _tensorflow_internals
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
-from oscilloscope.adapters.keras._hooks import Call, Hook, hooked
+from oscilloscope.adapters.keras._hooks import hooked, on_each_replica
 from oscilloscope.adapters.keras._optimizers import GradientFinder, Optimizers
 from oscilloscope.adapters.keras._paths import Paths
 from oscilloscope.adapters.keras._tensorflow import read_weights, updates_between
@@ -170,21 +168,13 @@ class TapeObserver:
                 finder(0).refusal = _ELSEWHERE
             self._meet(optimizer, variables)
 
-        def on_each_replica(call: Call, strategy: object, function: Callable[..., Tree], *rest: Tree) -> Tree:
-            replicas = itertools.count()  # Their threads start in order.
-            mirrored.append(strategy)
+        def on_replica(replica: int) -> contextlib.AbstractContextManager[None]:
+            mirrored.append(replica)
+            return hooked(finder(replica).tape_hooks())
 
-            def on_replica(*args: Tree, **kwargs: Tree) -> Tree:
-                with hooked(finder(next(replicas)).tape_hooks()):
-                    return function(*args, **kwargs)
-
-            with hooked():
-                return call(strategy, on_replica, *rest)
-
-        mirrored: list[object] = []
-        module = sys.modules.get(_tensorflow_internals.MIRRORED_RUN[0])
+        mirrored: list[int] = []
         seen: Seen = []
-        with hooked([*finder(0).tape_hooks(), Hook(module, _tensorflow_internals.MIRRORED_RUN[1], on_each_replica)]):
+        with hooked([*finder(0).tape_hooks(), on_each_replica(on_replica)]):
             yield seen
         for replica, slots in sorted(self._slots.items()):
             seen.append(finder(replica).find(slots.read() if reads_slots else {}))
@@ -228,6 +218,10 @@ class TapeObserver:
         for optimizer, _ in self._applied.values():
             paths.add(_internals.optimizer_variables(optimizer))
         return {path: unwrap(variable) for path, variable in paths.named.items()}
+
+    def entries_of(self, seen: Seen) -> dict[str, Tree]:
+        """Returns the entries of a single call that was made under `observing`."""
+        return self._entries(Update(1, [MicroBatch((), seen)]))
 
     def _entries(self, update: Update) -> dict[str, Tree]:
         missing = Unavailable(self._reason)

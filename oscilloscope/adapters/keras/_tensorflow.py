@@ -5,24 +5,28 @@ so that a later `fit`, with or without the callback, goes on with the same strea
 Only activations are captured by further traces, where the step allows it.
 """
 
+import contextlib
 import functools
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from oscilloscope import arrays
+from oscilloscope._replay.tape import Tape
 from oscilloscope._scope.state import Entries
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, Readers, refused
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._optimizers import BeforeApply
-from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner
+from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner, named_batch
+from oscilloscope.adapters.keras._tensorflow_recorder import GraphRecorder
+from oscilloscope.adapters.keras._tensorflow_replayed import GraphStep, Traced
 from oscilloscope.adapters.keras._tensorflow_taps import Tapper, Traces
 from oscilloscope.adapters.keras._trace import Observed
 from oscilloscope.adapters.keras._update import MicroBatch
@@ -30,13 +34,11 @@ from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._compile_clock import note_compilation
 from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._trees import split
-from oscilloscope.arrays.backends._tensorflow_graphs import KnownTraces, is_computed
+from oscilloscope.arrays.backends._tensorflow_graphs import KnownTraces, is_computed, read_variables
 from oscilloscope.arrays.backends._wrappers import unwrap
 
 # An iterator of `tf.data` or of `tf.distribute`.
 Data: TypeAlias = Any
-# From this many variables on, one compiled call reads them sooner than a call for each.
-_MIN_READ_TOGETHER = 12
 # Followed by the name of a trace, it is the key under which a step returns what it captured of its activations.
 _TAPS = "taps/"
 
@@ -58,16 +60,7 @@ def runner_for(model: keras.Model, function: Callable[..., Tree], reason: str | 
 
 
 def read_weights(variables: dict[str, tf.Variable]) -> dict[str, Array]:
-    """A read shares a variable's buffer, and TensorFlow copies that only if it is still held at the next write."""
-    values = list(variables.values())
-    return dict(zip(variables, (_read if len(values) < _MIN_READ_TOGETHER else _read_together)(values), strict=True))
-
-
-def _read(variables: list[tf.Variable]) -> list[Array]:
-    return list(map(tf.convert_to_tensor, variables))
-
-
-_read_together = arrays.jit(_read)
+    return dict(zip(variables, read_variables(list(variables.values())), strict=True))
 
 
 def updates_between(before: dict[str, Array], after: dict[str, Array]) -> Callable[[], dict[str, Array]] | None:
@@ -110,6 +103,8 @@ class TensorFlowRunner(PlainRunner):
         self._step = model.train_step
         self._eager = model.run_eagerly
         self._traces = 0
+        self._has_run_usual = False
+        self._last_seconds = 0.0
         self._shared: list[Observed] = []
         self._skeletons: dict[str, Skeleton] = {}
         self._trained: list[int] = []
@@ -217,7 +212,7 @@ class TensorFlowRunner(PlainRunner):
         while left:
             # For its updates or activations, the last batch has to run alone, if it is known which one that is.
             size = max(1, min(left, known_left - (total - left)) - 1) if with_updates or self.wanted.due else left
-            size = size if self.counter.per_update == 1 else 1
+            size = size if self.counter.per_update == 1 and not self.recorders else 1
             due = self.wanted.due if size == 1 else frozenset()
             count, batch = self._advance(iterator, size, with_updates and size == 1, known_left >= total, due)
             if count:
@@ -236,7 +231,9 @@ class TensorFlowRunner(PlainRunner):
 
     def _run_drawn(self, data: Tree, with_updates: bool, due: Readers) -> MicroBatch:
         before = self._before_step(lambda: self._only_traced, (data,), with_updates)
-        output, refusal = self._steps.run(due, lambda step: step.on_batch(data), self._eager)
+        with self._recording(lambda: self._only_traced, (data,)) as drawn:
+            output, refusal = self._steps.run(due, lambda step: step.on_batch(data), self._eager)
+            drawn.append(data)
         return self._micro_batch(self._split_output(output), data, before, due, refusal)
 
     def _micro_batch(
@@ -258,6 +255,9 @@ class TensorFlowRunner(PlainRunner):
     ) -> tuple[int, MicroBatch]:
         """Runs up to `limit` batches. Returns how many there were, and the last. `expected`: all should exist."""
         traces, start = self._traces, time.perf_counter()
+        # The usual trace may be made early, and TensorFlow optimises it only when it first runs.
+        is_new = not (due or self._has_run_usual or self._eager)
+        self._has_run_usual |= not due
         count, batch, before = 0, MicroBatch(), None
         is_loop = self.model.steps_per_execution > 1
         in_graph = not self._eager and (is_loop or not _internals.TENSORFLOW_DRAWS_EAGERLY)
@@ -270,15 +270,54 @@ class TensorFlowRunner(PlainRunner):
                 count, batch = count + 1, self._run_drawn(upcoming[0], with_updates, due)
             in_graph, due = in_graph and not count, frozenset()
         if in_graph:
-            (ran, last), refusal = self._steps.run(
-                due, lambda _: self._loop(*args) if is_loop else (1, self._draw_and_step(*args))
-            )
-            if count := int(ran):
-                output, data = last.get_value() if is_loop else last
-                batch = self._micro_batch(output, data, before, due, refusal)
-        if self._traces != traces:
-            note_compilation(time.perf_counter() - start)
+            with self._recording(lambda: self._loop if is_loop else self._draw_and_step, args) as drawn:
+                (ran, last), refusal = self._steps.run(
+                    due, lambda _: self._loop(*args) if is_loop else (1, self._draw_and_step(*args))
+                )
+                if count := int(ran):
+                    output, data = last.get_value() if is_loop else last
+                    batch = self._micro_batch(output, data, before, due, refusal)
+                    drawn.append(data)
+        seconds = time.perf_counter() - start
+        if is_new or self._traces != traces:
+            note_compilation(max(0.0, seconds - count * self._last_seconds))  # Its batches count as steps.
+        elif count:
+            self._last_seconds = seconds / count
         return count, batch
+
+    @contextlib.contextmanager
+    def _recording(self, caller: Callable[[], Tree], args: tuple[Tree, ...]) -> Iterator[list[Tree]]:
+        """Keeps for a replay the block's call of `caller()(*args)`. The block adds the batch to the list."""
+
+        def trace() -> Tree:
+            return None if self._eager else caller().get_concrete_function(*args)
+
+        drawn: list[Tree] = []
+        for recorder, _ in self.recorders:
+            recorder.before(trace)
+        yield drawn
+        for recorder, offset in self.recorders if drawn else ():
+            recorder.after(offset + self._step_of(0), tuple(drawn), {}, trace)
+
+    def recorder(self, tape: Tape) -> GraphRecorder:
+        def trace(step: Callable[[Tree], Tree], args: tuple[Tree, ...], _: object) -> Traced:
+            [data], model = args, self.model
+            observed = observe(model, lambda: step(data), data, GraphTrace(self._slots), self.optimizers, self.reasons)[
+                1
+            ]
+            return Traced(observed.get("loss"), data, (data, observed))
+
+        step = GraphStep(
+            self._step,
+            None if self._eager else {"jit_compile": self.model.jit_compile},
+            trace,
+            lambda args, _: named_batch(args[0]),
+            lambda rest: self._replayed_entries(*rest),
+            functools.partial(_paths.of_model, self.model),
+            # They do not bear on the step, and a fresh model has none until it has run.
+            lambda: [x for metric in self.model.metrics if metric.name == "compile_metrics" for x in metric.variables],
+        )
+        return GraphRecorder(tape, step)
 
     def _before_step(
         self, caller: Callable[[], Tree], args: tuple[Tree, ...], with_updates: bool

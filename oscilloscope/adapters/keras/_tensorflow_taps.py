@@ -17,7 +17,7 @@ from oscilloscope.adapters._tap_readers import TAP_KEYS, Readers, as_entries, ke
 from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.adapters.keras._forward import Copies, Forward, Value
 from oscilloscope.adapters.keras._hooks import TAPS, Hook, hooked, unconverted
-from oscilloscope.adapters.keras._layers import LayerPaths
+from oscilloscope.adapters.keras._layers import LayerPaths, UnitAxes
 from oscilloscope.adapters.keras._paths import Paths
 from oscilloscope.adapters.keras._trackers import is_among
 from oscilloscope.arrays import Array, DType, Taps, Tree
@@ -56,8 +56,10 @@ class Tapper:
         return Forward("activation_grads" in keys_of(self.readers), self._copies)
 
     @unconverted
-    def entries(self, forward: Forward, returned: Tree, read_state: Callable[[], Entries]) -> list[Entries]:
-        """Returns the entries of each replica. `read_state` gives those other entries that are at hand."""
+    def entries(
+        self, forward: Forward, returned: Tree, read_state: Callable[[], Entries], grads: Tree = None
+    ) -> list[Entries]:
+        """Returns the entries of each replica. `read_state` gives the others at hand; `grads` is the step's own."""
         if (
             self.flag is None
             and not tf.executing_eagerly()
@@ -68,19 +70,11 @@ class Tapper:
         if forward.refusal is not None:
             return refused(forward.refusal)
         try:
-            values, paths = forward.finish(returned), LayerPaths(self._weights())
+            values, paths = forward.finish(returned, grads), LayerPaths(self._weights())
             replicas = sorted({value.replica for value in values}) or [0]
             # Lowered to switches, the conditions in the reductions make the whole graph slow to optimise and to run.
-            with hooked(
-                [
-                    Hook(
-                        sys.modules.get(_tensorflow_internals.LOWERING[0]),
-                        _tensorflow_internals.LOWERING[1],
-                        lambda *_: None,
-                    )
-                ],
-                TAPS,
-            ):
+            module, name = _tensorflow_internals.LOWERING
+            with hooked([Hook(sys.modules.get(module), name, lambda *_: None)], TAPS):
                 return [self._entries([x for x in values if x.replica == i], paths, read_state) for i in replicas]
         except Exception as error:
             logging.debug("The activations are not captured.", exc_info=error)
@@ -91,12 +85,17 @@ class Tapper:
         # Of a name that runs in a training pass, other runs, as of a GAN's generator for its critic, are left out.
         trained = {name for name, value in named if value.is_under_tape}
         named = [(name, value) for name, value in named if value.is_under_tape or name not in trained]
-        sites = tuple(_site(name, value) for name, value in named)
+        axes = UnitAxes()
+        sites = tuple(_site(name, value, axes) for name, value in named)
         xs, gradients = [value.x for _, value in named], [value.gradient for _, value in named]
         both = (
             sites,
             tuple(
-                site._replace(lost=site.lost or x.lost, is_listed=bool(site.lost or x.lost) or x.value is not None)
+                site._replace(
+                    lost=site.lost or x.lost,
+                    is_listed=bool(site.lost or x.lost) or x.value is not None,
+                    is_rectified=False,
+                )
                 for site, x in zip(sites, gradients, strict=True)
             ),
         )
@@ -152,10 +151,11 @@ def _name(value: Value, paths: LayerPaths) -> str:
     return f"{name}/{value.leaf}" if value.leaf else name
 
 
-def _site(name: str, value: Value) -> Site:
+def _site(name: str, value: Value, axes: UnitAxes) -> Site:
     if value.x is None:
         return Site(name, (), tf.float32, lost=value.lost)
-    return Site(name, tuple(value.x.shape), value.x.dtype)
+    shape = tuple(value.x.shape)
+    return Site(name, shape, value.x.dtype, unit_axis=axes.of(value.source, shape), is_rectified=value.is_rectified)
 
 
 class Traces(Generic[_Trace]):

@@ -11,7 +11,7 @@ from keras import ops
 
 from oscilloscope import arrays
 from oscilloscope._scope.state import Entries, MissingState, Unavailable, lazy
-from oscilloscope.adapters._accumulate import join_rows, weighted_sum
+from oscilloscope.adapters._accumulate import join_rows, join_taps, weighted_sum
 from oscilloscope.adapters._tap_readers import NOT_ASKED, TAP_KEYS
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of, weights_of
 from oscilloscope.adapters.keras._loss import has_summed_loss
@@ -30,7 +30,6 @@ from oscilloscope.adapters.keras._trace import (
 )
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, map_values, scaled
-from oscilloscope.arrays._taps import join
 
 NOT_CAPTURED = (
     "that update was not captured, because it began before this fit, spans the end of the data, or was not known to "
@@ -125,15 +124,10 @@ class Update:
         """Returns the activations and their gradients. With `shares`, those are yet to be divided among the batches."""
         if not all(batch.taps for batch in self.batches):
             return _NO_TAPS
-        parts, entries = [part for batch in self.batches for part in batch.taps], {}
-        for key in TAP_KEYS:
-            own = [part.get(key, NOT_ASKED) for part in parts]
-            is_divided = shares and key == "activation_grads" and self.count > 1
-            missing = next((x for x in own if type(x) is Unavailable), None)
-            entries[key] = missing or lazy(
-                functools.partial(join, own, [1 / self.count] * len(own) if is_divided else None)
-            )
-        return entries
+        parts = [part for batch in self.batches for part in batch.taps]
+        refusals = {key: x for part in reversed(parts) for key, x in part.items() if type(x) is Unavailable}
+        each = [1 / self.count] * len(parts) if shares and self.count > 1 else None
+        return _NO_TAPS | refusals | join_taps(parts, each)
 
     def optimizer_entries(self, optimizers: Optimizers, missing: Unavailable) -> dict[str, Tree]:
         """Returns `grads`, `learning_rate` and `learning_rates`, of an update that is whole."""

@@ -14,7 +14,7 @@ from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
 from oscilloscope.adapters._tap_readers import NOT_ASKED, NOTHING_WANTED, TAP_KEYS, TapReaders
 from oscilloscope.adapters._tracing_driver import TracingDriver
-from oscilloscope.adapters._watching import FunctionOrMethod
+from oscilloscope.adapters._watching import Arguments, FunctionOrMethod
 from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
 from oscilloscope.adapters.tensorflow._names import naming_weights
 from oscilloscope.adapters.tensorflow._replicas import Replicas, as_reductions
@@ -33,6 +33,7 @@ _RAN_OUT = (
 _ON_REPLICAS = Unavailable(
     "`instrument` does not capture it under a strategy. Return the values in the state, or use `watch`."
 )
+_NOT_ON_REPLICAS, _NOT_ASKED = dict.fromkeys(TAP_KEYS, _ON_REPLICAS), dict.fromkeys(TAP_KEYS, NOT_ASKED)
 
 
 def instrument(
@@ -142,6 +143,9 @@ class _Step:
             )
         if self._micro_batches.begin():
             self._begin_update()
+        if keeps := self._driver.tape.memory:
+            trace = functools.partial(self._trace, args, kwargs)
+            self._recorder.before(trace)
         try:
             tensors, skeleton, taps = self._run(args, kwargs)
         except tf.errors.OutOfRangeError:
@@ -149,6 +153,8 @@ class _Step:
                 self._ran_out = True
                 logging.warning(_RAN_OUT)
             raise
+        if keeps:
+            self._recorder.after(self._driver.step + 1, args, kwargs, trace)
         state_of_call = functools.partial(_state, self._replicas, self._keep, skeleton, tensors, taps)
         returned = None
         if self._keep or self._accumulating or not self._checked:
@@ -180,7 +186,7 @@ class _Step:
             )
             self._returns_taps = is_own
         if self._returns_taps is not False:
-            absent = dict.fromkeys(TAP_KEYS, _ON_REPLICAS) if self._replicas and wanted.registered else {}
+            absent = {} if self._returns_taps else _NOT_ON_REPLICAS if self._replicas else _NOT_ASKED
             if graph is None:
                 return *split(self._function(*args, **kwargs), is_computed), absent
             return *graph.call_flat(*args, **kwargs), absent
@@ -191,8 +197,7 @@ class _Step:
             tensors, skeleton = split(result, is_computed)
         else:
             tensors, skeleton, taps = self._tapped.call_flat(wanted, args, kwargs)
-        absent = dict.fromkeys(TAP_KEYS, _ON_REPLICAS if len(taps) > 1 else NOT_ASKED)
-        return tensors, skeleton, absent | taps[0] if len(taps) == 1 else absent
+        return tensors, skeleton, _NOT_ON_REPLICAS if len(taps) > 1 else {**_NOT_ASKED, **(taps[0] if taps else {})}
 
     @functools.cached_property
     def _tapped(self) -> Any:
@@ -200,6 +205,23 @@ class _Step:
         from oscilloscope.adapters.tensorflow._tapped import TappedCalls, TappedGraph
 
         return TappedCalls(_describe) if self._graph is None else TappedGraph(self._graph, _describe)
+
+    def _trace(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
+        return None if self._graph is None else self._graph.function.get_concrete_function(*args, **kwargs)
+
+    @functools.cached_property
+    def _recorder(self) -> Any:
+        from oscilloscope.adapters.keras._paths import Paths
+        from oscilloscope.adapters.keras._tensorflow_recorder import GraphRecorder
+        from oscilloscope.adapters.keras._tensorflow_replayed import GraphStep, Traced
+
+        def trace(step: TrainStep, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Traced:
+            state = as_state(step(*args, **kwargs))
+            return Traced(state.get("loss"), None, state)
+
+        options, signature = (None, None) if self._graph is None else (self._graph.options, self._graph.signature)
+        named = Arguments(signature or self._function, None).given
+        return GraphRecorder(self._driver.tape, GraphStep(self._function, options, trace, named, dict, Paths))
 
     def _size_of(self, batch: Tree) -> PartSize:
         iterators = split(batch, lambda x: isinstance(x, tf.data.Iterator))[0] if self._size is None else []
@@ -216,8 +238,9 @@ class _Step:
         return {**last} | {key: NOT_ACCUMULATED for key in (*self._averaged, "batch") if key in last}
 
 
-def _describe(result: Tree, *_: Tree) -> tuple[Tree, Callable[[], Entries]]:
-    return as_state(result).get("loss"), lambda: as_state(result)
+def _describe(result: Tree, *_: Tree) -> tuple[Tree, Callable[[], Entries], Tree]:
+    state = as_state(result)
+    return state.get("loss"), lambda: state, split(state.get("grads"), is_computed)[0]
 
 
 def _state(

@@ -15,8 +15,9 @@ from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays.backends._tensorflow_graphs import GraphFunction
 
 _Result = TypeVar("_Result")
-# From a step's result and arguments, the part that may hold its loss, and a function that gives its other entries.
-Describe = Callable[[Tree, tuple[Tree, ...], dict[str, Tree]], tuple[Tree, Callable[[], Entries]]]
+# From a step's result and arguments, the part that may hold its loss, a function that gives its other entries, and
+# the gradients that it reports, if any.
+Describe = Callable[[Tree, tuple[Tree, ...], dict[str, Tree]], tuple[Tree, Callable[[], Entries], Tree]]
 
 
 class TappedGraph:
@@ -39,14 +40,19 @@ class TappedGraph:
             plain, build, lambda graph: _tensorflow_internals.is_seeded(graph.function), weights, is_xla
         )
 
+    def usual(self, wanted: Wanted, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> GraphFunction:
+        """Returns the form that runs when no activations are due. The first call settles which that is."""
+        if wanted.registered and not self._plain.has_run and not self._traces.has_begun:
+            self._traces.begin(wanted.registered, lambda graph: graph.traced_result(*args, **kwargs))
+        return self._traces.usual
+
     def call_flat(
         self, wanted: Wanted, args: tuple[Tree, ...], kwargs: dict[str, Tree]
     ) -> tuple[list[Array], Skeleton, list[Entries]]:
         """Returns what `GraphFunction.call_flat` does, perhaps with more tensors, and each replica's activations."""
         if not wanted.registered and self._traces.usual is self._plain:
             return *self._plain.call_flat(*args, **kwargs), []
-        if not self._plain.has_run and not self._traces.has_begun:
-            self._traces.begin(wanted.registered, lambda graph: graph.traced_result(*args, **kwargs))
+        self.usual(wanted, args, kwargs)
         (graph, (tensors, skeleton)), refusal = self._traces.run(
             wanted.due, lambda graph: (graph, graph.call_flat(*args, **kwargs))
         )

@@ -64,8 +64,22 @@ def watch(
         accumulation_steps: The calls in an update, if the step itself accumulates gradients. An optimizer's
             `gradient_accumulation_steps` need not be given.
 
-    Example:
-        train_step = watch(train_step, scope)
+    Examples:
+        >>> import keras, tensorflow as tf
+        >>> w, optimizer = keras.Variable(3.0, name="w"), keras.optimizers.SGD(0.25)
+        >>> @tf.function(autograph=False)
+        ... def train_step():
+        ...     with tf.GradientTape() as tape:
+        ...         loss = w * w
+        ...     optimizer.apply(tape.gradient(loss, [w]), [w])
+        ...     return loss
+        >>> memory = reporters.MemoryReporter()
+        >>> scope = osc.MetricCallback(reporter=memory)
+        >>> scope.add_measurement("grad_norm", osc.every(1), measurements.norm("grads"))
+        >>> train_step = watch(train_step, scope)
+        >>> losses = [train_step() for _ in range(2)]
+        >>> memory.store["grad_norm"]
+        [6.0, 3.0]
     """
     check_loss_option(loss)
     per_update = None if accumulation_steps is None else as_count(accumulation_steps, "accumulation_steps")
@@ -128,6 +142,7 @@ class _WatchedStep:
         # Calls that loss scaling withholds make up attempted updates of their own.
         self._taken, self._withheld = _Parts(), _Parts()
         self._captures = False
+        self._tape = self._driver.tape
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         if not tf.executing_eagerly():
@@ -140,6 +155,9 @@ class _WatchedStep:
             self._begin_update()
         observer.begin_call(self._captures, self._readers.may_read(driver.planned))
         wanted, taps = self._wanted, list[Entries]()
+        if keeps := self._tape.memory:
+            trace = functools.partial(self._trace, args, kwargs)
+            self._recorder.before(trace)
         if self._graph is None and wanted.due:
             run = functools.partial(observer.run, self._function, args, kwargs)
             (outputs, read_seen), taps = self._tapped_calls.call(wanted.due, run, args, kwargs)
@@ -148,6 +166,8 @@ class _WatchedStep:
         else:
             tensors, skeleton, taps = self._tapped_graph.call_flat(wanted, args, kwargs)
             outputs, read_seen = tensors[0], lambda: skeleton.fill(tensors)[1]
+        if keeps:
+            self._recorder.after(driver.step + 1, args, kwargs, trace)
         read_own: Callable[[], Entries] = functools.partial(self._own_entries, as_returned(outputs), args, kwargs)
         read_update = observer.end_call(read_seen, taps)
         if observer.per_update > 1:
@@ -155,6 +175,37 @@ class _WatchedStep:
         if read_update is not None:
             self._complete(lambda: {**read_own(), **read_update()})
         return outputs
+
+    def _trace(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
+        if self._graph is not None:
+            return self._tapped_graph.usual(self._wanted, args, kwargs).function.get_concrete_function(*args, **kwargs)
+        return self._function.get_concrete_function(*args, **kwargs) if is_tf_function(self._function) else None  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def _recorder(self) -> Any:
+        from oscilloscope.adapters.keras._tensorflow_recorder import GraphRecorder
+        from oscilloscope.adapters.keras._tensorflow_replayed import GraphStep, Traced
+
+        observer, arguments, option = self._observer, self._arguments, self._loss
+
+        def trace(step: Step, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Traced:
+            with observer.observing() as seen:
+                outputs = step(*args, **kwargs)
+            named = arguments.by_name(args, kwargs)
+            own = {"outputs": outputs, "loss": find_loss(outputs, option), "batch": arguments.batch_in(named)}
+            return Traced(own["loss"], own["batch"], (own, seen))
+
+        function, options = unwrapped(self._function)
+        compiled = options if is_tf_function(self._function) else None
+        step = GraphStep(
+            function,
+            compiled,
+            trace,
+            arguments.given,
+            lambda rest: rest[0] | observer.entries_of(rest[1]),
+            observer.paths,
+        )
+        return GraphRecorder(self._tape, step)
 
     def _begin_update(self) -> None:
         driver = self._driver
@@ -173,9 +224,9 @@ class _WatchedStep:
 
     def _describe(
         self, result: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]
-    ) -> tuple[Tree, Callable[[], Entries]]:
+    ) -> tuple[Tree, Callable[[], Entries], None]:
         outputs = result[0].tree if type(result[0]) is AsReturned else result[0]
-        return outputs, functools.partial(self._own_entries, outputs, args, kwargs)
+        return outputs, functools.partial(self._own_entries, outputs, args, kwargs), None
 
     def _own_entries(self, outputs: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> dict[str, Tree]:
         named, arguments, loss = self._arguments.by_name(args, kwargs), self._arguments, self._loss

@@ -134,6 +134,23 @@ def test_the_last_step_of_a_donating_loop_has_no_activations_and_says_so():
         train(by_donating, Inside(osc.at_end(), whole=False).scope)
 
 
+def test_the_stacks_of_a_scan_over_layers_split_and_keep_the_norm_of_the_whole():
+    def step(params, opt_state):
+        grads = jax.grad(lambda params: jax.lax.scan(lambda x, w: (x * w, None), 1.0, params["blocks"])[0])(params)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    recorded, optimizer, params = Recorded(), optax.sgd(0.5), {"blocks": jnp.array([2.0, 6.0])}
+    layers = {"params": [1, 5], "grads": [6, 2], "updates": [3, 1]}
+    for key in layers:
+        recorded.add(key, osc.every(1), measurements.norm(key, per_layer=True, stacked="blocks"))
+        recorded.add(f"whole_{key}", osc.every(1), measurements.norm(key, stacked="blocks"))
+    watch(jax.jit(step), recorded.scope)(params, optimizer.init(params))
+    for key, norms in layers.items():
+        assert [recorded.series(f"{key}/blocks/{layer}")[1] for layer in range(2)] == norms
+        assert recorded.series(f"whole_{key}")[1] == pytest.approx(np.hypot(*norms))
+
+
 def test_a_steps_own_entry_is_left_as_it_is():
     recorded = Recorded()
     recorded.add("own", osc.every(1), measurements.norm("activations"))
@@ -216,3 +233,13 @@ def test_what_python_drew_while_tracing_is_drawn_the_same(attach):
         return float(x), np.random.rand()
 
     assert run(osc.at(2)) == run(osc.never())
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: lambda w: jax.lax.map(f, w[None])])
+def test_a_relu_is_found_after_a_value_that_leaves_a_function_or_a_loop(wrap):
+    def loss_of(w):
+        return jax.nn.relu(wrap(lambda w: osc.tap("h", w * np.float32([[-1, 1, 1, 1]])))(w)).sum()
+
+    (recorded := Recorded()).add("dead", osc.at(1), measurements.dead_units())
+    watch(jax.jit(jax.value_and_grad(loss_of)), recorded.scope)(jnp.ones(4))
+    assert recorded.series("dead") == {1: 0.25}

@@ -182,26 +182,90 @@ def test_a_value_that_is_the_same_in_each_layer_has_each_layers_gradient():
     assert of_loss(loss, np.float32(2)) == [{"same/0": 4, "same/1": 4}, {"same/0": 12, "same/1": 12}]
 
 
-def test_a_branch_that_is_not_taken_gives_no_number():
-    values, grads = of_loss(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w))
-    assert np.isnan([values["h"], grads["h"]]).all()
+def _dropping_layers(w, runs):
+    """Each layer that runs multiplies by its weight."""
+
+    def layer(x, own):
+        return jax.lax.cond(own[1], lambda: osc.tap("h", x * own[0]), lambda: x), None
+
+    return jax.lax.scan(layer, jnp.array([1.0, -2.0]), (w, runs))[0].sum()
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_branch_that_is_not_taken_records_nothing_and_fires_no_alarm(compiled, caplog):
+    recorded, m = Recorded(), measurements
+    each = m.norm("activations", kind="l1", per_layer=True)
+    built_ins = {
+        "each": each,
+        "grads": m.norm("activation_grads", kind="max", per_layer=True),
+        "pooled": m.summary("activations"),
+        "top": m.max_attention_logit("activations"),
+        "dead": m.dead_units(threshold=5),
+        "whole": m.value("activations"),
+        "bins": m.histogram("activations", bins=2),
+        "tiny": m.underflow("activation_grads", per_layer=True, dtype="float16"),
+    }
+    for name, measurement in built_ins.items():
+        recorded.scope.add_measurement(name, osc.every(1), measurement, compiled=compiled)
+    recorded.add("mean", osc.at(1, 4), m.window(each))
+    recorded.add("dead_window", osc.at(1, 3), m.dead_units(per_layer=True, window=True, threshold=5))
+    recorded.scope.add_alarm("each", osc.alarms.nonfinite(), action="stop")
+    step = watch(jax.jit(lambda w, runs: mark_weight_gradients(jax.grad(_dropping_layers)(w, runs))), recorded.scope)
+    for runs in ([False, False], [False, True], [True, True], [True, False]):
+        step(np.array([2, -3], "float32"), np.array(runs))
+    recorded.scope.finish()
+
+    expected = {
+        "each/h/0": {3: 6, 4: 6},
+        "each/h/1": {2: 9, 3: 18},
+        "grads/h/0": {3: 3, 4: 1},
+        "pooled/mean": {2: 1.5, 3: 1, 4: -1},
+        "top": {2: 6, 3: 12, 4: 2},
+        "dead": {2: 0, 3: 0.5, 4: 1},
+        "tiny/h/1": {2: 0, 3: 0},
+        "mean/h/0": {4: 6},
+        "mean/h/1": {4: 13.5},
+        "dead_window/h/0": {3: 1},
+    }
+    assert {name: recorded.series(name) for name in expected} == expected
+    assert {step: x.tolist() for step, x in recorded.series("whole/h/1").items()} == {2: [-3, 6], 3: [-6, 12]}
+    assert recorded.steps("bins") == [3]
+    assert not recorded.scope.should_stop and not caplog.text
+
+
+def test_a_micro_batch_that_skips_a_tap_does_not_count_in_its_statistics():
+    def step(w):
+        def grads(x):
+            return jax.grad(lambda w: jax.lax.cond(x[0] > 1, square, jnp.sum, w * x))(w)
+
+        mark_weight_gradients(jax.lax.map(grads, MICRO).sum())
+
     recorded = Recorded()
-    recorded.add("dead", osc.every(1), measurements.dead_units())
-    step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, jnp.sum, w)), recorded.scope)
-    step(X), step(-X)
-    np.testing.assert_array_equal(list(recorded.series("dead").values()), [np.nan, 0])
+    recorded.add("h", osc.every(1), measurements.summary("activations/h"))
+    watch(jax.jit(step), recorded.scope)(1.0)
+    assert (recorded.series("h/mean"), recorded.series("h/min")) == ({1: 13.5}, {1: 9})
+
+
+def _guarded(state):
+    taps = state["activations"]
+    return osc.arrays.Conditional(taps.computed("h").all(), {"sum": taps["h"].sum()})
 
 
 @pytest.mark.parametrize(
-    ("other", "paths", "warns"), [(jnp.sum, None, True), (jnp.sum, "w", False), (lambda w: square(2 * w), None, False)]
+    ("other", "function", "steps", "warns"),
+    [
+        (jnp.sum, lambda state: {"sum": state["activations/h"].sum()}, [1, 2], True),
+        (lambda w: square(2 * w), lambda state: {"sum": state["activations/h"].sum()}, [1, 2], False),
+        (jnp.sum, _guarded, [1], False),
+    ],
 )
-def test_reading_a_tap_that_a_branch_lacks_is_explained_once(other, paths, warns, caplog):
+def test_a_function_that_reads_a_tap_that_a_branch_lacks_is_told_how_to_ask(other, function, steps, warns, caplog):
     recorded = Recorded()
-    recorded.add("norm", osc.every(1), measurements.norm("activations", paths=paths))
-    step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, other, osc.tap("w", w))), recorded.scope)
+    recorded.scope.add_measurement("own", osc.every(1), function, compiled=True)
+    step = watch(jax.jit(lambda w: jax.lax.cond(w[0] < 0, square, other, w)), recorded.scope)
     step(-X), step(X)
     assert caplog.text.count("Only some branches of a cond compute the activations ['h']") == warns
-    assert np.isnan(recorded.series("norm")[2]) == warns
+    assert (recorded.steps("own/sum"), recorded.series("own/sum")[1]) == (steps, -9)
 
 
 def test_a_custom_derivative_shows_the_value_and_no_made_up_gradient():
@@ -223,12 +287,24 @@ def test_a_tap_whose_result_is_unused_is_recorded_and_its_gradient_refused(wrap)
     assert "x = osc.tap(name, x)" in grads["unused"]
 
 
-def test_an_unused_tap_inside_a_scan_is_recorded_or_refused():
-    values, _ = of_loss(lambda w: jax.lax.scan(lambda x, w: (_unused(x * w), None), 1.0, w)[0])
-    if jax.__version_info__ >= (0, 10):
-        assert values == {"unused/0": 2, "unused/1": 4}
-    else:
-        assert values == {"unused/0": 2, "unused/1": 4} or "traced and then dropped" in values["unused"]
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize(
+    ("other", "values"),
+    [
+        (lambda x, w: osc.tap("h", 10 * x), [10, 2, 20, 6]),
+        (lambda x, w: osc.tap("h", 7.0), [7, 2, 6]),
+        (lambda x, w: osc.tap("h", jnp.ones(()) * 7), [7, 2, 6]),
+    ],
+    ids=["unused", "number", "constant"],
+)
+def test_in_a_scan_an_unused_or_constant_tap_is_recorded_beside_another_of_its_name(wrap, other, values):
+    def layer(x, w):
+        wrap(lambda x, w: [other(x, w), None][1])(x, w)
+        return osc.tap("h", x * w), None
+
+    found, grads = of_loss(lambda w: jax.lax.scan(layer, 1.0, w)[0], np.array([2, 3], "float32"))
+    assert found == {f"h/{index}": x for index, x in enumerate(values)}
+    assert [x for x in grads.values() if not isinstance(x, str)] == [3, 1]
 
 
 def test_a_tap_in_an_unbounded_while_is_an_error_only_when_asked_for():
@@ -359,6 +435,22 @@ def test_a_scan_over_micro_batches_gives_the_whole_update(grads, shares):
         assert shares in found["h"]
     else:
         assert found["h"] == pytest.approx((3 * MICRO * np.array(shares)[:, None]).ravel())
+
+
+@pytest.mark.parametrize(
+    ("grads", "is_known"),
+    [
+        (lambda each: _clipped(jax.vmap(each)(MICRO).mean()), True),
+        (lambda each: _clipped(jax.lax.map(each, MICRO).mean()), True),
+        (lambda each: jax.vmap(each)(MICRO) @ np.array([0.5, 0.25, 0.25]), False),
+        (lambda each: jax.vmap(lambda x: _clipped(each(x)))(MICRO).mean(), False),
+        (lambda each: jax.lax.map(lambda x: _clipped(each(x)), MICRO).mean(), False),
+    ],
+    ids=["vmap", "scan", "weighted", "each clipped under vmap", "each clipped in a scan"],
+)
+def test_the_gradients_of_examples_are_averaged_or_else_refused(grads, is_known):
+    found = taps_of(lambda w: mark_weight_gradients(grads(functools.partial(_micro_grads, w))), 1.0)[1]["h"]
+    assert np.ravel(found) == pytest.approx(MICRO.ravel()) if is_known else "scale is unknown" in found
 
 
 def test_a_scan_over_updates_gives_each_its_own_path():

@@ -194,6 +194,50 @@ def test_masks_pass_through_taps_and_layers_and_an_rnn_is_one_layer():
     assert (np.abs(grads["embed"]).sum(-1) > 0).tolist() == (tokens > 0).tolist()
 
 
+def test_dead_units_are_the_channels_wherever_the_model_has_them():
+    x = np.ones((4, 3, 4), "float32")  # Of three channels, one is negative; so is one position of another.
+    x[:, 0], x[:, 1, 0] = -1, -1
+    model = keras.Sequential(
+        [
+            keras.Input((3, 4)),
+            layers.ReLU(name="before"),
+            layers.ZeroPadding1D((0, 1), data_format="channels_first", name="pad"),
+            layers.ReLU(name="relu"),
+            layers.Permute((2, 1), name="last"),
+            layers.Flatten(),
+            layers.Dense(2),
+        ]
+    )
+    model.compile("sgd", "mse")
+    scope, paths = watch(keys=[]), ["before", "pad", "relu", "last"]
+    for name, axis in (("found", None), ("given", -1)):
+        scope.add_measurement(
+            name, osc.at(1), measurements.dead_units(per_layer=True, paths=[f"*/{x}" for x in paths], axis=axis)
+        )
+    fit(model, scope, x, Y[:4])
+    found, given = (
+        {x: scope.reporter.values[name][1][f"{model.name}/{x}"] for x in sorted(paths)} for name in ("found", "given")
+    )
+    assert_close(found, {"before": 0, "last": 1 / 3, "pad": 1 / 3, "relu": 1 / 3})
+    assert_close(given, {"before": 0, "last": 1 / 3, "pad": 1 / 5, "relu": 1 / 5})
+
+
+def test_the_logits_of_stock_attention_come_from_its_queries_and_keys():
+    largest = measurements.max_attention_logit("logits", causal=True)
+
+    def largest_logit(state):
+        query, key = state["activations/attention/query"], state["activations/attention/key"]
+        return largest({"logits": ops.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5})
+
+    inputs, attention, x = keras.Input((6, 3)), layers.MultiHeadAttention(2, 4, name="attention"), X.reshape(4, 6, 3)
+    model = keras.Model(inputs, attention(inputs, inputs, use_causal_mask=True))
+    model.compile("sgd", "mse")
+    logits = np.einsum("bqi,ihd,bkj,jhd->bhqk", x, attention.weights[0].numpy(), x, attention.weights[2].numpy()) / 2
+    (scope := watch(keys=[])).add_measurement("top", osc.at(1), largest_logit, compiled=True)
+    fit(model, scope, x, x)
+    assert_close(scope.reporter.values["top"][1], logits[..., np.tri(6, dtype=bool)].max())
+
+
 def test_a_tap_has_the_gradient_of_its_own_uses_and_repeats_are_numbered():
     def call(model, x):
         x = model.hidden(x)
@@ -221,6 +265,23 @@ def test_a_symbolic_tap_is_saved_with_the_model_and_an_unused_one_is_refused():
     for found, key in zip(first_step(keras.saving.load_model("model.keras")), KEYS, strict=True):
         assert list(flat(found)) == ["hidden", "the layer/é/0", "the layer/é/1", "out"]
         assert_close(flat(found)["the layer/é/1"], inside(batches(4))[1][key]["hidden"])
+
+
+@only_jax
+def test_a_layer_that_a_step_skips_has_no_value_on_that_step():
+    class Skipping(layers.Layer):
+        def __init__(self):
+            super().__init__(name="skip")
+            self.relu = layers.ReLU(name="relu")
+
+        def call(self, x):
+            return keras.ops.cond(x[0, 0] > 0, lambda: self.relu(x), lambda: x)
+
+    model, scope = keras.Sequential([keras.Input((3,)), Skipping(), dense("hidden"), dense("out")]), watch(keys=[])
+    model.compile("sgd", "mse")
+    scope.add_measurement("top", osc.every(1), measurements.norm("activations", kind="max", paths="*relu"))
+    fit(model, scope, np.repeat(np.float32([[2, 1, -5], [-1, 3, 3], [1, 4, 0]]), 4, 0), Y[:12])
+    assert scope.reporter.values["top"] == {1: 2, 3: 4}
 
 
 def test_a_layer_in_a_while_loop_is_refused_and_can_be_left_out():

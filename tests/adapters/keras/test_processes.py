@@ -33,9 +33,9 @@ def run_tests(*arguments, **options):
 
 @only_tensorflow
 @pytest.mark.oldest
-@pytest.mark.timeout(1300)
+@pytest.mark.timeout(1900)
 def test_all_of_this_directory_on_jax(request):
-    run_tests(HERE, "-m", request.config.option.markexpr, backend="jax", timeout=1200)
+    run_tests(HERE, "-m", request.config.option.markexpr, backend="jax", timeout=1800)
 
 
 @only_tensorflow

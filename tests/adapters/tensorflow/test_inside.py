@@ -27,7 +27,8 @@ def step_of(forward, weights, scale=1.0, optimizer=None):
             loss = tf.reduce_mean((forward(x) - y) ** 2)
             target = scale * loss
         grads = tape.gradient(target, weights, unconnected_gradients="zero")
-        optimizer.apply([grad / scale for grad in grads], weights)
+        with tf.control_dependencies(grads):  # Or TensorFlow may update a weight that it has yet to recompute with.
+            optimizer.apply([grad / scale for grad in grads], weights)
         return {"loss": loss}
 
     return step
@@ -47,6 +48,26 @@ def test_both_entries_on_a_due_and_the_last_step_beside_the_others(compile_):
     scope.finish()
     assert_inside(scope, INSIDE, [2, 6])
     assert_recorded(scope, EXPECTED, keys=["grads"])
+
+
+def test_a_subclassed_model_with_nested_and_shared_layers_and_its_dropout_mask():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__(name="net")
+            self.inner = keras.Sequential([dense("hidden"), keras.layers.Dropout(0.5, name="drop")], name="inner")
+            self.double, self.out = keras.layers.Rescaling(2.0, name="double"), dense("out")
+
+        def call(self, x):
+            return self.out(self.double(self.double(self.inner(x, training=True))))
+
+    (model := Net())(X[:4])
+    values, grads = first_step(tf.function(step_of(model, model.trainable_weights)))
+    hidden, kept = INSIDE[1]["activations"]["hidden"], values["net/inner/drop"] != 0
+    out = 8 * hidden * kept @ WEIGHTS["out/kernel"] + WEIGHTS["out/bias"]
+    assert 0 < kept.mean() < 1
+    assert_close(values["net/double/1"], 8 * hidden * kept)
+    assert_close(values["net/out"], out)
+    assert_close(grads["net/inner/hidden"], 8 * kept * ((out - Y[:4]) / 4 @ WEIGHTS["out/kernel"].T))
 
 
 def test_an_update_of_several_calls_is_covered_whole():
@@ -73,6 +94,34 @@ def test_taps_in_plain_tensorflow_with_a_loss_that_is_scaled_by_hand(compile_, c
     assert_close(values, inputs | INSIDE[1]["activations"])
     assert_close(grads, INSIDE[1]["activation_grads"])
     assert "AutoGraph" not in caplog.text
+
+
+@pytest.mark.oldest
+@modes("eager", "graph")
+@pytest.mark.parametrize(
+    ("scaled", "unscaled", "shows_loss"),
+    [
+        (lambda loss, scale: scale * loss, lambda grad, scale: grad * tf.math.reciprocal(scale), True),
+        (lambda loss, scale: tf.multiply(loss, scale), lambda grad, scale: grad * tf.math.reciprocal(scale), True),
+        (lambda loss, scale: tf.cast(loss, tf.float64) * 128, lambda grad, scale: grad * (1 / scale), True),
+        (lambda loss, scale: loss * scale, lambda grad, scale: grad / scale, False),
+        (lambda loss, scale: loss * scale, lambda grad, scale: grad * (1 / scale), False),
+        (lambda loss, scale: 128 * loss, lambda grad, scale: grad * (1 / 128), False),
+        (lambda loss, scale: loss / 10 * 10, lambda grad, scale: grad * 0.1, False),
+    ],
+    ids=["variable", "function", "cast", "divided", "inverse", "number", "a rate is no scale"],
+)
+def test_a_loss_scale_is_taken_out_however_it_is_written(compile_, scaled, unscaled, shows_loss):
+    w, scale = tf.Variable([1.0, 2.0]), tf.Variable(128.0, trainable=not shows_loss)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(osc.tap("h", 3 * w) ** 2) / 2
+            target = scaled(loss, scale)
+        w.assign_sub(unscaled(tape.gradient(target, w), scale))
+        return loss if shows_loss else None
+
+    assert_close(first_step(compile_(step))[1], {"h": [3, 6]})
 
 
 def test_a_tap_that_nothing_watches_adds_nothing():
@@ -143,7 +192,12 @@ def test_a_seeded_stream_and_the_weights_are_the_unwatched_steps(compile_, reque
     noise, scope = float("xla" not in request.node.name), support.watch(keys=[], on_error="warn")
     scope.add_measurement("norm", osc.every(2), measurements.norm("activation_grads", per_layer=True))
     scope.add_measurement("whole", osc.at(4), measurements.value("activation_grads"))
-    support.assert_same_weights(train(scope), train(None))
+    watched, plain = train(scope), train(None)
+    if noise or not tf.__version__.startswith("2.19."):
+        support.assert_same_weights(watched, plain)
+    else:  # Its XLA fuses the step otherwise to return a whole gradient.
+        for ours, theirs in zip(watched.weights, plain.weights, strict=True):
+            assert_close(ours.numpy(), theirs.numpy(), 1e-6)
     if "python" in request.node.name:
         assert not scope.reporter.values
     else:
@@ -179,3 +233,34 @@ def test_a_step_that_returns_its_own_activations_is_traced_once():
     run(instrument(lambda x, y: traces.append(1) or {"activations": {"x": osc.tap("other", x)}}, scope))
     assert_close(scope.reporter.values["norm"], {2: norm({"x": DATA[1][0]})})
     assert traces == [1]
+
+
+@pytest.mark.oldest
+@modes("eager", "graph")
+def test_what_a_concrete_function_hides_is_refused_by_name(compile_):
+    model, inner = support.network(), tf.function(lambda x: osc.tap("inner", x))
+    inner(X[:4])
+    tapping = tf.function(lambda x: tf.cond(x[0, 0] < 9, lambda: inner(osc.tap("branch", x)), lambda: x))
+
+    @tf.function
+    def network(x):
+        return model(x)
+
+    first, second = (function.get_concrete_function(X[:4]) for function in (tapping, network))
+    scope = support.watch(keys=[])
+    scope.add_measurement("paths", osc.at(1), lambda state: " ".join(sorted(state["activations"])))
+    scope.add_measurement("out", osc.at(1), measurements.value("activations/out"))
+    scope.add_measurement("all", osc.at(1), measurements.norm("activations"))
+    with pytest.raises(ValueError, match="inside a ConcreteFunction"):
+        run(watch(compile_(step_of(lambda x: osc.tap("out", second(first(x))), model.weights)), scope), DATA[:1])
+    assert scope.reporter.values["paths"][1] == "branch inner network out"
+    assert_close(scope.reporter.values["out"][1], INSIDE[1]["activations"]["out"])
+
+
+@pytest.mark.parametrize("attach", [watch, instrument])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_reader_that_is_not_recognised_gets_an_error_and_not_its_default(attach, compiled):
+    model, scope = support.network(), support.watch(keys=[])
+    scope.add_measurement("n", osc.at(1), lambda state: len(state.get("ACTIVATIONS".lower(), ())), compiled=compiled)
+    with pytest.raises(KeyError, match="Write the key out"):
+        run(attach(step_of(model, model.weights), scope), DATA[:1])

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import measurements
 import oscilloscope as osc
+import reporters
 from oscilloscope.adapters.tensorflow import instrument, watch
 from tests.adapters.keras import support
 from tests.adapters.keras.reference import RATE, WEIGHTS, batches, loss_and_grads, norm, train, train_in_turns
@@ -417,3 +418,19 @@ def test_a_step_that_runs_on_two_replicas():
     )
     assert done.returncode == 0, done.stderr[-5000:]
     assert done.stdout.count("agrees") == 4
+
+
+def test_a_measurement_that_only_picks_a_scalar_needs_no_graph_after_its_first_step():
+    memory, calls = reporters.MemoryReporter(), {"picked": [], "doubled": []}
+
+    def noting(name, function):
+        return lambda state: calls[name].append(tf.executing_eagerly()) or function(state["loss"])
+
+    scope = osc.MetricCallback(reporter=memory)
+    scope.add_measurement("picked", osc.every(1), noting("picked", lambda x: x), compiled=True)
+    scope.add_measurement("doubled", osc.every(2), noting("doubled", lambda x: 2 * x), compiled=True)
+    step = watch(tf.function(lambda x: x * x), scope)
+    for x in (1.0, 2.0, 3.0, 4.0):
+        step(tf.constant(x))
+    assert (memory.store["picked"], memory.store["doubled"]) == ([1, 4, 9, 16], [8, 32])
+    assert (sum(calls["picked"]), sum(calls["doubled"])) == (3, 0)

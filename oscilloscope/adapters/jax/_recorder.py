@@ -1,0 +1,141 @@
+"""Keeps the calls of a JAX step on the tape, and tells which inputs are carried from one call to the next."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from oscilloscope._replay.contract import Row
+from oscilloscope._replay.tape import Links, Tape, size_of
+from oscilloscope.adapters.jax._flat import Flattener
+from oscilloscope.adapters.jax._jitted import Args, Compiler, Kwargs
+from oscilloscope.adapters.jax._replayed import JaxForm, JaxStep
+from oscilloscope.arrays import Array, Tree
+
+# A stack of batches that takes more of the memory than this is only borrowed, for as long as its loop runs.
+_MAX_STACK_SHARE = 1 / 8
+
+
+class _Borrowed:
+    """A stack that the caller holds anyway, and that the tape therefore neither copies nor counts."""
+
+    def __init__(self, stack: Array) -> None:
+        self._stack = stack
+
+    def __getitem__(self, row: tuple[int, ...]) -> Array:
+        return self._stack[row]
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[object]], Sequence[object]]:
+    return operator.itemgetter(*indices) if len(indices) > 1 else lambda xs: [xs[index] for index in indices]
+
+
+def _local(x: object) -> object:
+    """Returns what this process has of an array. To fetch the rest would need the others to ask too."""
+    if not isinstance(x, jax.Array) or x.is_fully_addressable:
+        return x
+    if x.is_fully_replicated:
+        return x.addressable_data(0)
+    shards = {tuple(part.start or 0 for part in shard.index): shard.data for shard in x.addressable_shards}
+    axes = [axis for axis in range(x.ndim) if len({start[axis] for start in shards}) > 1] or [0]
+    return np.concatenate([np.asarray(shards[start]) for start in sorted(shards)], axes[0])
+
+
+class Recorder:
+    """Is called before and after each call of a step. If it fails, the tape says so, and training goes on.
+
+    Args:
+        may_donate: Whether the step may delete what it is given.
+    """
+
+    def __init__(self, tape: Tape, step: JaxStep, may_donate: bool, compiler: Compiler | None = None) -> None:
+        self._tape, self._step, self._may_donate = tape, step, may_donate
+        self._flattener = Flattener(compiler)
+        self._form: JaxForm | None = None
+        self._set_links((), 0)
+        self._rows: Sequence[tuple[int, tuple[int, ...]]] = ()
+        self._is_open = self._has_borrowed = False
+        self._copied: list[object] | None = None
+
+    def _set_links(self, links: Links, result_count: int) -> None:
+        self._links, self._result_count, self._copies = links, result_count, self._may_donate
+        self._given = [index for index, link in enumerate(links) if link is None]
+        self._pick_inputs = _picker([index for index, link in enumerate(links) if link is not None])
+        self._pick_results = _picker([link for link in links if link is not None])
+
+    def _link(self, inputs: Sequence[object]) -> None:
+        """This runs on every step, where nearly always the links of the last one hold."""
+        results = self._tape.results
+        fits = len(inputs) == len(self._links) > 2 * len(self._given) and len(results) == self._result_count
+        if not (fits and all(map(operator.is_, self._pick_inputs(inputs), self._pick_results(results)))):
+            places = {id(x): index for index, x in enumerate(results) if isinstance(x, jax.Array)}
+            self._set_links(tuple([places.get(id(x)) for x in inputs]), len(results))
+
+    def before(self, step: int, args: Args, kwargs: Kwargs) -> None:
+        self._rows = ()
+        self._before(step, args, kwargs, lambda inputs: inputs)
+
+    def before_rows(
+        self, carry: Tree, stacks: Tree, rows: Sequence[tuple[int, tuple[int, ...]]], may_borrow: bool = True
+    ) -> None:
+        """Comes before a compiled loop of calls that take a carry and a row of some stacks: each a step and a row."""
+
+        def as_rows(inputs: list[object]) -> list[object]:
+            own = inputs[len(inputs) - len(jax.tree.leaves(stacks)) :]
+            is_large = may_borrow and sum(map(size_of, own)) > _MAX_STACK_SHARE * self._tape.memory
+            self._has_borrowed |= is_large
+            return inputs[: -len(own)] + [Row(_Borrowed(x) if is_large else x, rows[0][1]) for x in own]
+
+        self._rows = rows
+        self._before(rows[0][0], (carry, stacks), {}, as_rows)
+
+    def _before(self, step: int, args: Args, kwargs: Kwargs, wrap: Callable[[list[object]], list[object]]) -> None:
+        tape = self._tape
+        try:
+            is_whole = tape.begin(self)
+            inputs, structure = self._flattener.inputs(args, kwargs, is_whole)
+            self._link(inputs)
+            tape.results = ()
+            if self._form is None or self._form.structure != structure:
+                self._form, self._copies = JaxForm(self._step, structure), self._may_donate
+            inputs = wrap(list(map(_local, inputs)) if _has_several_processes() else inputs)
+            kept = dict(enumerate(inputs)) if is_whole else {index: inputs[index] for index in self._given}
+            if tape.memory:
+                tape.keep(step, self._form, self._links, kept, self._copies)
+            self._copied = [inputs[index] for index in self._given] if self._copies else None
+            self._is_open = True
+        except Exception as error:
+            tape.give_up(error)
+
+    def after(self, outputs: Tree) -> None:
+        if not self._is_open:
+            return
+        self._is_open, tape = False, self._tape
+        try:
+            if (copied := self._copied) is not None:  # A step that donates its state seldom donates its batch too.
+                self._copies, self._copied = any(isinstance(x, jax.Array) and x.is_deleted() for x in copied), None
+            if (first := tape.commit()) is None:
+                return
+            tape.results = self._flattener.results(outputs)
+            stacks = {index: x.stack for index, x in first.kept.items() if type(x) is Row}
+            links = (*range(len(first.links) - len(stacks)), *[None] * len(stacks))
+            for step, row in self._rows[1:]:
+                tape.add(first._replace(step=step, links=links, kept={i: Row(x, row) for i, x in stacks.items()}))
+        except Exception as error:
+            tape.give_up(error)
+
+    def interrupt(self) -> None:
+        """What was assigned between two calls is another array, and so is noticed anyway."""
+
+    def let_go(self) -> None:
+        """Ends a compiled loop."""
+        if self._has_borrowed:
+            self._has_borrowed = False
+            self._tape.clear()
+
+
+@functools.cache
+def _has_several_processes() -> bool:
+    return bool(jax.process_count() > 1)
