@@ -21,6 +21,12 @@ def select(patterns: Iterable[str], names: Sequence[str]) -> dict[str, list[str]
     return selected
 
 
+def chosen(patterns: Iterable[str] | None, names: Sequence[str]) -> list[str]:
+    """Returns the names that any of the patterns selects, or without patterns all."""
+    selected = [names] if patterns is None else select(patterns, names).values()
+    return list(dict.fromkeys(name for some in selected for name in some))
+
+
 def as_patterns(names: str | Iterable[str]) -> list[str]:
     patterns = [names] if isinstance(names, str) else list(names)
     if not all(isinstance(pattern, str) for pattern in patterns):

@@ -9,6 +9,7 @@ from oscilloscope import logging
 from reporters._common import lock
 from reporters._common.files import open_descriptor, sync_directory
 from reporters._log.format import line_of
+from reporters._log.index.version import AppendNote
 from reporters._log.recover import is_same_log, restore
 
 _WRITE_AT_BYTES = 2**16
@@ -59,10 +60,16 @@ class Appender:
         self._size = 0
         self._next_check = 0.0
         self._descriptor = _open_locked(path)
+        self._note = AppendNote(path, self._descriptor)
+
+    @property
+    def size(self) -> int:
+        return self._size
 
     def continue_at(self, offset: int) -> None:
         """Cuts off what a crash left after the last whole record."""
-        os.ftruncate(self._descriptor, offset)
+        with self._note.appending(self._descriptor):
+            os.ftruncate(self._descriptor, offset)
         self._continue_at_end()
 
     def _continue_at_end(self) -> None:
@@ -76,12 +83,16 @@ class Appender:
 
     def add(self, line: bytes, *, essential: bool = False) -> None:
         """Buffers a line. An essential one changes what others mean, and so is never dropped to save memory."""
-        if self.is_behind and not essential and len(self._buffer) + len(line) > _MAX_BUFFER_BYTES:
-            self.dropped += 1
+        if self.is_behind and line and not essential and len(self._buffer) + len(line) > _MAX_BUFFER_BYTES:
+            self.drop()
             return
         self._buffer += line
         if len(self._buffer) >= _WRITE_AT_BYTES and not self.is_behind:
             self.write()
+
+    def drop(self) -> None:
+        """Counts a record that is given up. The log notes it when it is next written."""
+        self.dropped += 1
 
     def write(self, *, must_exist: bool = False) -> None:
         buffer = self._buffer
@@ -91,7 +102,8 @@ class Appender:
                 self._next_check = time.monotonic() + _CHECK_SECONDS
                 self._follow_file(must_exist or bool(buffer))
             while buffer:
-                count = os.write(self._descriptor, buffer)
+                with self._note.appending(self._descriptor):
+                    count = os.write(self._descriptor, buffer)
                 newline = buffer.rfind(b"\n", 0, count)
                 self._partial = self._partial + count if newline < 0 else count - newline - 1
                 self._size += count
@@ -138,6 +150,7 @@ class Appender:
             raise
         logging.error("%s WAS %s while in use. %s, and the run goes on in %s.", self.path, what_happened, outcome, path)
         old, self._descriptor, self.path = self._descriptor, descriptor, path
+        self._note = AppendNote(path, descriptor)
         with contextlib.suppress(OSError):  # It may be stale, on a network file system.
             _close(old)
         if not self._partial:

@@ -1,6 +1,7 @@
 """Turns records into lines of strict JSON and back. docs/run-format.md describes the result."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -8,7 +9,8 @@ import orjson
 import oscilloscope as osc
 from reporters._log.lines import MAX_LINE_BYTES
 
-VERSION = 1
+# A log is in format 1 until a line names a file. That line says so, and makes a reader of format 1 ask for an upgrade.
+BASE_VERSION, VERSION = 1, 2
 LOG_NAME = "log.jsonl"
 ARTIFACTS = "artifacts"
 FIRST_BYTES = b'{"kind":"start"'
@@ -39,19 +41,25 @@ def line_of(kind: str, time: float, **fields: object) -> bytes:
     return orjson.dumps({"kind": kind, "time": time, **osc.encode_value(fields)}, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def values_line(step: int, time: float, flat: dict[str, Any]) -> bytes:
-    is_json = {float, int}.issuperset(map(type, flat.values())) and math.isfinite(sum(flat.values()))
-    values = flat if is_json else {name: osc.encode_value(x) for name, x in flat.items()}
+def is_json(flat: dict[str, Any]) -> bool:
+    """Returns whether these values are all finite numbers, which need no encoding."""
+    return {float, int}.issuperset(map(type, flat.values())) and math.isfinite(sum(flat.values()))
+
+
+def values_line(step: int, time: float, values: dict[str, Any], names_files: bool = False) -> bytes:
+    """Returns the line for values that are encoded already, or several if one would be too long."""
     record = {"kind": "values", "time": time, "step": step, "values": values}
+    if names_files:
+        record["format"] = VERSION
     line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
-    if len(line) > MAX_LINE_BYTES and len(flat) > 1:
-        items = list(flat.items())
-        return b"".join(values_line(step, time, dict(half)) for half in (items[::2], items[1::2]))
+    if len(line) > MAX_LINE_BYTES and len(values) > 1:
+        items = list(values.items())
+        return b"".join(values_line(step, time, dict(half), names_files) for half in (items[::2], items[1::2]))
     return line
 
 
-def parse(line: bytes) -> Record | None:
-    """Returns the record on a line, or None if the line is damaged."""
+def parse(line: bytes, folder: Path | None = None) -> Record | None:
+    """Returns the record on a line, or None if the line is damaged. `folder` is the log's."""
     try:
         record: Record = orjson.loads(line)
         if record.get("format", VERSION) > VERSION and "kind" in record:
@@ -75,7 +83,7 @@ def parse(line: bytes) -> Record | None:
         values = record["values"]
         for name, value in values.items():
             if type(value) is not float:
-                values[name] = osc.decode_value(value)
+                values[name] = osc.decode_value(value, folder=folder)
         return record
     except NewerFormat:
         raise

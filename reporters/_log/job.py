@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import oscilloscope as osc
+from reporters._log.index.summary import scan_log
 from reporters._log.resume import ResumeFrom, resume_step
-from reporters._log.scan import Scan
 
 _LOCK_TIMEOUT = 3600
 
@@ -23,7 +23,7 @@ def opening_lock(directory: Path) -> contextlib.AbstractContextManager[object]:
 
 def last_step_of_job(logs: Iterable[Path]) -> int | None:
     """Returns the highest step in these logs before this job. A process may have added to an open one since."""
-    scans = [Scan(log, quiet=True).advance() for log in logs if log.exists()]
+    scans = [scan_log(log, quiet=True) for log in logs if log.exists()]
     steps = [scan.opened_at if scan.status() == "running" else scan.last_step for scan in scans]
     return resume_step("last", max((step for step in steps if step is not None), default=None))
 

@@ -1,7 +1,7 @@
 """Reads a log back."""
 
-import array
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,36 +13,60 @@ import oscilloscope as osc
 from reporters._common.files import PathLike, local_path
 from reporters._common.params import Params
 from reporters._log.format import LOG_NAME, Record
+from reporters._log.index.summary import SavedScan
+from reporters._log.points import Points, objects
 from reporters._log.scan import Scan
+from reporters._log.source import Source
+from reporters._log.totals import Totals
 
 _Steps = NDArray[np.int64]
 _Array = NDArray[Any]
 
 
 class History(NamedTuple):
-    """The points of one name, by ascending step. `times` are seconds since the Unix epoch."""
+    """The points of one name: ascending `steps`, their `values`, and their `times` in seconds since the Unix epoch."""
 
     steps: _Steps
     values: _Array
     times: NDArray[np.float64]
 
 
-def _objects(values: Iterable[object]) -> _Array:
-    return np.fromiter(values, dtype=object)
+class Point(NamedTuple):
+    step: int
+    value: Any
+
+
+class SeriesSummary(NamedTuple):
+    """`min` and `max` are the first points with the least and the greatest finite number, if there is one."""
+
+    points: int
+    last: Point
+    min: Point | None
+    max: Point | None
 
 
 def _as_array(values: list[Any]) -> _Array:
     kinds = set(map(type, values))
     if kinds <= {float, int, bool} or (kinds == {np.ndarray} and len({value.shape for value in values}) == 1):
         return np.array(values)
-    return _objects(values)
+    return objects(values)
 
 
-def _history(steps: "array.array[int]", values: list[Any], times: "array.array[float]") -> History:
-    # Searching from the end makes the later of two values at one step stand.
-    distinct, from_end = np.unique(np.asarray(steps, dtype=np.int64)[::-1], return_index=True)
-    chosen = len(steps) - 1 - from_end
-    return History(distinct, _as_array([values[index] for index in chosen]), np.asarray(times)[chosen])
+def _totals_of(points: Points) -> Totals:
+    totals = Totals(len(points.steps), int(points.steps[-1]), int(points.lines[-1]))
+    if (finite := np.flatnonzero(np.isfinite(points.values))).size:
+        rows = finite[[points.values[finite].argmin(), points.values[finite].argmax()]]
+        totals.min_step, totals.max_step = points.steps[rows].tolist()
+        totals.min, totals.max = _decoded(points.at(rows), None)
+    return totals
+
+
+def _decoded(points: Points, folder: Path | None) -> list[Any]:
+    values: list[Any] = points.values.tolist()
+    for row, other in enumerate(() if points.others is None else points.others):
+        if other is not None:
+            values[row] = osc.decode_value(orjson.loads(other), folder=folder) if type(other) is bytes else other
+    return values
 
 
 def find_log(path: PathLike) -> Path:
@@ -60,9 +84,20 @@ class LogReader:
     """The names, params, events and series of a log, without what a rewind has superseded."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = find_log(path)
-        self._scan = Scan(self.path).advance()
-        self._status = self._scan.status()
+        self._source = self._source_of(path)
+        self.path = self._source.path
+        self._take(self._source.scan())
+
+    def _source_of(self, path: PathLike) -> Source:
+        return Source(find_log(path))
+
+    def _take(self, scan: Scan) -> None:
+        self._scan, self._status = scan, self._source.status(scan)
+
+    @property
+    def url(self) -> str | None:
+        """The URL of a run in a bucket, without credentials. `path` is then a copy of the parts that were needed."""
+        return self._source.url
 
     def __repr__(self) -> str:
         return (
@@ -78,10 +113,12 @@ class LogReader:
 
     @property
     def experiment(self) -> str | None:
+        """The name of its MLflow experiment, if it was given one."""
         return self._scan.metadata.get("experiment")
 
     @property
     def tags(self) -> dict[str, str]:
+        """The labels that it was given."""
         return dict(self._scan.metadata.get("tags", {}))
 
     @property
@@ -131,10 +168,9 @@ class LogReader:
 
     def refresh(self) -> list[Record]:
         """Reads what a live run has appended since, and returns those records with their values decoded."""
-        if self._scan.is_stale():
-            self._scan = Scan(self.path)
         records: list[Record] = []
-        self._status = self._scan.advance(records.append).status()
+        self._take(self._source.advance(self._scan, records.append))
+        self._source.need_media(value for record in records for value in record.get("values", {}).values())
         return records
 
     def series(self, name: str) -> tuple[_Steps, _Array]:
@@ -145,21 +181,54 @@ class LogReader:
         return self.histories([name])[name][:2]
 
     def histories(self, names: Iterable[str] | None = None) -> dict[str, History]:
-        """Returns the steps, values and record times of these names, or of all, in one pass over the file."""
+        """Returns the steps, values and record times of these names, or of all. Ask for many at once."""
+        chosen, folder, found = self._chosen(names), self.path.resolve().parent, {}
+        for name, points in self._points(chosen):
+            values = points.values if points.others is None else _as_array(_decoded(points, folder))
+            found[name] = History(points.steps, values, points.times)
+        self._source.need_media(value for x in found.values() if x.values.dtype == object for value in x.values)
+        return {name: found[name] for name in chosen}
+
+    def _chosen(self, names: Iterable[str] | None) -> list[str]:
         chosen = self.names if names is None else [names] if isinstance(names, str) else list(names)
         for name in chosen:
             if name not in self._scan.first_steps:
                 raise KeyError(f"{self.path} has no values named {name!r}. {osc.did_you_mean(name, self.names)}")
-        if self._scan.is_stale():
-            self.refresh()
-        columns = {name: (array.array("q"), list[object](), array.array("d")) for name in chosen}
-        for _, _, record in self._scan.records(wanted=orjson.dumps(chosen[0]) if len(chosen) == 1 else b""):
-            for name, value in record.get("values", {}).items():
-                if column := columns.get(name):
-                    column[0].append(record["step"])
-                    column[1].append(value)
-                    column[2].append(record["time"])
-        return {name: _history(*columns.pop(name)) for name in list(columns)}
+        if self._source.is_stale(self._scan):
+            self._take(self._source.scan())
+        return chosen
+
+    def _points(self, names: list[str]) -> Iterator[tuple[str, Points]]:
+        """Yields the points of each name that stand, by ascending step."""
+        for name, points in self._source.series(names, self._scan.offset):
+            if self._scan.rewinds:
+                points = points.at(self._scan.stands(points.steps, points.lines))
+            if (points.steps[1:] <= points.steps[:-1]).any():
+                # Searching from the end makes the later of two values at one step stand.
+                points = points.at(len(points.steps) - 1 - np.unique(points.steps[::-1], return_index=True)[1])
+            yield name, points
+
+    def _totals(self, names: Iterable[str] | None = None) -> dict[str, Totals]:
+        """Returns the totals of series. It reads only those that a late point or a rewind has changed."""
+        chosen = self._chosen(names)
+        known = self._scan.totals
+        if unknown := [name for name in chosen if name in known and known[name] is None]:
+            known |= {name: _totals_of(points) for name, points in self._points(unknown) if len(points.steps)}
+            if isinstance(self._scan, SavedScan):
+                self._scan.save_totals()
+        return {name: totals for name in chosen if (totals := known.get(name))}
+
+    def _summaries(self, names: Iterable[str] | None = None) -> dict[str, SeriesSummary]:
+        """Returns the count, the last point and the extremes of series, in a time that does not grow with the run."""
+        all_totals, found = self._totals(names), {}
+        record_at = functools.lru_cache(1)(functools.partial(self._source.record_at, self._scan))
+        for name, x in sorted(all_totals.items(), key=lambda item: item[1].last_line):
+            if name not in (values := (record_at(x.last_line) or {}).get("values", {})):
+                raise ValueError(f"{self.path} has been edited since it was opened. Read it again.")
+            extremes = (None, None) if x.min_step < 0 else (Point(x.min_step, x.min), Point(x.max_step, x.max))
+            found[name] = SeriesSummary(x.count, Point(x.last_step, values[name]), *extremes)
+        self._source.need_media(x.last.value for x in found.values())
+        return {name: found[name] for name in all_totals}
 
     def to_dataframe(self, names: Iterable[str] | None = None, *, long: bool = False) -> Any:
         """Returns a pandas frame indexed by step, with a column for each name and NaN where it was not measured.
@@ -168,7 +237,7 @@ class LogReader:
         """
         pandas = osc.require("pandas", "tables", "to_dataframe")
         columns = {
-            name: (steps, values if values.ndim == 1 else _objects(values), times)
+            name: (steps, values if values.ndim == 1 else objects(values), times)
             for name, (steps, values, times) in self.histories(names).items()
         }
         if not long:

@@ -10,9 +10,11 @@ import oscilloscope as osc
 from oscilloscope import logging
 from reporters._common.files import PathLike, local_path
 from reporters._log.format import LOG_NAME
+from reporters._log.index.summary import scan_log
 from reporters._log.job import opening_lock, resume_step_of_chief
 from reporters._log.resume import ResumableReporter, ResumeFrom, as_resume_from, resume_step
 from reporters._log.scan import Scan
+from reporters._log.undo import Undo
 from reporters._log.writer import NullWriter, Writer
 
 _open: dict[Path, "LogReporter"] = {}
@@ -30,19 +32,24 @@ def _check_unused(scan: Scan) -> None:
     if scan.started is not None:
         raise FileExistsError(
             f'{scan.path} already holds a run. To continue it pass resume_from="last", or the step of your '
-            "checkpoint; otherwise choose another place."
+            "checkpoint; to add values to it, use reporters.amend_run; otherwise choose another place."
         )
+
+
+def close_for_reopening(path: Path) -> bool:
+    """Closes a log that this process has left open, and returns whether there was one."""
+    if (earlier := _open.get(path.resolve())) is not None:
+        earlier._close_for_reopening()
+    return earlier is not None
 
 
 def open_log(path: Path, resume_from: ResumeFrom, metadata: Callable[[Scan], Mapping[str, object]]) -> Writer:
     """Starts a session in a log. `metadata` returns the fields of its start record, given what the log held."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a directory. Name a file in it, or use start_run.")
-    earlier = _open.get(path.resolve())
-    if earlier is not None:
-        if resume_from is None and path.exists():
-            _check_unused(Scan(path, quiet=True).advance())
-        earlier._close_for_reopening()
+    if path.resolve() in _open and resume_from is None and path.exists():
+        _check_unused(scan_log(path, quiet=True))
+    close_for_reopening(path)
     writer = Writer(path)
     try:
         before = writer.before
@@ -53,6 +60,20 @@ def open_log(path: Path, resume_from: ResumeFrom, metadata: Callable[[Scan], Map
         writer.start_session(resume_step(resume_from, before.last_step), metadata(before))
         if before.started is not None:
             osc.AtomicFile.remove_leftovers(path.parent, recursive=path.name == LOG_NAME)
+    except BaseException:
+        writer.release()
+        raise
+    return writer
+
+
+def open_for_amending(path: Path, undo_rewind: int | None) -> Writer:
+    """Starts a session that leaves the log's status as it is, after undoing the rewind to a step if one is given."""
+    close_for_reopening(path)
+    writer = Writer(path)
+    try:
+        if writer.before.started is None:
+            raise ValueError(f"{path} is empty, so there is no run to amend.")
+        writer.start_amending(None if undo_rewind is None else Undo(writer.before, undo_rewind))
     except BaseException:
         writer.release()
         raise
@@ -127,6 +148,7 @@ class JSONReporter(LogReporter):
 
     @property
     def path(self) -> Path:
+        """The log file."""
         return self._path
 
 

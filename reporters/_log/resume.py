@@ -41,7 +41,10 @@ class ResumableReporter(osc.BackgroundReporter):
     _takes_snapshots = True
     _ended = False
     # What to do about a refused step, in the terms of whoever opened the store.
-    _advice = "To go back, call rewind({step}) or open it with resume_from={step}."
+    _advice = (
+        "To add values at earlier steps, as from checkpoints, open it with reporters.amend_run. To train again from "
+        "there, which supersedes every later step, call rewind({step}) or open it with resume_from={step}."
+    )
 
     def __init__(self, reporter: osc.Reporter, path: Path, resumed_from: int | None) -> None:
         self._path, self._resumed_from = path, resumed_from

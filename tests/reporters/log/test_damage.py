@@ -113,7 +113,7 @@ def test_fields_that_are_not_known_are_passed_over(content):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: content.replace(b'"format":1', b'"format":2'), "format 2.*Upgrade"),
+        (lambda content: content.replace(b'"format":1', b'"format":3'), "format 3.*Upgrade"),
         (lambda content: b"my notes", "not an Oscilloscope log"),
         (lambda content: b'{"loss": 1}\n{"loss": 2}\n', "not an Oscilloscope log"),
         (lambda content: content.decode().encode("utf-16"), "UTF-8"),

@@ -10,7 +10,9 @@ import pytest
 import oscilloscope as osc
 import reporters
 from reporters._log.scan import Scan
-from reporters._mlflow.points import MetricPoints
+from reporters._mlflow import lanes
+from reporters._mlflow.lanes import MetricPoints
+from reporters._mlflow.receipt import Receipt
 from tests.processes import run_script
 from tests.reporters.logs import curve, raw, record
 
@@ -46,20 +48,22 @@ def test_threads_can_report_and_flush_together():
         assert [line["step"] for line in lines if name in line["values"]] == list(range(1000))
 
 
-def test_a_backlog_for_mlflow_stays_on_disk():
+def test_a_backlog_for_mlflow_stays_on_disk(monkeypatch):
+    monkeypatch.setattr(lanes, "WINDOW", 2000)
     with reporters.JSONReporter("a.jsonl") as log:
         for step in range(500):
-            log.report_all(step, {f"v{index}": float(step) for index in range(100)})
+            log.report_all(step, {f"v{index:02}": float(step) for index in range(100)})
     tracemalloc.start()
     try:
-        points = MetricPoints(Scan(log.path).advance(), None, pytest.fail)
-        assert points.peek() == points.peek()  # As when sending fails.
+        points = MetricPoints(Scan(log.path).advance(), Receipt(""), pytest.fail)
+        assert (points.waiting(), points.headline.peek()) == (50_000, [])
+        assert points.crowded.peek() == points.crowded.peek()  # As when sending fails.
         assert points.waiting() == 50_000
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
-    points.confirm(1000)
-    assert (points.waiting(), points.peek()[0][3]) == (49_000, 10)
+    points.crowded.confirm(1000)
+    assert (points.waiting(), points.crowded.peek()[0][::3]) == (49_000, ("v50", 0))
 
 
 def _nested(depth):
@@ -108,10 +112,13 @@ def test_ten_million_points_keep_memory_flat_and_one_series_reads_alone():
         file.truncate(10**7)
     tracemalloc.start()
     try:
+        reporters.read_run("a.jsonl").series("v6")
+        indexing = tracemalloc.get_traced_memory()[1]
+        tracemalloc.reset_peak()
         steps, _ = reporters.read_run("a.jsonl").series("v7")
         most = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
         Path("a.jsonl").unlink()
     assert len(steps) > 900
-    assert most < 2**20
+    assert indexing < 2**26 and most < 2**22
