@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import oscilloscope as osc
 from oscilloscope import logging
 from oscilloscope.arrays import Tree
+from reporters._bucket.urls import as_url, below, public_url, working_directory
 from reporters._common.files import local_path, path_inside
 from reporters._common.params import storable_params
 from reporters._common.text import indented_json
@@ -18,7 +19,7 @@ from reporters._log.format import LOG_NAME
 from reporters._log.reporter import JSONReporter, flush_logs
 from reporters._log.resume import ResumeFrom, as_resume_from, resume_step_inside
 from reporters._memory import MemoryReporter
-from reporters._run import enclosing_run
+from reporters._run import enclosing_run, open_runs
 
 # A mapping, or an object with attributes, such as a dataclass or an ml_collections config.
 Config = Any
@@ -55,8 +56,8 @@ def _setting(config: Config, key: str) -> Config:
     return config.get(key) if hasattr(config, "get") else getattr(config, key, None)
 
 
-def _job_folder(config: Config) -> Path | None:
-    """Returns `save_location/job_name`, from a whole config or from its "save" section."""
+def _job_place(config: Config) -> tuple[Path, str | None] | None:
+    """Returns `save_location/job_name` on this machine, and its URL if it is in a bucket."""
     if isinstance(config, str | Path):
         raise TypeError(f"Expected a config with 'save_location' and 'job_name', not {config!r}.")
     section = _setting(config, "save") or config
@@ -65,7 +66,18 @@ def _job_folder(config: Config) -> Path | None:
         if location is not None:
             logging.log_first_n(logging.WARNING, "save_location is ignored, since job_name is not given.", 1)
         return None
-    return path_inside(local_path(location, "save_location"), str(job) if type(job) is int else job, "job_name")
+    job = str(job) if type(job) is int else job
+    if (url := as_url(location)) is None:
+        return path_inside(local_path(location, "save_location"), job, "job_name"), None
+    path_inside(working_directory(url), job, "job_name")
+    return working_directory(below(url, job)), below(url, job)
+
+
+def _job_folder(config: Config) -> Path | None:
+    folder, url = _job_place(config) or (None, None)
+    if url is not None and not any(run.directory == folder for run in open_runs()):
+        raise ValueError(f"Only a run writes to a bucket. Call this inside start_run({public_url(url)!r}).")
+    return folder
 
 
 def _saved_file(config: Config, name: str, suffix: str) -> tuple[Path, bool]:
@@ -75,8 +87,38 @@ def _saved_file(config: Config, name: str, suffix: str) -> tuple[Path, bool]:
         if (run := enclosing_run()) is None:
             raise ValueError("There is no folder for saved files: give save_location and job_name, or use start_run.")
         folder, writes = run.directory, writes or run.per_worker
+    return _file_in(folder, name, suffix), writes
+
+
+def _file_in(folder: Path, name: str, suffix: str) -> Path:
     path_inside(folder, name, "name")
-    return path_inside(folder, name.removesuffix(suffix) + suffix, "name"), writes
+    return path_inside(folder, name.removesuffix(suffix) + suffix, "name")
+
+
+@contextlib.contextmanager
+def _file_to_load(config: Config, name: str) -> Iterator[Path]:
+    """Fetches it from its bucket for the block, unless this process writes that run and so has all of it."""
+    place, run = _job_place(config), enclosing_run()
+    folder, url = place or ((run.directory, run._url) if run else (None, None))
+    if url is None or any(run.directory == folder and run._uploader for run in open_runs()):
+        yield _saved_file(config, name, ".npz")[0]
+        return
+    from reporters._bucket.download import has_all
+    from reporters._bucket.mirror import Mirror
+
+    mirror, own = Mirror(url), _file_in(working_directory(url), name, ".npz")
+    # The last writer may have saved one that it never uploaded, and resuming here keeps that. A job must agree on one.
+    if osc.current_process().world_size == 1 and own.exists() and has_all(working_directory(url), mirror.head):
+        yield own
+        return
+    path = _file_in(mirror.directory, name, ".npz")
+    mirror.need_files(inside := path.relative_to(mirror.directory).as_posix())
+    if not path.exists():
+        raise FileNotFoundError(f"The run at {mirror.url} has no {inside}.")
+    try:
+        yield path
+    finally:
+        path.unlink()
 
 
 class _NonClosing(osc.ForwardingReporter):
@@ -98,7 +140,8 @@ def _job_log(folder: Path, resume_from: ResumeFrom) -> list[osc.Reporter]:
     log = JSONReporter(folder / LOG_NAME, resume_from="last" if resume_from is None else resume_from)
     log._advice = (
         'This job has been run before. To keep both, give the config another "job_name". To supersede the steps '
-        'after {step}, set "resume_from": {step} beside "job_name".'
+        'after {step}, set "resume_from": {step} beside "job_name". To add values at earlier steps, use '
+        "reporters.amend_run."
     )
     return [log]
 
@@ -149,6 +192,13 @@ def save_dict(config: Config, tree: Tree, name: str) -> Path:
 
     Every open log is flushed first, so that a checkpoint is not ahead of its log. If a log cannot be written, the
     checkpoint is still saved, and an error is logged.
+
+    Examples:
+        >>> config = {"save_location": "jobs", "job_name": "first"}
+        >>> reporters.save_dict(config, {"w": np.ones(2), "step": 7}, "checkpoint").name
+        'checkpoint.npz'
+        >>> reporters.load_dict(config, "checkpoint")
+        {'w': array([1., 1.]), 'step': 7}
     """
     from reporters._archive.trees import write_tree
 
@@ -157,6 +207,9 @@ def save_dict(config: Config, tree: Tree, name: str) -> Path:
         behind = flush_logs()
         osc.AtomicFile.remove_leftovers(path.parent)
         write_tree(path, tree)
+        for run in open_runs():
+            if run.url and path.is_relative_to(run.directory):
+                run.flush()
         for log in behind:
             logging.error(
                 "%s is saved, but is AHEAD OF THE LOG %s, which cannot be written. If the process ends now, a run "
@@ -175,5 +228,5 @@ def load_dict(config: Config, name: str, *, like: Tree = None) -> Tree:
     """
     from reporters._archive.trees import read_tree
 
-    path, _ = _saved_file(config, name, ".npz")
-    return read_tree(path, like)
+    with _file_to_load(config, name) as path:
+        return read_tree(path, like)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -10,8 +11,10 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 import oscilloscope as osc
+from reporters._bucket.urls import as_url, below, public_url, working_directory
 from reporters._common.credentials import public_uri
 from reporters._common.files import PathLike, local_path, path_inside
 from reporters._common.params import flatten, storable_params
@@ -33,7 +36,12 @@ from reporters._mlflow.settings import (
     workspace_for,
 )
 
+if TYPE_CHECKING:
+    from reporters._bucket.session import Session
+    from reporters._bucket.uploader import Uploader
+
 DEFAULT_TIMEOUT = 10.0
+_SIGNAL_FLUSH_SECONDS = 1.5
 _MAX_NAME_LENGTH = 250
 _RANK_TAG = "oscilloscope.rank"
 
@@ -63,11 +71,21 @@ class Run(LogReporter):
 
     def __init__(self, log: Path, writer: Writer | NullWriter, replica: Replica | None = None) -> None:
         self._replica = replica
+        self._uploader: Uploader | None = None
+        self._url: str | None = None
+        if replica is not None and isinstance(writer, Writer):
+            writer.on_complete = replica.begin_finishing
         super().__init__(log, writer)
 
     @property
     def directory(self) -> Path:
+        """The folder that holds the run's log and files."""
         return self._path.parent
+
+    @property
+    def url(self) -> str | None:
+        """The URL of a run in a bucket, without credentials. `directory` is then its copy on this machine."""
+        return self._url and public_url(self._url)
 
     @property
     def tracking_uri(self) -> str | None:
@@ -79,11 +97,33 @@ class Run(LogReporter):
         """The id of the MLflow run, waiting until that exists. None without a replica, or if MLflow is down."""
         return self._replica.wait_for_id() if self._replica else None
 
+    def flush(self) -> None:
+        """Returns once the log is on the disk and, unless that is unreachable, the whole run is in its bucket."""
+        super().flush()
+        if self._uploader is not None:
+            self._uploader.wait()
+
+    def _upload_through(self, url: str, session: "Session") -> None:
+        from reporters._bucket.uploader import Uploader
+
+        assert isinstance(self._writer, Writer)
+        self._url, self._uploader = url, Uploader(session, public_url(url))
+        # For the flush before a signal handler of the user's, which reaches only the writer.
+        self._writer.on_flush = functools.partial(self._uploader.wait, at_most=_SIGNAL_FLUSH_SECONDS)
+        if self._replica is not None:
+            self._uploader.on_superseded = self._replica.abandon
+        self._uploader.start()
+
     def rewind(self, step: int) -> None:
         super().rewind(step)
         if self._replica:
-            self.flush()
+            super().flush()
             self._replica.forget_id()
+
+    def _save_incident(self, step: int, about: Mapping[str, object], arguments: Mapping[str, object]) -> str | None:
+        from reporters._incident import save_incident
+
+        return save_incident(self.directory, step, about, arguments) if isinstance(self._writer, Writer) else None
 
     def log_artifact(self, path: PathLike, name: str | None = None) -> None:
         """Copies a file or folder into the run's `artifacts`, as `name` or under its own. MLflow gets it later."""
@@ -114,16 +154,22 @@ class Run(LogReporter):
 
     @contextlib.contextmanager
     def _closing_replica(self) -> Iterator[None]:
-        """Waits for MLflow after the block, on the caller's thread, where Ctrl-C can end the wait."""
+        """Waits for the bucket and MLflow after the block, on the caller's thread, where Ctrl-C can end the wait."""
         try:
             yield
+            if self._uploader and self._replica:
+                self._uploader.wait()  # The machine may not last until MLflow has it all.
         except KeyboardInterrupt:
             interrupt_all()
             raise
         finally:
             enclosing.remove(self)
-            if self._replica:
-                self._replica.close()
+            try:
+                if self._replica:
+                    self._replica.close()
+            finally:
+                if self._uploader:
+                    self._uploader.close()
 
 
 def open_runs() -> list[Run]:
@@ -172,9 +218,16 @@ def open_run(directory: Path, resume_from: ResumeFrom, metadata: Record, options
     except BaseException:
         writer.release()
         raise
-    if replica is not None:
-        writer.on_complete = replica.begin_finishing
     return Run(log, writer, replica)
+
+
+def _open_at_url(url: str, resume_from: ResumeFrom, metadata: Record, options: MLflowOptions) -> Run:
+    from reporters._bucket.writing import take_over
+
+    directory, session = take_over(url, resumes=resume_from is not None)
+    run = open_run(directory, resume_from, metadata, options)
+    run._upload_through(url, session)
+    return run
 
 
 def _adopt_assigned_run(given: Record, fields: Record, options: MLflowOptions) -> Record:
@@ -221,11 +274,13 @@ def start_run(
     per_worker: bool = False,
     mlflow_timeout: float = DEFAULT_TIMEOUT,
     mlflow_run_id: str | None = None,
+    mlflow_thinning: bool | None = None,
 ) -> Run:
     """Opens a run, without waiting for MLflow. On a process that is not the chief, the run writes nothing.
 
     Args:
-        directory: Where the log and the artifacts go. By default it is a new directory under `runs/`.
+        directory: Where the log and the artifacts go: a path, or a URL such as "s3://bucket/run". By default it is a
+            new directory under `runs/`.
         experiment_name: The MLflow experiment, which is created if need be.
         run_name: The run's name. By default it is the directory's.
         params: The run's settings: anything that `oscilloscope.plain_data` takes.
@@ -237,8 +292,19 @@ def start_run(
         per_worker: Whether every process of a job keeps a run of its own, in `directory/worker-<rank>`.
         mlflow_timeout: The seconds without progress after which `close` stops waiting for MLflow.
         mlflow_run_id: An MLflow run of your own to feed, whose name and status stay yours.
+        mlflow_thinning: Whether MLflow gets only the extremes of long, crowded series, such as the layers'. The log
+            keeps all, and `sync` delivers the rest. By default it is off, or as it was in a run that is resumed.
+
+    Examples:
+        >>> with reporters.start_run("runs/first", params={"rate": 0.1}, mlflow=False) as run:
+        ...     run.report(1, "loss", 2.5)
+        >>> stored = reporters.read_run("runs/first")
+        >>> stored.status, stored.params, stored.series("loss")[1].tolist()
+        ('finished', {'rate': 0.1}, [2.5])
     """
     check_run_id(mlflow_run_id, "mlflow_run_id")
+    if mlflow_thinning is not None and not isinstance(mlflow_thinning, bool):
+        raise TypeError(f"mlflow_thinning must be True or False, not {mlflow_thinning!r}.")
     if mlflow_run_id is not None and per_worker:
         raise ValueError("With per_worker, each process has an MLflow run of its own. Give yours as `parent`.")
     resume_from, options = as_resume_from(resume_from), MLflowOptions(tracking_uri, mlflow_timeout, mlflow)
@@ -249,26 +315,41 @@ def start_run(
         "experiment": _as_label(experiment_name, "experiment_name"),
         "tags": {key: str(value) for key, value in flatten(storable_params({} if tags is None else tags)).items()},
         "mlflow_run_id": mlflow_run_id,
+        "thinning": None if mlflow_thinning is None else "on" if mlflow_thinning else "off",
         **_parent_fields(parent),
     }
     settings = None if params is None else storable_params(params)
-    root = new_directory(run_name) if directory is None else local_path(directory, "run directory")
+    if (url := as_url(directory)) is not None:
+        root = working_directory(url)
+    else:
+        root = new_directory(run_name) if directory is None else local_path(directory, "run directory")
     if mlflow:
         require_mlflow("start_run, unless mlflow=False,")
     process = osc.current_process()
+    if url and resume_from == "last" and process.world_size > 1:
+        raise ValueError(
+            'The processes of a job may each see another "last" in a bucket. Pass the step of your checkpoint as '
+            "resume_from, or 0 if there is none."
+        )
     if per_worker:
         worker = f"worker-{process.rank}"
         metadata["name"] = f"{run_name or root.name}-{worker}"
         metadata["tags"] |= {_RANK_TAG: str(process.rank), "oscilloscope.world_size": str(process.world_size)}
-        with opening_lock(root):
-            last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
-            run = open_run(root / worker, resume_from if last is None else last, metadata, options)
+        if url:
+            run = _open_at_url(below(url, worker), resume_from, metadata, options)
+        else:
+            with opening_lock(root):
+                last = last_step_of_job(root.glob(f"worker-*/{LOG_NAME}")) if resume_from == "last" else None
+                run = open_run(root / worker, resume_from if last is None else last, metadata, options)
         run.per_worker = True
-    elif process.is_chief:
+    elif not process.is_chief:
+        run = Run(root / LOG_NAME, NullWriter(resume_step_of_chief(root / LOG_NAME, resume_from)))
+        run._url = url
+    elif url:
+        run = _open_at_url(url, resume_from, metadata, options)
+    else:
         with opening_lock(root):
             run = open_run(root, resume_from, metadata, options)
-    else:
-        run = Run(root / LOG_NAME, NullWriter(resume_step_of_chief(root / LOG_NAME, resume_from)))
     if settings:
         run.report_params(settings)
     enclosing.add(run)

@@ -42,7 +42,7 @@ def test_a_run_ends_as_its_block_did(error, status):
     ("settings", "error", "message"),
     [
         ({"directory": "https://ada:secret@localhost/x"}, ValueError, "not the URL 'https://localhost/x'"),
-        ({"directory": Path("s3://bucket/run")}, ValueError, "not the URL 's3://bucket/run'"),
+        ({"directory": Path("sqlite:///store.db")}, ValueError, "not the URL 'sqlite:"),
         ({"directory": ""}, ValueError, "empty"),
         ({"directory": 3}, TypeError, "must be a path"),
         ({"resume_from": "latest"}, ValueError, 'a step or "last"'),
