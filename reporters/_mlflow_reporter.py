@@ -1,14 +1,16 @@
 """Reports to MLflow from outside `start_run`, and delivers a run afterwards."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import TracebackType
 
 import oscilloscope as osc
+from reporters._bucket.urls import as_url
 from reporters._common.credentials import public_uri
 from reporters._common.files import PathLike
 from reporters._log.format import LOG_NAME
+from reporters._log.index.summary import scan_log
 from reporters._log.reader import find_log
-from reporters._log.scan import Scan
 from reporters._log.writer import NullWriter
 from reporters._mlflow.receipt import latest_receipt
 from reporters._mlflow.replica import Replica
@@ -97,18 +99,34 @@ def sync(directory: PathLike, tracking_uri: PathLike | None = None, *, mlflow_ti
     """Delivers to MLflow whatever it lacks of a run, and returns the id there. It is safe to repeat or interrupt.
 
     Args:
-        directory: A run directory or a log file.
+        directory: A run directory, a log file or a run's URL.
         tracking_uri: The store. By default it is the run's own, or else the one that MLflow itself would use.
         mlflow_timeout: The seconds without progress after which it gives up.
 
     Raises:
         ConnectionError: Some of the run could not be delivered. The message says how much, and why.
     """
-    options, log = MLflowOptions(tracking_uri, mlflow_timeout), find_log(directory)
-    metadata, receipt = Scan(log).advance().metadata, latest_receipt(log)
+    return deliver(directory, tracking_uri, mlflow_timeout)[0]
+
+
+def _whole_copy(url: str) -> Path:
+    from reporters._bucket.mirror import Mirror
+
+    mirror = Mirror(url)
+    if mirror.head.is_live:
+        raise ConnectionError("The run is still training, and delivers itself.")
+    mirror.need_all(other_than=".npz")
+    return mirror.path
+
+
+def deliver(directory: PathLike, tracking_uri: PathLike | None, timeout: float) -> tuple[str, str]:
+    """Does what `sync` does, and returns the store too."""
+    options = MLflowOptions(tracking_uri, timeout)
+    log = find_log(directory) if (url := as_url(directory)) is None else _whole_copy(url)
+    metadata, receipt = scan_log(log).metadata, latest_receipt(log)
     require_mlflow("sync")
     uri = store_for_sync(tracking_uri, metadata.get("tracking_uri") or (receipt.store if receipt else None))
     replica = Replica(log, uri, options.timeout, workspace_for(uri, metadata), sync=True)
     if left := replica.finish():
         raise ConnectionError(left)
-    return str(replica.run_id)
+    return str(replica.run_id), replica.store

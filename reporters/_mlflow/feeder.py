@@ -10,18 +10,20 @@ from pathlib import Path
 import filelock
 import orjson
 
+from reporters._log.index.summary import scan_log
 from reporters._log.scan import Scan
 from reporters._mlflow.errors import Refusal
+from reporters._mlflow.lanes import MetricPoints
 from reporters._mlflow.messages import Job
 from reporters._mlflow.parent_link import ParentLink
-from reporters._mlflow.points import MetricPoints
 from reporters._mlflow.receipt import receipts_path
 from reporters._mlflow.remote_run import RemoteRun
-from reporters._mlflow.retries import MAX_PAUSE, Backoff, SenderGroup
+from reporters._mlflow.retries import Backoff, SenderGroup
 from reporters._mlflow.store import Store
 
 _INTERVAL = 1.0
 _REST_PER_SECOND_OF_WORK = 4
+_MAX_REST = 3.0
 _REQUEST_SECONDS = 8
 # A scheduler signals every process of a job, and this one must outlast the training process.
 _IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
@@ -39,7 +41,7 @@ class Feeder:
         try:
             with self._link.slow_work():
                 store = Store(self._job["uri"], self._link)
-                self._scan.advance()
+                self._scan = scan_log(self._scan.path, quiet=True)
             self._link.send(progress=True)
             with self._lock_log():
                 self._feed(store)
@@ -88,7 +90,9 @@ class Feeder:
                 return  # The run was resumed, and has a feeder of its own.
             try:
                 self._set_request_timeout(max(backoff.failures, senders.failures if senders else 0))
-                link.send(waiting=points.waiting())
+                if senders is None or backoff.failures:
+                    with link.slow_work() if senders is None and not backoff.failures else contextlib.nullcontext():
+                        link.send(waiting=points.waiting())
                 if senders is None or remote.was_rewound:
                     known = remote.receipt.run_id
                     remote.attach()
@@ -99,6 +103,7 @@ class Feeder:
                     remote.fetch()
                 link.send(run_id=(remote.receipt.run_id, id_request))
                 senders.send(finishing)
+                link.send(waiting=points.waiting())
                 if finishing and senders.is_done:
                     senders.finish()
                     return
@@ -109,7 +114,7 @@ class Feeder:
                 link.sleep(backoff.not_before - time.monotonic())
                 continue
             backoff.succeeded()
-            rest = min(_REST_PER_SECOND_OF_WORK * (time.monotonic() - began), MAX_PAUSE)
+            rest = min(_REST_PER_SECOND_OF_WORK * (time.monotonic() - began), _MAX_REST)
             if link.finishing:
                 link.sleep(0 if senders.has_points or not finishing else 0.05)
             else:
@@ -118,18 +123,16 @@ class Feeder:
     def _rescan(self) -> Scan:
         """Reads a log that was edited or restored again from its start."""
         with self._link.slow_work():
-            scan = Scan(self._scan.path, quiet=True).advance()
+            scan = scan_log(self._scan.path, quiet=True)
         if scan.metadata.get("id") not in (None, self._scan.metadata.get("id")):
             raise Refusal(f"{scan.path} now holds another run")
         self._scan = scan
         return scan
 
     def _points_left(self, remote: RemoteRun) -> MetricPoints:
-        receipt = remote.receipt
+        thins = self._scan.metadata.get("thinning") == "on" and not self._job["sync"]
         with self._link.slow_work():
-            points = MetricPoints(self._scan, receipt.mark, self._link.warn, remote.store, None, receipt.arrays_after)
-            points.waiting()
-        return points
+            return MetricPoints(self._scan, remote.receipt, self._link.warn, remote.store, thins=thins)
 
 
 def main() -> None:

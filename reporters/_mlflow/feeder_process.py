@@ -3,16 +3,14 @@
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator
-from typing import Any
 
 import orjson
 
-from reporters._common.files import reserve_standard_streams
+from reporters._common.processes import start_python
 from reporters._mlflow.messages import Job, Message, Order
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from reporters._mlflow.feeder import main; main()"
+_FEEDER = "reporters._mlflow.feeder"
 _NICENESS = 10
 _CREDENTIAL_VARIABLES = re.compile(
     r"MLFLOW_(TRACKING_(?!URI)|S3_|ALLOW_|ARTIFACTS_DESTINATION)|AWS_|AZURE_|DATABRICKS_|GOOGLE_APPLICATION_|PG[A-Z]+$"
@@ -33,28 +31,9 @@ class FeederProcess:
     """Starts a feeder with the present environment, and exchanges messages with it."""
 
     def __init__(self, job: Job, cwd: str, workspace: str | None) -> None:
-        import subprocess  # It would be half of this package's import time.
-
         self._credentials_state = _credentials_state()
-        environment = {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
-        environment |= {"OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"}
-        environment.pop("MLFLOW_WORKSPACE", None)
-        environment |= {"MLFLOW_WORKSPACE": workspace} if workspace else {}
-        # Ctrl-C is for the training process.
-        group: dict[str, Any] = {"process_group": 0}
-        if sys.platform == "win32":
-            group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        reserve_standard_streams()
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *map(os.path.abspath, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # MLflow's own messages repeat the URI, credentials and all.
-            bufsize=0,
-            cwd=cwd if os.path.isdir(cwd) else None,
-            env=environment,
-            **group,
-        )
+        variables = {"MPLBACKEND": "agg", "MLFLOW_WORKSPACE": workspace or None}
+        self._process = start_python(_FEEDER, variables=variables, piped=True, cwd=cwd if os.path.isdir(cwd) else None)
         self.send(job)  # Through the pipe, since anyone can read a command line.
 
     def has_old_credentials(self) -> bool:

@@ -28,9 +28,11 @@ class Message(TypedDict, total=False):
     uploading: str | None
     run_id: tuple[str | None, int]  # With the number of the request that it answers.
     creating_schema: bool  # A kill now would leave the database unusable.
+    page: str  # What follows the dashboard's address in the link to the run's charts.
     warning: str
+    topic_warning: tuple[str, str]  # A topic, and a sentence. The user hears each topic once.
+    item_refused: tuple[str, str]  # Likewise.
     outage: str | None  # Why the store takes nothing for now.
-    item_refused: tuple[str, str]  # A topic, and a sentence. The user hears each topic once.
     run_refused: str  # The cause. The feeder then ends.
     stalled: bool  # The feeder gives up.
     done: list[str]  # The feeder has finished, and these sentences say what the store refused.

@@ -1,5 +1,6 @@
 """Tells the user how the delivery to MLflow is going."""
 
+import collections
 import contextlib
 import shlex
 import sys
@@ -8,9 +9,13 @@ import time
 from pathlib import Path
 
 from oscilloscope import logging
+from reporters._common.text import duration, escaped
 from reporters._mlflow.messages import Message
+from reporters._mlflow.receipt import link_to
 
 _PROGRESS_SECONDS = 3.0
+# The time left follows from the pace of this many batches.
+_PACE_OF_LAST = 200
 
 
 def _print(line: str) -> None:
@@ -33,7 +38,10 @@ class Notices:
         self.problem: str | None = None
         self.sync_command = f"oscilloscope sync {shlex.quote(str(log.parent))}"
         self._store = store
+        self._ui_command = f"oscilloscope ui {shlex.quote(str(log.parent))}"
+        self._page: str | None = None
         self._waiting = 0
+        self._history: collections.deque[tuple[float, int]] = collections.deque(maxlen=_PACE_OF_LAST)
         self._uploading: str | None = None
         self._warned: set[str] = set()
         self._printer: threading.Thread | None = None
@@ -41,7 +49,12 @@ class Notices:
 
     def update(self, message: Message, finishing: bool) -> None:
         self._waiting = message.get("waiting", self._waiting)
+        if finishing and "waiting" in message:
+            self._history.append((time.monotonic(), self._waiting))
         self._uploading = message.get("uploading", self._uploading)
+        self._page = message.get("page", self._page)
+        if "topic_warning" in message:
+            self._warn_once(*message["topic_warning"])
         if "warning" in message:
             self._warn_once(message["warning"], message["warning"])
         if "outage" in message:
@@ -73,14 +86,24 @@ class Notices:
             return False
         self._printed_at = time.monotonic()
         doing = f"{self._waiting:,} points to go" if self._waiting else "finishing" if connected else "connecting"
-        # Not on this thread, which must go on reading messages while a signal handler's caller holds the stream.
+        if self._waiting and self._history and (done := self._history[0][1] - self._waiting) > 0:
+            doing += f", about {duration(self._waiting * (time.monotonic() - self._history[0][0]) / done)} left"
+        self._say(f"Delivering to MLflow at {self._store}: {doing}.")
+        return True
+
+    def show_link(self) -> None:
+        """Prints the link to the run's charts, or for a store that is no server, the command that gives it."""
+        if self._page is not None and not self._store.startswith("databricks"):
+            self._say(escaped(f"The run's charts: {link_to(self._store, self._page) or self._ui_command}"))
+            self.flush()
+
+    def _say(self, line: str) -> None:
+        # Not on this thread, which must go on while a signal handler's caller holds the stream.
         if self._printer is None or not self._printer.is_alive():
-            line = f"Delivering to MLflow at {self._store}: {doing}."
             printer = threading.Thread(target=_print, args=(line,), name="oscilloscope-progress", daemon=True)
             with contextlib.suppress(RuntimeError):  # Early releases of Python 3.12 start no thread during exit.
                 printer.start()
                 self._printer = printer
-        return True
 
     def flush(self) -> None:
         if self._printer is not None:

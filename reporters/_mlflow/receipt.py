@@ -18,12 +18,16 @@ class Receipt:
         run_id: The MLflow run being fed.
         token: The tag of a run about to be created, by which a retry finds it.
         previous: The MLflow run that this one replaces.
-        mark: A digest of the last line delivered.
-        refused: The keys of the metrics that lack points from before `mark`.
+        mark: A digest of the last line whose crowded series were delivered.
+        headline_mark: The same for the other series and the events.
+        thinned_mark: The same for what a thinned replica holds of the crowded series.
+        refused: The keys of the metrics that lack points from before a mark.
         rewinds: The times of the rewinds that the run is known to agree with.
         artifacts: For each artifact uploaded, when it was logged.
         summarized: The time of the end record for which the config and the plot were uploaded.
         arrays_after: The `mark` left by a version that sent no arrays. Those up to it take no key from another value.
+        media_mark: A digest of the last line whose images, audio, tables and text were uploaded.
+        page: What follows the dashboard's address in the link to the run's charts.
     """
 
     store: str
@@ -36,6 +40,15 @@ class Receipt:
     artifacts: dict[str, float] = dataclasses.field(default_factory=dict)
     summarized: float | None = None
     arrays_after: str | None = None
+    headline_mark: str | None = None
+    thinned_mark: str | None = None
+    media_mark: str | None = None
+    page: str | None = None
+
+
+def link_to(store: str, page: str) -> str | None:
+    """Returns the link to a page of a store's own dashboard, if it has one."""
+    return f"{store.rstrip('/')}/{page}" if store.startswith(("http:", "https:")) else None
 
 
 def receipts_path(log: Path) -> Path:
@@ -47,7 +60,7 @@ def read_receipts(log: Path) -> list[Receipt]:
     known = {field.name for field in dataclasses.fields(Receipt)}
     try:
         entries = orjson.loads(receipts_path(log).read_text("utf-8-sig"))
-        entries = [{"arrays_after": entry.get("mark"), **entry} for entry in entries]
+        entries = [dict.fromkeys(("arrays_after", "headline_mark"), entry.get("mark")) | entry for entry in entries]
         return [Receipt(**{key: entry[key] for key in known & entry.keys()}) for entry in entries]
     except FileNotFoundError:
         return []

@@ -7,6 +7,7 @@ import importlib
 import os
 from pathlib import Path
 
+from reporters._log.index.summary import scan_log
 from reporters._log.scan import Scan
 from reporters._mlflow.errors import Refusal, is_refusal
 from reporters._mlflow.parent_link import ParentLink
@@ -15,8 +16,11 @@ from reporters._mlflow.store import MlflowRun, Store
 
 REWOUND_TAG = "oscilloscope.rewound"
 DIRECTORY_TAG = "oscilloscope.directory"
+MEDIA_STEP_TAG = "oscilloscope.media_step"
 _TOKEN_TAG = "oscilloscope.replica"
 _SUCCESSOR_TAG = "oscilloscope.superseded_by"
+# Without this, the dashboard shows an experiment with its pages for language-model applications.
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
 
 
@@ -60,6 +64,8 @@ class RemoteRun:
         steps = [step for _, step, at in self.scan.rewinds[applied:] if at not in self.receipt.rewinds]
         # MLflow's latest point of a key is the one with the highest step.
         held = [metric.step for metric in run.data.to_proto().metrics if not metric.key.startswith("system/")]
+        if (media_step := run.data.tags.get(MEDIA_STEP_TAG, "")).isdecimal():
+            held.append(int(media_step))
         if steps and held and max(held) > min(steps):
             self.receipt = Receipt(self.receipt.store, previous=self.receipt.run_id)
             run = self._find_or_create()
@@ -111,7 +117,7 @@ class RemoteRun:
         log = self.scan.metadata.get("parent_log")
         if log is None or self.parent_id() is not None or not Path(log).exists():
             return False
-        parent = Scan(Path(log), quiet=True).advance()
+        parent = scan_log(Path(log), quiet=True)
         return parent.status() == "running" and parent.metadata.get("tracking_uri") == self.receipt.store
 
     def _known_run(self) -> MlflowRun:
@@ -149,7 +155,7 @@ class RemoteRun:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             try:
-                return str(client.create_experiment(name))
+                return str(client.create_experiment(name, tags=_FOR_TRAINING))
             except Exception:
                 if (experiment := client.get_experiment_by_name(name)) is None:  # Else another process was first.
                     raise

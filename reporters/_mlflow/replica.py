@@ -103,7 +103,14 @@ class Replica:
             if not self._closed and self._refusals is None:  # Refusals have been logged already.
                 command = self._notices.sync_command
                 logging.warning("%s Nothing is lost; to deliver it, run: %s", self._undelivered(), command)
+            elif not self._closed:
+                self._notices.show_link()
             self._closed = True
+
+    def abandon(self) -> None:
+        """Stops feeding at once and for good, since the MLflow run is now another writer's."""
+        self._closed = True
+        self._stop()
 
     def _undelivered(self) -> str:
         return self._notices.undelivered(self._timeout, self._is_interrupted())

@@ -5,13 +5,15 @@ import random
 import time
 
 from reporters._mlflow.errors import is_refusal
+from reporters._mlflow.lanes import MetricPoints
+from reporters._mlflow.media_sender import MediaSender
 from reporters._mlflow.parent_link import ParentLink
-from reporters._mlflow.points import MetricPoints
 from reporters._mlflow.remote_run import RemoteRun
 from reporters._mlflow.senders import TRIES, MetricSender, ParamSender, Sender, StatusSender, TagSender
-from reporters._mlflow.uploads import ArtifactSender
+from reporters._mlflow.uploads import ArtifactSender, FileSender
+from reporters._mlflow.view_sender import ViewSender
 
-MAX_PAUSE = 5.0
+_MAX_PAUSE = 5.0
 _MAX_PAUSE_WHEN_FINISHING = 0.5
 
 
@@ -27,7 +29,7 @@ class Backoff:
     def failed(self, error: Exception, link: ParentLink) -> None:
         """Counts a failure, sets the time of the next try, and reports an outage."""
         self.failures, self.refusals = self.failures + 1, self.refusals + 1 if is_refusal(error) else 0
-        longest = _MAX_PAUSE_WHEN_FINISHING if link.finishing else MAX_PAUSE
+        longest = _MAX_PAUSE_WHEN_FINISHING if link.finishing else _MAX_PAUSE
         self.not_before = time.monotonic() + min(0.2 * 2 ** min(self.failures, 8), longest) * random.uniform(0.5, 1)
         self.cause = link.describe(error)
         if not self.refusals:
@@ -50,7 +52,9 @@ class SenderGroup:
         self._metrics, self._tags = MetricSender(remote, points), TagSender(remote, params)
         self._status, self._artifacts = StatusSender(remote), ArtifactSender(remote)
         self._batched: list[Sender] = [self._metrics, params, self._tags]
-        self._backoffs = {sender: Backoff() for sender in (*self._batched, self._status, self._artifacts)}
+        self._media = MediaSender(remote)
+        self._later = [self._media, ViewSender(remote, points, self._media.images), self._status, self._artifacts]
+        self._backoffs = {sender: Backoff() for sender in (*self._batched, *self._later)}
         self._busy: set[Sender] = set()
 
     @property
@@ -71,9 +75,10 @@ class SenderGroup:
         """Runs each sender once. Raises if the store itself is down, or refuses the run."""
         for sender in self._batched:
             self._try(sender, finishing)
-        # The final status and the summary come after the points, unless those are held up.
-        for sender in (self._status, self._artifacts):
-            self._try(sender, finishing and not self.has_points)
+        # The summary comes after the points, and the final status after the headline's, unless those are held up.
+        for sender in self._later:
+            waits = self.has_points and (sender is not self._status or self._metrics.has_headline_points)
+            self._try(sender, finishing and not waits)
         failing = [backoff for backoff in self._backoffs.values() if backoff.failures and not backoff.is_refused]
         self._link.send(outage=next((backoff.cause for backoff in failing if not backoff.refusals), None))
 
@@ -88,7 +93,7 @@ class SenderGroup:
             backoff.failed(error, self._link)
         else:
             (self._busy.add if is_busy else self._busy.discard)(sender)
-            if not (is_busy and sender is self._artifacts):  # An upload that is under way may yet fail.
+            if not (is_busy and isinstance(sender, FileSender)):  # An upload that is under way may yet fail.
                 backoff.succeeded()
             return
         if finishing and sender is not self._status:
@@ -109,6 +114,7 @@ class SenderGroup:
                 time.sleep(0.5)
         self._try(self._tags, True)
         refusals = [self._refusal_of(sender) for sender, backoff in self._backoffs.items() if backoff.is_refused]
-        refusals += [text for sender in self._batched for text in sender.refused.values()] + self._artifacts.refusals()
+        refusals += [text for sender in (*self._batched, self._media) for text in sender.refused.values()]
+        refusals += self._artifacts.refusals()
         self._remote.save_receipt()
         self._link.send(done=refusals[:3])

@@ -1,6 +1,7 @@
 """Sends a log's metrics, params, tags and status to MLflow."""
 
 import abc
+import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
@@ -10,9 +11,11 @@ import orjson
 import oscilloscope as osc
 from reporters._common.params import flatten
 from reporters._log.format import Record
+from reporters._mlflow.description import DESCRIPTION_TAG, with_alarms
 from reporters._mlflow.errors import is_outage
 from reporters._mlflow.keys import KeyMapper
-from reporters._mlflow.points import MetricPoint, MetricPoints
+from reporters._mlflow.lanes import Lane, MetricPoints
+from reporters._mlflow.points import MetricPoint
 from reporters._mlflow.remote_run import DIRECTORY_TAG, REWOUND_TAG, RemoteRun
 
 _PARENT_TAG = "mlflow.parentRunId"
@@ -21,6 +24,8 @@ _MAX_TEXT = 6000
 # A race with another client can look like a refusal, so only a repeated one is believed.
 TRIES = 3
 _MAX_NAMED = 10
+# How long the headline series may keep the other senders waiting.
+_HEADLINE_SECONDS = 1.0
 
 # Each begins with its key.
 _Item = TypeVar("_Item", MetricPoint, tuple[str, str])
@@ -94,23 +99,29 @@ class _BatchSender(Sender, Generic[_Item]):
 
 
 class MetricSender(_BatchSender[MetricPoint]):
-    """Sends points. A refused key is tried again, from the start of the log, at the end and by each `sync`."""
+    """Sends points, the headline series first.
+
+    A refused key is tried again, from the start of the log, at the end and by each `sync`.
+
+    Attributes:
+        has_headline_points: Whether points of the headline series are waiting.
+    """
 
     noun = "metric"
 
     def __init__(self, remote: RemoteRun, points: MetricPoints) -> None:
         super().__init__(remote)
         self._points = points
-        self._retry_points: MetricPoints | None = None
-        self._retried = False
-        # Whether the store may hold points of the next batch, and for a file store, those that it does hold.
-        self._may_repeat = bool(remote.run.data.metrics)
+        self._retry_points: Lane | None = None
+        self._retried = self.has_headline_points = False
+        # Whether the store may hold points of a later batch, and for a file store, those that it does hold.
+        self._may_repeat = points.thins or bool(remote.run.data.metrics)
         self._stored: dict[str, set[tuple[int, int]]] = {}
 
     def send(self, finishing: bool) -> bool:
-        receipt = self._remote.receipt
+        receipt, points = self._remote.receipt, self._points
         if self._retry_points is not None:
-            if self._send_next(self._retry_points):
+            if self._send_next(self._retry_points) or self._retry_points.queued:
                 return True
             receipt.refused, self._retry_points = sorted(self.refused), None
             self._remote.save_receipt()
@@ -118,35 +129,54 @@ class MetricSender(_BatchSender[MetricPoint]):
             self._retried = True
             if receipt.refused:
                 self.refused.clear()
-                self._retry_points = self._points.replay(receipt.refused)
+                self._retry_points, self._may_repeat = points.replay(receipt.refused), True
+                self.has_headline_points = True
                 return True
-        if self._send_next(self._points):
-            receipt.mark, receipt.refused = self._points.mark, sorted({*receipt.refused, *self.refused})
-            self._remote.save_receipt()
-        waiting = self._points.waiting()
-        self._link.send(waiting=waiting)
-        return waiting > 0
+        deadline = time.monotonic() + _HEADLINE_SECONDS
+        while self._send_and_note(points.headline) and time.monotonic() < deadline:
+            pass
+        self.has_headline_points = points.headline.queued + points.headline.unread() > 0
+        if not self.has_headline_points:
+            self._send_and_note(points.crowded)
+            if finishing:
+                points.crowded.finish()
+        return self.has_headline_points or points.crowded.is_behind
 
-    def _send_next(self, points: MetricPoints) -> bool:
-        with self._link.slow_work(advances=points.has_advanced):
-            batch = points.peek()
+    def _send_and_note(self, lane: Lane) -> bool:
+        receipt, has_sent = self._remote.receipt, self._send_next(lane)
+        before = dataclasses.replace(receipt)
+        self._points.note_in(receipt)
+        receipt.refused = sorted({*receipt.refused, *self.refused})
+        if receipt != before:
+            self._remote.save_receipt()
+        return has_sent
+
+    def _send_next(self, lane: Lane) -> bool:
+        with self._link.slow_work(advances=lane.has_advanced):
+            offset, batch = lane.offset, lane.peek()
         if batch and not self._remote.scan.is_stale():
-            self._may_repeat |= points is self._retry_points
             self._send_batch(batch)
-            points.confirm(len(batch))
-            self._link.send(progress=True)
+            lane.confirm(len(batch))
+        elif batch:
+            return False
+        self._link.send(progress=bool(batch) or lane.offset > offset)
         return bool(batch)
 
     def _log(self, batch: Sequence[MetricPoint]) -> None:
         store = self._remote.store
         try:
             if self._may_repeat and store.uses_files():
-                new = [point for point in batch if point[2:] not in self._stored_points(point[0])]
-                self._may_repeat, batch = len(new) < len(batch) or bool(self._sent or self.refused), new
+                batch = [point for point in batch if self._is_new(point)]
             store.log_batch(metrics=batch)
         except Exception:
             self._may_repeat, self._stored = True, {}
             raise
+
+    def _is_new(self, point: MetricPoint) -> bool:
+        stored = self._stored_points(point[0])
+        if is_new := point[2:] not in stored:
+            stored.add(point[2:])
+        return is_new
 
     def _stored_points(self, key: str) -> set[tuple[int, int]]:
         """Returns the time and step of each point that a file store has. Unlike others, it keeps duplicates."""
@@ -212,9 +242,19 @@ class TagSender(_TextSender):
         version = (scan.sessions, len(scan.events), scan.params_version, len(self._params.stored), remote.parent_id())
         if version != self._version:
             texts = {self._keys.key_for(name): self._text(name, value) for name, value in self._tags()}
+            texts |= self._description(texts.get(DESCRIPTION_TAG, ""))
             self._send_batch([(key, text) for key, text in texts.items() if self.stored.get(key) != text])
             self._version = version
         return False
+
+    def _description(self, given: str) -> dict[str, str]:
+        """Returns the description, if it is to list alarms or no longer does. The user may have edited it meanwhile."""
+        stored = self.stored.get(DESCRIPTION_TAG, "")
+        if (listed := with_alarms(stored, self._remote.scan.events)) == with_alarms(stored, []) == stored:
+            return {}
+        if listed != stored:
+            listed = with_alarms(self._remote.fetch().data.tags.get(DESCRIPTION_TAG, given), self._remote.scan.events)
+        return {DESCRIPTION_TAG: listed}
 
     def _tags(self) -> Iterator[tuple[str, object]]:
         remote, scan = self._remote, self._remote.scan

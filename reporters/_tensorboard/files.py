@@ -22,7 +22,7 @@ _FEATURE = "TensorBoardReporter"
 _SUFFIX = ".oscilloscope"
 _NAME = re.compile(r"events\.out\.tfevents\.([0-9]+)\.[0-9]+\.oscilloscope")
 _BOOKMARK_BYTES = 2**13
-# Far above the largest value that can be recorded, a histogram of 16 MiB.
+# Far above the largest value that can be recorded, a sound of 64 MiB.
 _MAX_RECORD_BYTES = 2**28
 _MAX_STEP = 2**63 - 1
 

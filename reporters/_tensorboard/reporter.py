@@ -1,6 +1,5 @@
 """Writes TensorBoard's event files, without TensorFlow."""
 
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,31 +22,17 @@ from reporters._log.resume import (
     resume_step_inside,
 )
 from reporters._tensorboard.files import EventFiles, EventsByTagAndStep
+from reporters._tensorboard.summaries import (
+    Fields,
+    audio_summary,
+    caption_summary,
+    histogram_summary,
+    image_summary,
+    table_summary,
+    text_summary,
+)
 
-# The fields of one value in an event's summary.
-_Fields = dict[str, object]
-
-_PLAIN_TEXT = re.compile(r"[^\W\d_]([^\W_]|[ ,.?!'%-])*")
-_KINDS = {"simple_value": "scalar", "histo": "histogram", "tensor": "text"}
-
-
-def _text(text: str) -> _Fields:
-    """Returns a text summary. TensorBoard reads text as Markdown, so any with markup goes in a code block."""
-    if not _PLAIN_TEXT.fullmatch(text):
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-        text = f"{fence}\n{text}\n{fence}"
-    tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [text.encode()]}
-    return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
-
-
-def _histogram(histogram: osc.Histogram) -> _Fields:
-    summary = histogram.summary()
-    fields = {key: summary.get(key, 0.0) for key in ("min", "max")} | {"num": summary["count"]}
-    if "mean" in summary and "std" in summary:
-        mean, std, count = summary["mean"], summary["std"], summary["count"]
-        fields |= {"sum": mean * count, "sum_squares": (mean * mean + std * std) * count}
-    counts, edges = (np.asarray(array, dtype=float).tolist() for array in (histogram.counts, histogram.edges))
-    return {"histo": {**fields, "bucket": counts, "bucket_limit": edges[1:]}}
+_KINDS = {"simple_value": "scalar", "histo": "histogram", "tensor": "text", "image": "image", "audio": "audio"}
 
 
 class _EventWriter(osc.Reporter):
@@ -69,7 +54,7 @@ class _EventWriter(osc.Reporter):
     def last_step(self) -> int | None:
         return self._step
 
-    def _add(self, tag: str, step: int, at: float, fields: _Fields) -> None:
+    def _add(self, tag: str, step: int, at: float, fields: Fields) -> None:
         if self._files is not None:
             kind = next(iter(fields))
             while self._files.kinds.setdefault(tag, kind) != kind:  # TensorBoard shows one kind of value for a tag.
@@ -85,9 +70,17 @@ class _EventWriter(osc.Reporter):
             if isinstance(value, int | float):
                 self._add(self._tag(name, "scalar"), step, values.time, {"simple_value": float(value)})
             elif isinstance(value, str):
-                self._add(name, step, values.time, _text(value))
+                self._add(name, step, values.time, text_summary(value))
             elif isinstance(value, osc.Histogram):
-                self._add(name, step, values.time, _histogram(value))
+                self._add(name, step, values.time, histogram_summary(value))
+            elif isinstance(value, osc.Table):
+                self._add(name, step, values.time, table_summary(value))
+            elif isinstance(value, osc.Audio):
+                self._add(name, step, values.time, audio_summary(value))
+            elif isinstance(value, osc.Image):
+                self._add(name, step, values.time, image_summary(value))
+                if (caption := caption_summary(value)) is not None:
+                    self._add(f"{name} (caption)", step, values.time, caption)
         # Last, so that a value keeps its own name if an entry of a vector wants it too.
         for name, value in flat.items():
             if isinstance(value, np.ndarray):
@@ -123,13 +116,15 @@ class _EventWriter(osc.Reporter):
     def _add_params(self) -> None:
         if self._params_unwritten:
             self._params_unwritten = False
-            self._add("params", self._params_step or 0, time.time(), _text(indented_json(self._new_params).decode()))
+            self._add(
+                "params", self._params_step or 0, time.time(), text_summary(indented_json(self._new_params).decode())
+            )
 
     def _repeat_params(self, step: int) -> None:
         self._new_params, self._params_step, self._params_unwritten = self._params, step, True
 
     def report_event(self, step: int, name: str, details: Mapping[str, object] | None = None) -> None:
-        self._add(f"events/{name}", step, time.time(), _text(indented_json(details or {}).decode()))
+        self._add(f"events/{name}", step, time.time(), text_summary(indented_json(details or {}).decode()))
 
     def rewind(self, step: int) -> None:
         self.idle()
@@ -168,9 +163,9 @@ def _step_to_resume(folder: Path, last_step: int | None, resume_from: ResumeFrom
 
 
 class TensorBoardReporter(ResumableReporter):
-    """Writes scalars, histograms and text for TensorBoard, in the background. Only the chief process writes.
+    """Writes scalars, histograms, images, audio and text for TensorBoard, in the background, on the chief process.
 
-    Params and events become text. It needs the `tensorboard` extra, and does not import TensorFlow.
+    Tables, params and events become text. It needs the `tensorboard` extra, and does not import TensorFlow.
 
     Args:
         logdir: The folder of one run's event files. It is made if need be.
@@ -197,4 +192,5 @@ class TensorBoardReporter(ResumableReporter):
 
     @property
     def logdir(self) -> Path:
+        """The folder of the event files."""
         return self._path

@@ -376,3 +376,32 @@ def test_a_run_that_goes_on_from_its_last_step_keeps_a_later_event():
     with reporters.start_run("run", resume_from="last", mlflow=False), TensorBoardReporter("tb"):
         pass
     assert [event.step for event in as_tensors().Tensors("events/preempted")] == [14]
+
+
+@pytest.mark.oldest
+def test_images_audio_and_tables_by_step_without_what_is_superseded():
+    from tensorboard.plugins.text.text_plugin import text_array_to_html
+    from tensorboard.util.tensor_util import make_ndarray
+
+    pictures = [osc.Image(np.full((2, 4, 5, 3), level, np.uint8), ["*a*", "b"]) for level in range(4)]
+    sound, table = osc.Audio(np.zeros((7, 2)), 8000), osc.Table({"<i>": ["<b>|x", "", None], "n": [-1.5, np.nan, 2]})
+    with TensorBoardReporter("tb") as board:
+        for step in (1, 2, 3):
+            board.report_all(step, {"picture": pictures[step], "sound": sound, "table": table})
+    with TensorBoardReporter("tb", resume_from=1) as board:
+        board.report_all(2, {"picture": pictures[0], "long": osc.Table({"n": range(5003)})})
+    events = accumulated()
+    assert [(x.step, x.width, x.height, x.encoded_image_string) for x in events.Images("picture")] == [
+        (1, 12, 4, pictures[1].to_bytes()),
+        (2, 12, 4, pictures[0].to_bytes()),
+    ]
+    [heard] = events.Audio("sound")
+    assert (heard.step, heard.sample_rate, heard.encoded_audio_string) == (1, 8000, sound.to_bytes())
+
+    def cells(tag):
+        page = text_array_to_html(make_ndarray(events.Tensors(tag)[-1].tensor_proto), True)
+        return [html.unescape(re.sub("<.*?>", "", x)).strip() for x in re.findall("<td>(.*?)</td>", page, re.S)]
+
+    assert cells("table") == ["<i>", "n", "<b>|x", "-1.5", "", "nan", "", "2"]
+    assert cells("picture (caption)") == ["*a*", "b"]
+    assert make_ndarray(events.Tensors("long")[0].tensor_proto)[-2:, 0].tolist() == [b"4999", b"And 3 more rows."]

@@ -73,6 +73,15 @@ class Proxy:
             self._server.proxy, self.port = self, self._server.server_port
             threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
+    def set_at_next_points(self, mode):
+        """An outage that began sooner could meet the tags or the view, and the points would then never be tried."""
+
+        def rule(path, body):
+            if path.endswith("log-batch") and b'"step"' in body:
+                self.rule, self.mode = None, mode
+
+        self.rule = rule
+
     def count(self, mode, ending=""):
         return sum(seen == mode and path.partition("?")[0].endswith(ending) for seen, path, _ in self.requests)
 

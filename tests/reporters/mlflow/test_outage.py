@@ -29,7 +29,7 @@ def test_every_point_arrives_once_with_its_time_through_every_kind_of_outage(ser
         run_id = run.mlflow_run_id
         for index, mode in enumerate([429, 503, "lose answers", "hang"], start=1):
             wait_until(lambda: len(points(server, run_id)) == run.last_step + 1)
-            proxy.set(mode)
+            proxy.set_at_next_points(mode)
             record(run, range(100 * index, 100 * index + 100))
             run.flush()
             # Once a batch has failed, the feeder asks whether the run is still there.
@@ -68,7 +68,7 @@ def test_the_process_exits_during_an_outage_and_says_how_to_deliver(server, prox
     assert points(server, run_id) == logged(directory)
     assert proxy.requests[-1][2] == "Basic " + base64.b64encode(b"ada:hunter@2").decode()
     written = b"".join(file.read_bytes() for file in Path().rglob("*") if file.is_file())
-    assert "hunter" not in errors + written.decode() + str(MlflowClient(server).get_run(run_id))
+    assert "hunter" not in errors + written.decode(errors="replace") + str(MlflowClient(server).get_run(run_id))
 
 
 def test_a_refusal_is_said_once_and_not_retried(proxy, caplog):

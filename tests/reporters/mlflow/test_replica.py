@@ -64,7 +64,7 @@ def test_a_run_is_replicated(where, request, caplog, tmp_path):
     assert [latest[f"layers/{index}"] for index in range(128)] == list(range(0, 256, 2))
     assert (pairs(uri, run_id, "layers/7"), pairs(uri, run_id, "one")) == ([(1, 7), (2, 14)], [(1, 1), (2, 2)])
     assert (latest["row/0"], latest["row/1"]) == (1, 0)
-    assert [caplog.text.count(f"cannot hold '{name}'") for name in ("text", "array")] == [1, 1]
+    assert [caplog.text.count(f"cannot hold '{name}'") for name in ("text", "array")] == [0, 1]
 
     assert held.data.params.items() >= {"optim/lr": "0.1", "optim/betas": "[0.9, 0.99]", "p119": "119"}.items()
     assert (len(held.data.params), len(held.data.params["long"])) == (124, 6000)

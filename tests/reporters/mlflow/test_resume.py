@@ -10,7 +10,8 @@ from mlflow import MlflowClient
 import oscilloscope as osc
 import reporters
 from reporters._log.scan import Scan
-from reporters._mlflow.points import MetricPoints
+from reporters._mlflow.lanes import MetricPoints
+from reporters._mlflow.receipt import Receipt
 from tests.processes import script, wait_until
 from tests.reporters.logs import record
 from tests.reporters.mlflow.reading import logged, pairs, points, runs_of
@@ -72,7 +73,7 @@ def test_a_run_that_was_fed_without_its_arrays_keeps_its_keys(store):
     vector = json.loads(lines[index]) | {"values": {"a": {"$array": [5, 6], "dtype": "int64", "shape": [2]}}}
     log.write_text("".join([*lines[:index], json.dumps(vector) + "\n", *lines[index:]]))
     [receipt] = json.loads(receipts.read_text())
-    del receipt["arrays_after"]
+    del receipt["arrays_after"], receipt["headline_mark"]
     receipts.write_text(json.dumps([receipt]))
     for step in (2, 3):
         with reporters.start_run("run", resume_from="last") as resumed:
@@ -118,5 +119,41 @@ def test_values_of_one_step_and_millisecond_keep_their_order():
             values = osc.Values({"loss": number})
             values.time = 5.0
             log.report_all(1, values)
-    batch = MetricPoints(Scan(log.path).advance(), None, pytest.fail).peek()
+    batch = MetricPoints(Scan(log.path).advance(), Receipt(""), pytest.fail).headline.peek()
     assert batch == [("loss", 2, 5000, 1), ("loss", 9, 5001, 1), ("loss", 2, 5002, 1)]
+
+
+def test_an_amendment_reaches_the_same_run_and_an_undoing_leaves_no_mistaken_point(store):
+    with reporters.start_run("run", tracking_uri=store) as first:
+        record(first, range(1, 9))
+    before = MlflowClient(store).get_run(first.mlflow_run_id).info
+    with reporters.amend_run("run") as amended:
+        amended.report(2, "accuracy", 0.5)
+    after = MlflowClient(store).get_run(first.mlflow_run_id).info
+    assert (amended.mlflow_run_id, after.status, after.end_time) == (first.mlflow_run_id, "FINISHED", before.end_time)
+    assert points(store, first.mlflow_run_id) == logged("run")
+    assert pairs(store, first.mlflow_run_id, "accuracy") == [(2, 0.5)]
+
+    with reporters.start_run("run", resume_from=3) as mistaken:
+        record(mistaken, [4, 5], lambda step: -step)
+    with reporters.amend_run("run", undo_rewind=3) as undone:
+        pass
+    assert pairs(store, undone.mlflow_run_id) == [(step, step) for step in range(1, 9)]
+
+
+def test_a_run_in_a_bucket_keeps_its_mlflow_run_on_another_machine_and_the_old_one_stops(store, tmp_path, monkeypatch):
+    url = f"file://{tmp_path}/bucket/job"
+    monkeypatch.setenv("OSCILLOSCOPE_CACHE", "first")
+    zombie = reporters.start_run(url, tracking_uri=store)
+    record(zombie, [1, 2])
+    run_id = zombie.mlflow_run_id
+    zombie.flush()
+    monkeypatch.setenv("OSCILLOSCOPE_CACHE", "second")
+    with reporters.start_run(url, resume_from=2) as successor:
+        zombie.report_params({"noticed": True})
+        zombie.flush()
+        record(zombie, [3], lambda step: -1.0)
+        zombie.close()
+        record(successor, [3, 4])
+    assert successor.mlflow_run_id == reporters.read_run(url).mlflow_run_id == reporters.sync(url) == run_id
+    assert pairs(store, run_id) == [(step, step) for step in range(1, 5)]

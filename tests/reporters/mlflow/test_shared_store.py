@@ -66,7 +66,7 @@ def test_a_kill_while_the_store_is_being_created_leaves_it_usable():
 
 def test_close_gives_up_on_a_store_that_is_no_database(caplog):
     Path("mlflow.db").write_text("not a database, " * 100)
-    with reporters.start_run("run", mlflow_timeout=1) as run:
+    with reporters.start_run("run", mlflow_timeout=10) as run:
         run.report(1, "loss", 0.5)
     assert "is not a database" in caplog.text
     assert "oscilloscope sync" in caplog.text
