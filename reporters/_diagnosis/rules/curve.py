@@ -1,0 +1,262 @@
+"""Rules that need only the loss."""
+
+import math
+
+import numpy as np
+
+from reporters._diagnosis.evidence import Evidence, NotRecorded, Series
+from reporters._diagnosis.finding import Finding, finding, may_follow, unless_explained
+from reporters._diagnosis.progress import (
+    Level,
+    broke_at,
+    finite,
+    held_out_loss,
+    loss_names,
+    progress_of,
+    since,
+    smoothed,
+    weights_broke_at,
+)
+from reporters._diagnosis.task import CROSS_ENTROPIES, loss_kind, noted, output_units, simple_fit
+
+_LOWER_THE_RATE = "Divide the learning rate by 10, or let it decay."
+_USUAL_CLASSES = (2, 3, 4, 5, 10, 100, 1000)
+
+
+def _has_grown(series: Series) -> bool:
+    """Returns whether the last finite points are far above those before them."""
+    sizes = np.abs(finite(series).values)
+    return len(sizes) > 1 and sizes[-3:].max() > 10 * max(np.median(sizes[: max(1, len(sizes) - 3)]), sizes[0] / 3)
+
+
+def _not_finite_for_a_while(evidence: Evidence, names: list[str]) -> Finding | None:
+    alarms = {f"alarm/{name.partition('/')[0]}/nonfinite" for name in names if name != "grad_norm"}
+    if not (steps := [event["step"] for event in evidence.run.events if event["name"] in alarms]):
+        return None
+    return finding(
+        "The loss is not finite on some steps",
+        min(steps),
+        f"An alarm first saw that at step {min(steps):,}. The loss is finite again later.",
+        ["data", "loss"],
+        "Look at that step's batch for a label out of range, or for one that is all padding. A replay names the rows.",
+    )
+
+
+@may_follow
+def not_finite(evidence: Evidence) -> Finding | None:
+    """Steps that are too large make the loss grow before it overflows. Bad data or a log of zero gives no warning."""
+    try:
+        names = loss_names(evidence)
+    except NotRecorded:
+        names = list(evidence._numbers(["grad_norm"]))
+        if not names:
+            raise
+    broken = {name: step for name in names if (step := broke_at(evidence.series(name))) is not None}
+    if not broken and (ruined := weights_broke_at(evidence)) is not None:
+        broken = {"param_norm": ruined}
+    if not broken:
+        return _not_finite_for_a_while(evidence, names)
+    name = min(broken, key=broken.__getitem__)
+    step, before = broken[name], finite(evidence.series(name))
+    why = f"{name!r} is not finite from step {step:,}"
+    if len(before.steps):
+        why += f". It began at {before.values[0]:.3g}, and was {before.values[-1]:.3g} at step {before.steps[-1]:,}"
+    if any(map(_has_grown, evidence._numbers([name, "grad_norm", "param_norm"]).values())):
+        causes = ["learning_rate", "data_scale", "initialization"]
+        advice = "Divide the learning rate by 10, warm it up, or clip the gradients."
+    else:
+        why += ", with no growth before" * bool(len(before.steps))
+        # All the data was seen to be finite only if it was given as arrays.
+        causes = ["loss", "data"] if noted(evidence, "examples") else ["data", "loss"]
+        causes.append("learning_rate" if len(before.steps) else "initialization")
+        advice = "Look for NaN in that step's batch, and for a logarithm, a root or a division of zero in the loss."
+    if replay := next((x for x in evidence.replays if x["step"] <= step and x["details"].get("examples")), None):
+        why += f". A replay traced it to examples of step {replay['step']:,}"
+        causes, advice = ["data", "loss"], "Look at the rows that the replay names. Its incident has the batch."
+    return finding("Training diverged", step, f"{why}.", causes, advice)
+
+
+@may_follow
+def rising_loss(evidence: Evidence) -> Finding | None:
+    """Gradient descent lowers the loss, unless its steps overshoot or point the wrong way."""
+    if len(names := loss_names(evidence)) > 1:  # Those of a GAN may rise, but not by orders of magnitude.
+        for name in names:
+            steps, values = finite(evidence.series(name))
+            if len(values) > 5 and np.abs(values[-3:]).min() > 1e3 * max(1, *np.abs(values[:3])):
+                why = f"{name!r} went from {values[0]:.3g} to {values[-1]:.3g}."
+                return finding("Training diverged", steps[-1], why, ["learning_rate", "loss"], "Lower the rates.")
+        return None
+    progress = progress_of(evidence)
+    steps, values = progress.loss
+    if progress.broke_at:
+        return None
+    if len(values) > 2 and values[-2:].min() > 100 * max(abs(values[0]), 1e-3):
+        why = f"The loss went from {values[0]:.3g} to {values[-1]:.3g}."
+        step = steps[np.flatnonzero(values <= 3 * max(abs(values[0]), 1e-3))[-1] + 1]
+        return finding("Training diverged", step, why, ["learning_rate", "optimizer", "data"], _LOWER_THE_RATE)
+    progress.require_trend()
+    best = min((progress.level(x / 8, (x + 1) / 8) for x in range(7)), key=lambda level: level.mean)
+    end = progress.level(0.9, 1)
+    start = Level(progress.start.mean, progress.start.error or 2 * end.error)  # One point is as noisy as any.
+    best = min(best, start, key=lambda level: level.mean + 2 * level.error)
+    rise, gained = end.mean - best.mean, progress.start.mean - best.mean
+    if rise <= max(3 * math.hypot(best.error, end.error), 0.5 * gained, 0.5 * abs(best.mean)):
+        return None
+    if progress.guess is not None and 0 <= end.mean < 0.5 * progress.guess.loss:
+        return None
+    ratios = progress.optional("update_ratio")
+    is_gentle = ratios is not None and ratios.values[:5].max() < 0.05 and gained <= 0.05 * abs(progress.start.mean)
+    below = np.flatnonzero(values <= best.mean + 0.25 * rise)
+    return finding(
+        "The loss rises",
+        steps[min(below[-1] + 1, len(steps) - 1)] if len(below) else steps[0],
+        f"Averaged over stretches, it began at {progress.start.mean:.3g}, was {best.mean:.3g} at best, and "
+        f"ends at {end.mean:.3g}.",
+        ["loss", "optimizer", "learning_rate"] if is_gentle else ["learning_rate", "optimizer", "data"],
+        "It rises even with small steps, so check the sign of the loss and of the update."
+        if is_gentle
+        else _LOWER_THE_RATE,
+    )
+
+
+@may_follow
+def overfitting(evidence: Evidence) -> Finding | None:
+    """A held-out loss that rises or stays high while the training loss falls shows a model that learns noise."""
+    name, series = held_out_loss(evidence)
+    progress = progress_of(evidence)
+    progress.require_trend()
+    steps, values = finite(since(series, progress.first_step))
+    if len(values) < 4:
+        raise NotRecorded(f"{name!r} has under 4 points.")
+    smooth = smoothed(Series(steps, values))
+    low, step = smooth.values.min(), smooth.steps[smooth.values.argmin()]
+    end = float(np.median(values[-max(3, len(values) // 10) :]))
+    place = (step - progress.first_step) / progress.steps
+    then, noise = progress.level(place, place).mean, np.median(np.abs(np.diff(values[len(values) // 2 :])))
+    # Beside the loss at the start, so that a rise from nearly nothing to twice that does not count.
+    least = max(0.15 * abs(low), 0.06 * abs(progress.start.mean), 3 * noise)
+    # With few examples it may never fall far enough to rise.
+    is_apart = 0 <= progress.end.mean < 0.2 * end and progress.guess is not None and 0.5 < end / progress.guess.loss < 2
+    is_rising = end - low > least and progress.end.mean < min(then, end)
+    if progress.broke_at or not (is_rising or is_apart):
+        return None
+    why = f"ends at {values[-1]:.3g}, while the training loss ends at about {progress.end.mean:.3g}"
+    advice = "more data, or add weight decay, dropout or augmentation."
+    if not is_rising:
+        return finding("The model overfits", progress.last_step, f"{name!r} {why}.", ["overfitting"], f"Get {advice}")
+    why = f"{name!r} was about {low:.3g} at step {step:,} and {why}, down from {then:.3g}."
+    return finding("The model overfits", step, why, ["overfitting"], f"Stop at that step, get {advice}")
+
+
+def _has_stopped_falling_on_held_out_data(evidence: Evidence) -> bool:
+    progress = progress_of(evidence)
+    try:
+        held_out = finite(since(held_out_loss(evidence)[1], progress.first_step))
+    except NotRecorded:
+        return False
+    half = since(held_out, progress.first_step + progress.steps // 2).values
+    return len(half) >= 4 and half[: len(half) // 2].mean() - half[len(half) // 2 :].mean() < 0.5 * progress.late_drop
+
+
+@unless_explained
+def stopped_early(evidence: Evidence) -> Finding | None:
+    """A loss that still fell fast in the last quarter would have gone on falling."""
+    progress = progress_of(evidence)
+    progress.require_trend()
+    if evidence.run.status == "running":
+        raise NotRecorded("the run has not ended.")
+    # So few sound steps leave most models near chance, even those whose loss has yet to start falling.
+    is_brief = (
+        progress.steps < 100 and progress.skill is not None and progress.drop > 0 and progress.falls_short_of(0.25)
+    )
+    if progress.broke_at or not (progress.is_falling_fast or is_brief):
+        return None
+    if not is_brief and _has_stopped_falling_on_held_out_data(evidence):
+        return None
+    late = f" It fell by {progress.late_drop:.3g} from the quarter before." if progress.late_drop else ""
+    return finding(
+        "Training stopped while the loss was still falling",
+        progress.last_step,
+        f"The run has {progress.steps:,} steps. {progress.outcome()}{late}",
+        ["too_few_steps", "learning_rate"],
+        "Train for several times as long, until the held-out loss stops falling.",
+    )
+
+
+def _may_broadcast(evidence: Evidence) -> bool:
+    """Keras's losses match the shapes, and one written by hand does not."""
+    [targets, *_], guess = noted(evidence, "targets", [{}]), progress_of(evidence).guess
+    is_by_hand = loss_kind(evidence) is None and guess is not None and guess.name == "predicting the mean"
+    return is_by_hand and targets.get("shape") == [] and output_units(evidence) == 1
+
+
+def wrong_sign(evidence: Evidence) -> Finding | None:
+    """A cross-entropy is never negative. One that starts so and sinks has lost its minus sign, and is being raised."""
+    name, progress = evidence.setup("loss")["name"], progress_of(evidence)
+    [targets, *_], values = noted(evidence, "targets", [{}]), progress.loss.values
+    if loss_kind(evidence) not in CROSS_ENTROPIES or not (chance := targets.get("entropy")) or len(values) < 2:
+        return None
+    if not (0.5 < -progress.first / chance < 2 and values[-1] < 2 * progress.first):
+        return None
+    return finding(
+        "The loss has the wrong sign",
+        progress.first_step,
+        f"It is made with {name}, begins at {progress.first:.3g} where chance gives {chance:.3g}, and sinks to "
+        f"{values[-1]:.3g}.",
+        ["loss"],
+        "Negate it: a cross-entropy is minus the mean log-probability.",
+    )
+
+
+@may_follow
+def no_progress(evidence: Evidence) -> Finding | None:
+    """A loss that stays where it began, or where a constant guess would be, comes from a model that has not learned."""
+    progress = progress_of(evidence)
+    progress.require_trend()
+    if progress.steps < (least := 100 if evidence.run.status == "running" else 50):
+        raise NotRecorded(f"a loss may well stand still for its first {least} steps.")
+    if progress.broke_at or progress.is_falling_fast or progress.is_warming_up:
+        return None
+    if progress.late_drop and any(found["causes"][0] == "too_few_steps" for found in evidence.findings):
+        return None  # It has not settled.
+    end, why = progress.end.mean, progress.outcome()
+    classes = [k for k in _USUAL_CLASSES if abs(end / math.log(k) - 1) < 0.01 and progress.first < 1.5 * end]
+    if progress.guess is not None and progress.skill is not None:
+        if not progress.is_poor:
+            return None
+        symptom = f"The loss settles at {progress.guess.name}"
+        if progress.skill < -0.12:
+            symptom = f"The loss stays worse than {progress.guess.name}"
+        elif progress.skill > 0.12:
+            if evidence.findings:  # Such a loss may be the floor that one of those puts under a good model.
+                return None
+            symptom = "The model does worse than a far simpler one"
+        if progress.is_below_simple_fit:
+            share, fit = simple_fit(evidence)
+            why += f" {fit.capitalize()} explains {share:.0%} of the targets' variance."
+    elif classes and abs(progress.level(0.4, 0.7).mean / end - 1) < 0.02:
+        symptom, why = (
+            "The loss settles at chance",
+            f"{why} A guess among {classes[0]} classes gives that cross-entropy.",
+        )
+    elif progress.is_flat and (end != 0 or progress.first_step <= 1):
+        symptom = "The loss never moves"
+    else:
+        return None
+    norms = progress.optional("grad_norm")
+    if norms is not None and not norms.values.any():
+        advice = "Every gradient is zero. Look for an argmax, a rounding or a stop_gradient between weights and loss."
+        return finding(symptom, progress.last_step, why, ["loss", "activation", "initialization"], advice)
+    ratios = progress.optional("update_ratio")
+    # With steps of a sound size, the rate is the least likely.
+    is_sound = ratios is not None and 1e-3 < ratios.values.max() < 0.05
+    causes = (
+        ["architecture", "activation", "data", "learning_rate"]
+        if is_sound
+        else ["learning_rate", "data", "architecture"]
+    )
+    if _may_broadcast(evidence):
+        advice = "The targets have one axis and the outputs two. If the loss subtracts them, every output is compared "
+        return finding(symptom, progress.last_step, why, ["loss", *causes], f"{advice}with every target: reshape one.")
+    advice = "Fit one batch alone, at rates 10 times higher and lower. If that fails the fault is in the model or the "
+    return finding(symptom, progress.last_step, why, causes, f"{advice}loss, and if it works, in the data.")
