@@ -1,6 +1,7 @@
 """`oscilloscope demo`."""
 
 import argparse
+import functools
 import importlib.util
 import os
 import shlex
@@ -9,9 +10,12 @@ import sysconfig
 from pathlib import Path
 
 import oscilloscope as osc
+from oscilloscope.auto._session import Session
 from oscilloscope.cli import _digits
 from oscilloscope.cli._text import escaped
 from reporters import ConsoleReporter, add_commands, read_run, start_run
+
+_HEADLINES = ("loss", "test_loss", "train_accuracy", "test_accuracy", "grad_norm", "param_norm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,20 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-mlflow", dest="mlflow", action="store_false", help="keep only the local log")
 
 
-def _scope(data: _digits.Digits, reporter: osc.Reporter) -> osc.MetricCallback:
-    from measurements import histogram, norm, value
+def _extend(data: _digits.Digits, console: osc.Reporter, session: Session) -> None:
+    """Adds to `auto`'s panel what only the user can: measurements on data that the model is not trained on."""
+    from measurements import confusion_matrix, evaluate, histogram, worst_examples
 
-    scope = osc.MetricCallback(reporter=reporter)
-    scope.add_measurement("loss", osc.every(10), value("loss"))
-    scope.add_measurement(
-        "test_accuracy", osc.at(1) | osc.every(50) | osc.at_end(), lambda s: _digits.accuracy(s["params"], *data.test)
-    )
-    scope.add_measurement("grad_norm", osc.every(25), norm("grads", per_layer=True))
-    scope.add_measurement("weight_norm", osc.log_spaced() | osc.at_end(), norm("params"))
+    session.echo, scope = console, session.scope
+    often, seldom = (osc.at(1) | osc.every(period) | osc.at_end() for period in (50, 500))
+    worst = worst_examples(_digits.classify, [data.test], from_logits=True, show=lambda x: 1 - x[0].reshape(-1, 8, 8))
+    scope.add_measurement("test_loss", often, evaluate(_digits.losses, [data.test]))
+    scope.add_measurement("train_accuracy", often, evaluate(_digits.is_right, [data.train]))
+    scope.add_measurement("test_accuracy", often, evaluate(_digits.is_right, [data.test]))
     scope.add_measurement("weights", osc.at(1) | osc.every(100), histogram("params"))
-    scope.add_measurement("train_accuracy", osc.never(), lambda s: _digits.accuracy(s["params"], *data.train))
-    scope.add_alarm("loss", osc.alarms.nonfinite(), before=20)
-    return scope
+    scope.add_measurement("confusion", seldom, confusion_matrix(_digits.classify, [data.test]))
+    scope.add_measurement("worst_digits", seldom, worst)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,7 +51,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise FileExistsError(f"{arguments.directory} already holds a run. Choose another --directory.")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    if importlib.util.find_spec("tensorflow") is None:
+    if framework == "tensorflow":
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    elif importlib.util.find_spec("tensorflow") is None:
         os.environ.setdefault("KERAS_BACKEND", "jax")
     osc.require(framework, framework, f"--framework {framework}")
     data = _digits.load()
@@ -60,10 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
         tracking_uri=arguments.tracking_uri,
         mlflow=arguments.mlflow,
     ) as recording:
-        with ConsoleReporter(steps) as console:
-            scope = _scope(data, recording.plus(console))
-            state = _digits.LOOPS[framework](scope, _digits.initial_weights(), *data.batches(steps), rate)
-            scope.record(steps, state, ["train_accuracy"])  # Forced: its trigger never fires.
+        with ConsoleReporter(steps, names=_HEADLINES) as console:
+            extend = functools.partial(_extend, data, console)
+            _digits.LOOPS[framework](extend, _digits.initial_weights(), *data.batches(steps), rate)
         if arguments.mlflow:
             print("Waiting for MLflow to catch up ...", flush=True)
     _print_results(recording.directory)
@@ -84,7 +88,7 @@ def _print_results(path: Path) -> None:
     """Prints what `oscilloscope show` does, and the commands to try next."""
     parser = argparse.ArgumentParser()
     add_commands(parser.add_subparsers())
-    show = parser.parse_args(["show", str(path)])
+    show = parser.parse_args(["show", str(path), "--names", *_HEADLINES, "confusion", "worst_digits"])
     print()
     show.command(show)
     log, program, directory = read_run(path), _program(), _shell_word(path)

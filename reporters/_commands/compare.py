@@ -2,52 +2,87 @@
 
 import argparse
 
-from reporters._commands.output import add_json, as_json, param_text, print_table, step_text
-from reporters._commands.runs import add_names, add_runs, chosen_names, open_run
-from reporters._commands.summary import Summary, point_at, run_summary
-from reporters._common.params import flatten
+from reporters._commands.output import add_json, as_json, print_table, step_text
+from reporters._commands.runs import add_names, chosen_names
+from reporters._commands.selection import add_many_runs, comparison_of, scoring_of
+from reporters._commands.summary import Summary, run_summary
 from reporters._common.text import short_text
-from reporters._read import RunLog
-from reporters._views.panels import labels_of
+from reporters._views.curves import Comparison
+from reporters._views.params import differing, param_text, params_of
+from reporters._views.scores import Scoring, Spread
+
+# The rows under each heading. The first has none.
+Sections = dict[str, list[list[str]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_runs(parser)
+    add_many_runs(parser)
     add_names(parser, "compare")
+    parser.add_argument("--rows", action="store_true", help="print a row for each run, not a column")
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Show the params in which runs differ, beside their final values."""
-    logs = [open_run(text) for text in arguments.runs]
-    names = chosen_names(logs, arguments.names)
-    params = [flatten(log.params) for log in logs]
-    keys = dict.fromkeys(key for own in params for key in own)
-    # By repr, since NaN is unequal to itself and True is equal to 1.
-    differing = [key for key in keys if len({repr(own[key]) if key in own else None for own in params}) > 1]
-    finals = [_finals(log, names) for log in logs]
+    """Show the params in which runs differ, beside their final or best values."""
+    comparison = comparison_of(arguments)
+    names = chosen_names(comparison.runs, arguments.names)
+    data, sections = (_groups if comparison.is_grouped else _runs)(comparison, names, scoring_of(arguments))
     if arguments.json:
-        runs = [
-            run_summary(log) | {"params": {key: own[key] for key in differing if key in own}, "values": final}
-            for log, own, final in zip(logs, params, finals, strict=True)
-        ]
-        print(as_json(runs, indent=2))
-        return
-    blank = [""] * len(logs)
-    rows = [
-        ["RUN", *labels_of(logs)],
-        ["status", *(log.status for log in logs)],
-        ["last step", *(step_text(log.last_step) for log in logs)],
-        ["", *blank],
-        ["PARAMS THAT DIFFER" if differing else "NO PARAMS DIFFER", *blank],
-        *([key, *(param_text(own[key]) if key in own else "-" for own in params)] for key in differing),
-        ["", *blank],
-        ["FINAL VALUES", *blank],
-        *([name, *(short_text(own[name]["value"]) if name in own else "-" for own in finals)] for name in names),
+        print(as_json(data, indent=2))
+    elif arguments.rows:
+        print_table(list(zip(*(row for rows in sections.values() for row in rows), strict=True)))
+    else:
+        table, blank = sections.pop(""), [""] * len(data)
+        for heading, rows in sections.items():
+            table += [["", *blank], [heading, *blank], *rows]
+        print_table(table)
+
+
+def _runs(comparison: Comparison, names: list[str], scoring: Scoring) -> tuple[list[Summary], Sections]:
+    logs, params = comparison.runs, params_of(comparison.runs)
+    keys, values = differing(params), [dict[str, Summary]() for _ in logs]
+    for name, points in scoring.points(logs, names).items():
+        for run, point in points.items():
+            values[run][name] = point._asdict()
+    data = [
+        run_summary(log) | {"params": {key: own[key] for key in keys if key in own}, "values": points}
+        for log, own, points in zip(logs, params, values, strict=True)
     ]
-    print_table(rows)
+    return data, {
+        "": [
+            ["RUN", *comparison.labels],
+            ["status", *(log.status for log in logs)],
+            ["last step", *(step_text(log.last_step) for log in logs)],
+        ],
+        "PARAMS THAT DIFFER" if keys else "NO PARAMS DIFFER": [
+            [key, *(param_text(own[key]) if key in own else "-" for own in params)] for key in keys
+        ],
+        f"{scoring.value.upper()} VALUES": [
+            [name, *(short_text(own[name]["value"]) if name in own else "-" for own in values)] for name in names
+        ],
+    }
 
 
-def _finals(log: RunLog, names: list[str]) -> dict[str, Summary]:
-    own = set(log.names)
-    return {name: point_at(history, -1) for name, history in log.histories(filter(own.__contains__, names)).items()}
+def _spread_text(spread: Spread, members: int) -> str:
+    text = short_text(spread.mean) + (f" +/- {spread.std:.2g}" if spread.runs > 1 else "")
+    return text if spread.runs == members else f"{text} ({spread.runs} of {members})"
+
+
+def _groups(comparison: Comparison, names: list[str], scoring: Scoring) -> tuple[list[Summary], Sections]:
+    groups, found = comparison.groups, scoring.numbers(comparison.runs, names)
+    spreads = {name: [Spread.of(scores, group.members) for group in groups] for name, scores in found.items()}
+    data = [
+        {
+            "params": group.params,
+            "runs": [run_summary(comparison.runs[run]) for run in group.members],
+            "values": {name: found[index]._asdict() for name, found in spreads.items()},
+        }
+        for index, group in enumerate(groups)
+    ]
+    sizes = [len(group.members) for group in groups]
+    return data, {
+        "": [["GROUP", *(group.label for group in groups)], ["runs", *map(str, sizes)]],
+        f"{scoring.value.upper()} VALUES: MEAN +/- STD": [
+            [name, *map(_spread_text, found, sizes)] for name, found in spreads.items()
+        ],
+    }

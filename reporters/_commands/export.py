@@ -5,17 +5,16 @@ import csv
 import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 import oscilloscope as osc
 from reporters._commands.output import as_json, output_file
-from reporters._commands.runs import add_names, add_runs, chosen_names, open_run
-from reporters._common.text import escaped
-from reporters._log.reader import History
-from reporters._read import RunLog
-from reporters._views.panels import labels_of
+from reporters._commands.runs import add_names, chosen_names
+from reporters._commands.selection import add_many_runs, comparison_of, is_folder_of_runs, scoring_of
+from reporters._common.text import escaped, spreadsheet_safe
+from reporters._views import tables
 
 # None is a cell in which nothing was measured, as opposed to a NaN that was.
 Cell = int | float | str | None
@@ -23,17 +22,22 @@ Row = list[Cell]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_runs(parser)
+    add_many_runs(parser)
     parser.add_argument("-o", "--out", metavar="FILE", help="a .csv or .parquet file; default: CSV on standard output")
     add_names(parser, "export")
-    parser.add_argument("--long", action="store_true", help="write a row for each point, not for each step")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--long", action="store_true", help="write a row for each point, not for each step")
+    layout.add_argument(
+        "--summary", action="store_true", help="write a row for each run, with its final or best values"
+    )
+    parser.add_argument("--params", action="store_true", help="add a column for each param")
+    parser.add_argument("--x", metavar="NAME", help="'time' or a series, to add as a column and to take means along")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Write runs' values as CSV or Parquet."""
     out = None if arguments.out is None else output_file(arguments.out, (".csv", ".parquet"))
-    logs = [open_run(text) for text in arguments.runs]
-    header, rows = _table(logs, chosen_names(logs, arguments.names), arguments.long)
+    header, rows = _table(arguments)
     if out is None:
         _write_csv(sys.stdout, header, rows)
         return
@@ -46,47 +50,41 @@ def run(arguments: argparse.Namespace) -> None:
             text.detach()
 
 
-def _cells(history: History) -> list[int | float | str]:
-    """Returns numbers and text as they are, and arrays and histograms as JSON."""
-    values = history.values.tolist() if history.values.ndim == 1 else history.values
-    return [
-        x if isinstance(x, int | float | str) else as_json(x.tolist() if isinstance(x, np.ndarray) else _bins(x))
-        for x in values
-    ]
+def _cell(value: Any) -> Cell:
+    """Returns numbers and text as they are, and anything else as JSON."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, osc.Histogram):
+        return as_json({key: np.asarray(field).tolist() for key, field in vars(value).items()})
+    return as_json(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
-def _bins(histogram: osc.Histogram) -> dict[str, object]:
-    return {key: np.asarray(field).tolist() for key, field in vars(histogram).items()}
+def _table(arguments: argparse.Namespace) -> tuple[list[str], Iterator[Row]]:
+    comparison = comparison_of(arguments)
+    names = chosen_names(comparison.runs, arguments.names)
+    if arguments.summary:
+        header, rows = tables.summary(comparison, names, scoring_of(arguments))
+    elif comparison.is_grouped:
+        header, rows = tables.means(comparison, names)
+    else:
+        # A script must find the column however many runs a folder or a filter happens to give.
+        with_run = len(arguments.runs) > 1 or is_folder_of_runs(arguments.runs[0])
+        options = {"long": arguments.long, "with_run": with_run, "with_params": arguments.params}
+        header, rows = tables.points(comparison, names, **options)
+        if arguments.long:
+            return _with_text_apart(header, ([*map(_cell, row)] for row in rows))
+    return header, ([*map(_cell, row)] for row in rows)
 
 
-def _long_rows(histories: dict[str, History]) -> Iterator[Row]:
-    for name, history in histories.items():
-        for step, time, cell in zip(history.steps.tolist(), history.times.tolist(), _cells(history), strict=True):
-            yield [name, step, time, *((None, cell) if isinstance(cell, str) else (float(cell), None))]
+def _with_text_apart(header: list[str], rows: Iterable[Row]) -> tuple[list[str], Iterator[Row]]:
+    """Splits the column "value", so that it holds only floats."""
+    at = header.index("value")
 
+    def split(row: Row) -> Row:
+        cell = row[at]
+        return [*row[:at], *((float(cell), None) if isinstance(cell, int | float) else (None, cell)), *row[at + 1 :]]
 
-def _wide_rows(histories: dict[str, History], names: list[str]) -> Iterator[Row]:
-    columns = {name: dict(zip(x.steps.tolist(), _cells(x), strict=True)) for name, x in histories.items()}
-    for step in sorted(set().union(*columns.values())):
-        yield [step, *(columns[name].get(step) if name in columns else None for name in names)]
-
-
-def _table(logs: Sequence[RunLog], names: list[str], long: bool) -> tuple[list[str], Iterator[Row]]:
-    several = len(logs) > 1
-    header = ["run"] * several + (["name", "step", "time", "value", "text"] if long else ["step"])
-    for name in () if long else names:
-        column = name
-        while column in header or (column != name and column in names):  # A measurement may be called "step".
-            column = f"values/{column}"
-        header.append(column)
-
-    def rows() -> Iterator[Row]:
-        for log, label in zip(logs, labels_of(logs), strict=True):
-            histories = log.histories(filter(set(log.names).__contains__, names))
-            for row in _long_rows(histories) if long else _wide_rows(histories, names):
-                yield [label, *row] if several else row
-
-    return header, rows()
+    return [*header[: at + 1], "text", *header[at + 1 :]], map(split, rows)
 
 
 def _write_csv(file: IO[str], header: list[str], rows: Iterable[Row]) -> None:
@@ -95,9 +93,7 @@ def _write_csv(file: IO[str], header: list[str], rows: Iterable[Row]) -> None:
     def safe(cell: Cell) -> Cell:
         if not isinstance(cell, str):
             return cell
-        # A spreadsheet takes these for formulas, even in quotes.
-        is_formula = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-        return "'" * is_formula + (escaped(cell) if on_terminal else cell)
+        return escaped(spreadsheet_safe(cell)) if on_terminal else spreadsheet_safe(cell)
 
     writer = csv.writer(file)
     writer.writerow(map(safe, header))

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 import oscilloscope as osc
 from reporters._common.files import local_path
-from reporters._common.text import escaped, shortened
+from reporters._common.text import escaped
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +36,6 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(set_cell_size, row, widths)).rstrip())
-
-
-def param_text(value: object) -> str:
-    """Formats a param with all its digits. A string that could pass for something else is quoted."""
-    if isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false", "none", "nan", "inf"):
-        return shortened(value, 200)
-    return shortened(repr(value), 200)
 
 
 def step_text(step: int | None) -> str:

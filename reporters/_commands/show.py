@@ -1,22 +1,30 @@
 """`oscilloscope show`."""
 
 import argparse
+import collections
+import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import oscilloscope as osc
-from reporters._commands.output import add_json, as_json, param_text, print_table, step_text, time_text
+from reporters._commands.output import add_json, as_json, print_table, step_text, time_text
 from reporters._commands.runs import RUN_HELP, add_names, chosen_names, open_run, shown_path
-from reporters._commands.summary import Summary, best_direction, run_summary, series_summary
+from reporters._commands.summary import Summary, run_summary, series_summary
 from reporters._common.params import flatten
 from reporters._common.patterns import selects
-from reporters._common.text import duration, event_line, short_text
+from reporters._common.text import Media, duration, event_line, short_text
 from reporters._console.board import RECENT
 from reporters._console.reporter import ConsoleReporter
 from reporters._log.format import Record
 from reporters._read import RunLog
+from reporters._views.panels import families_of
+from reporters._views.params import param_text
+from reporters._views.scores import best_direction
+from reporters._views.source import each_series
 
+_MANY_LAYERS = 20
 _POLL = 0.2
 _LINE_SECONDS = 2.0
 
@@ -55,8 +63,8 @@ def _summary(log: RunLog, arguments: argparse.Namespace) -> Summary:
         names = chosen_names([log], arguments.names)
         chosen_names([log], arguments.minimize + arguments.maximize)
     values = {
-        name: series_summary(history, best_direction(name, arguments.minimize, arguments.maximize))
-        for name, history in log.histories(names).items()
+        name: series_summary(series, best_direction(name, arguments.minimize, arguments.maximize))
+        for name, series in log._summaries(names).items()
     }
     fields = ("mlflow_run_id", "tracking_uri", "tags", "params", "events", "damaged_lines", "dropped")
     return run_summary(log) | {field: getattr(log, field) for field in fields} | {"values": values}
@@ -66,28 +74,47 @@ def _is_wanted(name: str, arguments: argparse.Namespace) -> bool:
     return any(selects(pattern, name) for pattern in arguments.names or ["*"])
 
 
-def _print_values(values: dict[str, Summary]) -> None:
+def _print_values(log: RunLog, values: dict[str, Summary]) -> None:
     def cell(point: Summary | None) -> str:
         return "-" if point is None else short_text(point["value"])
 
     header = ["NAME", "LAST", "STEP", "BEST", "STEP", "MIN", "MAX"]
-    numbers, others = [], []
+    layers: list[list[str]] = []
+    numbers, others, files = list[list[str]](), [], []
+    families = families_of(list(values))
+    sizes = collections.Counter(families.values())
     for name, found in values.items():
         last, best = found["last"], found["best"]
         steps = step_text(last["step"]), step_text(best and best["step"])
         if isinstance(last["value"], int | float):
-            numbers.append([name, cell(last), steps[0], cell(best), steps[1], cell(found["min"]), cell(found["max"])])
+            table = layers if sizes[families[name]] > _MANY_LAYERS else numbers
+            table.append([name, cell(last), steps[0], cell(best), steps[1], cell(found["min"]), cell(found["max"])])
+        elif isinstance(last["value"], Media):
+            file = last["value"].path or Path()
+            place = f"{log.url}/{file.parent.name}/{file.name}" if log.url else os.path.relpath(file)
+            files.append([name, cell(last), steps[0], place])
         else:
             others.append([name, cell(last), steps[0]])
-    for rows in filter(None, (numbers, others)):  # Apart, since text and histograms would widen the numbers' columns.
-        print()
-        print_table([header[: len(rows[0])], *rows])
+    # Apart, since long paths, text and histograms would widen the columns. The last screen is to have the loss.
+    for head, rows in ((header, layers), (header, numbers), (header[:3], others), ([*header[:3], "FILE"], files)):
+        if rows:
+            print()
+            print_table([head, *rows])
+
+
+def _param_rows(log: RunLog) -> list[list[str]]:
+    """Gives one row to the dozens of versions that `auto` records."""
+    params = flatten(log.params)
+    is_auto = params.get("environment/recorded_by") == "oscilloscope.auto"
+    packages = [key for key in params if is_auto and key.startswith("environment/packages/")]
+    rows = [[key, param_text(x)] for key, x in params.items() if key not in packages]
+    return [*rows, ["environment/packages", f"{len(packages)} versions, which --json lists"]] if packages else rows
 
 
 def _print_summary(log: RunLog, values: dict[str, Summary]) -> None:
     head = {
         "run": log.name,
-        "path": shown_path(log.path),
+        "path": shown_path(log),
         "experiment": log.experiment,
         "status": log.status,
         "last step": step_text(log.last_step),
@@ -100,8 +127,8 @@ def _print_summary(log: RunLog, values: dict[str, Summary]) -> None:
     print_table([[key, str(text)] for key, text in head.items() if text])
     if log.params:
         print()
-        print_table([["PARAM", "VALUE"], *([key, param_text(x)] for key, x in flatten(log.params).items())])
-    _print_values(values)
+        print_table([["PARAM", "VALUE"], *_param_rows(log)])
+    _print_values(log, values)
     if log.events:
         print("\nEVENTS", *(event_line(**event) for event in log.events), sep="\n")
 
@@ -121,11 +148,12 @@ def _follow_as_json(log: RunLog, arguments: argparse.Namespace) -> None:
             print(as_json(record), flush=True)
 
 
-def _recent_records(log: RunLog) -> list[Record]:
+def _recent_records(log: RunLog, patterns: list[str]) -> list[Record]:
     """Returns the first point of each name, for the time elapsed, and the last ones, for the sparklines."""
     records: list[Record] = [
         {"kind": "values", "step": int(steps[i]), "time": float(times[i]), "values": {name: values[i]}}
-        for name, (steps, values, times) in log.histories().items()
+        for name, found in each_series([log], [x for x in log.names if any(selects(wanted, x) for wanted in patterns)])
+        for steps, values, times in found.values()
         for i in (0, *range(len(steps))[1:][-RECENT:])
     ]
     return sorted(records, key=lambda record: record["step"]) + [{"kind": "event"} | event for event in log.events]
@@ -133,12 +161,13 @@ def _recent_records(log: RunLog) -> list[Record]:
 
 def _follow_in_console(log: RunLog, patterns: list[str]) -> None:
     with ConsoleReporter(names=patterns, file=sys.stdout, interval=_LINE_SECONDS) as console:
-        for records in (_recent_records(log), _new_records(log)):
+        for records in (_recent_records(log, patterns), _new_records(log)):
             for record in records:
                 if console.dropped:
                     raise BrokenPipeError
                 if record["kind"] == "values":
-                    values = osc.Values(record["values"])
+                    items = record["values"].items()  # To report an image would read its file.
+                    values = osc.Values({name: short_text(x) if isinstance(x, Media) else x for name, x in items})
                     values.time = record["time"]
                     console.report_all(record["step"], values)
                 elif record["kind"] == "event":

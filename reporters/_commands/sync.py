@@ -4,8 +4,7 @@ import argparse
 
 from reporters._commands.runs import add_runs, open_run, shown_path
 from reporters._common.text import escaped
-from reporters._mlflow_reporter import sync
-from reporters._read import read_run
+from reporters._mlflow_reporter import deliver
 from reporters._run import DEFAULT_TIMEOUT
 
 
@@ -24,13 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Deliver to MLflow what it lacks of runs. Safe to repeat or interrupt."""
     failures = []
-    for path in [open_run(text).path for text in arguments.runs]:
+    for text, log in [(text, open_run(text)) for text in arguments.runs]:
         try:
-            run_id = sync(path, arguments.tracking_uri, mlflow_timeout=arguments.timeout)
+            run_id, store = deliver(text if log.url else log.path, arguments.tracking_uri, arguments.timeout)
         except ConnectionError as error:
-            failures.append(f"{shown_path(path)}: {error}")
+            failures.append(f"{shown_path(log)}: {error}")
         else:
-            store = read_run(path).tracking_uri
-            print(escaped(f"{shown_path(path)} is MLflow run {run_id} at {store}"), flush=True)
+            print(escaped(f"{shown_path(log)} is MLflow run {run_id} at {store}"), flush=True)
     if failures:
         raise ConnectionError(" ".join(failures))

@@ -11,19 +11,22 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import orjson
 
 from reporters._commands.runs import open_run
 from reporters._common.credentials import public_uri, scrubbed
 from reporters._common.text import escaped
+from reporters._mlflow.receipt import link_to, receipt_for
+from reporters._mlflow.remote_run import DIRECTORY_TAG
+from reporters._mlflow.saved_view import EXPERIMENTS_PAGE, page_of, run_page, view_tag, view_text
 from reporters._mlflow.settings import require_mlflow, served_artifacts, sqlite_file, store_for_sync
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5100)
 _MAX_START_SECONDS = 600
-# Without this, the dashboard opens in its mode for language-model applications.
-_FOR_TRAINING = "?workflowType=machine_learning"
 # Background jobs would take a dozen more processes, and the other two reach out to the internet.
 _SERVER_DEFAULTS = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -33,7 +36,7 @@ _SERVER_DEFAULTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run whose store to open, and whose page to link to")
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run whose store to open, and whose charts to link to")
     parser.add_argument("--tracking-uri", metavar="URI", help="the store; default: the one MLflow itself would use")
     parser.add_argument("--port", type=int, help="default: the first free one from 5000; 0: any free one")
 
@@ -45,7 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.run} is not in MLflow yet. Deliver it with oscilloscope sync.")
     store = store_for_sync(arguments.tracking_uri, log.tracking_uri if log else None)
     if store.startswith(("http:", "https:", "databricks")):
-        print(escaped(f"That store is a server, and has its own dashboard: {public_uri(store)}"))
+        name = public_uri(store)
+        page = receipt_for(log.path, name).page if log else None
+        print(escaped(f"That store is a server, and has its own dashboard: {(page and link_to(name, page)) or name}"))
         return
     place = sqlite_file(store) or (Path(store) if os.path.isabs(store) else None)
     if place is not None and not place.exists():
@@ -93,12 +98,13 @@ def _serve(store: str, port: int, run_id: str | None) -> None:
         server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + _MAX_START_SECONDS
-            while server.poll() is None and _get(port, "/health") is None:
+            while server.poll() is None and _request(port, "/health") is None:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"MLflow's server has not answered in {_MAX_START_SECONDS} s.")
                 time.sleep(0.25)
             if server.poll() is None:
-                print(f"The dashboard is at http://{_HOST}:{port}/{_page_of(port, run_id)}")
+                charts, *details = (f"http://{_HOST}:{port}/{page}" for page in _pages_of(port, run_id))
+                print(f"The dashboard is at {charts}", *(f"The run's own page is {link}" for link in details), sep="\n")
                 print("Press Ctrl-C to stop it.", flush=True)
             server.wait()
         finally:
@@ -108,25 +114,48 @@ def _serve(store: str, port: int, run_id: str | None) -> None:
     raise ChildProcessError(f"MLflow's server ended with status {server.returncode}: {scrubbed(last_line, store)}")
 
 
-def _get(port: int, path: str) -> bytes | None:
+def _request(port: int, path: str, data: object = None) -> bytes | None:
+    """Returns the server's answer, or None if it gives none or an error. With `data` the request is a POST."""
     import http.client
 
     try:
         with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=30)) as connection:
-            connection.request("GET", path)
+            if data is None:
+                connection.request("GET", path)
+            else:
+                connection.request("POST", path, orjson.dumps(data), {"Content-Type": "application/json"})
             response = connection.getresponse()
             return response.read() if response.status == 200 else None
     except (OSError, http.client.HTTPException):
         return None
 
 
-def _page_of(port: int, run_id: str | None) -> str:
-    """Returns the page with a run's charts, if the store has the run, or else the list of experiments."""
-    answer = run_id and run_id.isalnum() and _get(port, f"/api/2.0/mlflow/runs/get?run_id={run_id}")
-    if not answer:
-        return f"#/experiments{_FOR_TRAINING}"
-    experiment = orjson.loads(answer)["run"]["info"]["experiment_id"]
-    return f"#/experiments/{experiment}/runs/{run_id}/model-metrics{_FOR_TRAINING}"
+def _api(port: int, path: str, data: object = None) -> Any:
+    answer = _request(port, f"/api/2.0/mlflow/{path}", data)
+    return {} if answer is None else orjson.loads(answer)
+
+
+def _latest_run(port: int) -> Any:
+    experiments = _api(port, "experiments/search", {"max_results": 1000}).get("experiments", [])
+    query = {"experiment_ids": [x["experiment_id"] for x in experiments], "max_results": 1}
+    return next(iter(_api(port, "runs/search", query).get("runs", [])), None) if experiments else None
+
+
+def _pages_of(port: int, run_id: str | None) -> list[str]:
+    """Returns the charts and the overview of a run, by default the latest. One of ours that lacks its view gets one."""
+    held = _latest_run(port) if run_id is None else _api(port, f"runs/get?run_id={quote(run_id)}").get("run")
+    if held is None:
+        return [EXPERIMENTS_PAGE]
+    info, data = held["info"], held.get("data", {})
+    experiment, run_id = info["experiment_id"], str(info["run_id"])
+    tag = view_tag(run_id, int(info.get("start_time", 0)))
+    tags = _api(port, f"experiments/get?experiment_id={quote(experiment)}").get("experiment", {}).get("tags", [])
+    has_view = any(x["key"] == tag for x in tags)
+    if not has_view and any(x["key"] == DIRECTORY_TAG for x in data.get("tags", [])):
+        text = view_text(run_id, sorted(x["key"] for x in data.get("metrics", [])), {})
+        fields = {"experiment_id": experiment, "key": tag, "value": text}
+        has_view = bool(text and _request(port, "/api/2.0/mlflow/experiments/set-experiment-tag", fields))
+    return [page_of(experiment, run_id, tag if has_view else None), run_page(experiment, run_id)]
 
 
 def _stop(server: "subprocess.Popen[bytes]") -> None:

@@ -1,1 +1,1 @@
-"""Plots of runs."""
+"""Plots, tables and reports of runs."""

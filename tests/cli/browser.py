@@ -18,7 +18,8 @@ _FLAGS = [
 
 
 def _is_elsewhere(url):
-    return urllib.parse.urlsplit(url).hostname != "127.0.0.1"
+    parts = urllib.parse.urlsplit(url)
+    return parts.hostname != (None if parts.scheme in ("file", "blob") else "127.0.0.1")
 
 
 @contextlib.contextmanager

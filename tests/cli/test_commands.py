@@ -72,6 +72,20 @@ def test_show_gives_params_last_and_best_values_and_events(cli):
     assert found["step 3: alarm/loss/nonfinite"] == ["why=planted"]
 
 
+def test_show_ends_on_the_loss_however_many_layers_there_are(cli):
+    layers = [f"grad_norm/block_{i}/kernel" for i in range(30)]
+    logged("deep", {name: {1: 1.0} for name in ("loss", *layers, "val_loss")})
+    names = [line.split()[0] for line in cli("show", "deep").splitlines() if line]
+    assert names[-34:] == ["NAME", *layers, "NAME", "loss", "val_loss"]
+
+
+def test_show_gives_one_row_to_the_versions_that_auto_records(cli):
+    environment = {"recorded_by": "oscilloscope.auto", "packages": {"jax": "0.6.0", "numpy": "2.0.0"}}
+    logged("auto", {"loss": {1: 1.0}}, params={"environment": environment})
+    assert "2 versions" in cli("show", "auto") and "numpy" not in cli("show", "auto")
+    assert json.loads(cli("show", "auto", "--json"))["params"]["environment"] == environment
+
+
 def test_a_run_is_found_by_path_log_folder_name_or_its_own_name(cli):
     assert len({cli("show", run) for run in ("runs/a", "runs/a/log.jsonl", "a", "first")}) == 1
     logged("runs/c", {}, run_name="first")
@@ -103,7 +117,7 @@ def test_follow_shows_a_live_run_until_it_ends(as_json):
         command = [*COMMAND, "show", "live", "--follow", *["--json"] * as_json]
         follower = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         assert "0.75" in follower.stdout.readline()
-        run.report(2, "loss", 0.125)
+        run.report_all(2, {"loss": 0.125} | ({} if as_json else {"picture": osc.Image(np.zeros((2, 3)))}))
         run.report_event(2, "alarm/loss/below")
     with follower:
         rest = follower.stdout.read()
@@ -114,6 +128,18 @@ def test_follow_shows_a_live_run_until_it_ends(as_json):
         assert records[0]["values"] == {"loss": 0.125}
     else:
         assert "loss=0.125" in rest and "step 2: alarm/loss/below" in rest and table(rest)["status"] == ["finished"]
+        assert "picture=image of 2x3" in rest
+
+
+def test_show_describes_media_and_names_their_files(cli):
+    media = {"digits": osc.Image(np.zeros((3, 8, 9, 1))), "sound": osc.Audio(np.zeros(400), 800), "rows": ["a", "b"]}
+    logged("runs/media", {name: {7: value} for name, value in media.items()})
+    found = table(cli("show", "media"))
+    assert [found[name][:2] for name in media] == [
+        [x, "7"] for x in ("3 images of 8x9", "0.5 s of audio", "table of 2x1")
+    ]
+    assert Path(found["digits"][2]).read_bytes() == media["digits"].to_bytes()
+    assert json.loads(cli("show", "media", "--json"))["values"]["sound"]["last"]["value"]["$audio"]["rate"] == 800
 
 
 def test_compare_gives_only_the_params_that_differ_and_final_values(cli):
@@ -211,6 +237,10 @@ def test_a_log_that_has_been_through_an_editor_reads_the_same(cli):
         ),
         ("show a --maximize los", 1, "Did you mean 'loss'?"),
         ("plot a -o plot.txt", 1, ".png"),
+        ("report nowhere", 1, "no run at"),
+        ("report a -o report.pdf", 1, ".html"),
+        ("report a --names los", 1, "Did you mean 'loss'?"),
+        ("report a --media-mb=-1", 1, "megabytes"),
         ("plot a -o a.png --smoothing 2", 1, "smoothing"),
         ("export a -o a.xlsx", 1, ".csv or .parquet"),
         ("export a -o picture.png/a.csv", 1, "picture.png"),

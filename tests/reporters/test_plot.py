@@ -41,6 +41,12 @@ def test_layers_share_a_panel_and_other_names_do_not():
     assert found["shares"].lines[0].get_marker() == "o"
 
 
+def test_a_measurement_is_per_layer_by_its_name_or_by_the_paths_of_another():
+    families = ["layer_dead_units", "layer_whatever", "grad_norm", "drift"]
+    names = [f"{family}/{path}" for family in families for path in ("encoder/q", "head")]
+    assert list(panels(logged("run", dict.fromkeys([*names, "loss/head"], TWO)).plot())) == [*families, "loss/head"]
+
+
 def test_names_choose_the_panels_and_a_glob_joins_them():
     run = logged("run", dict.fromkeys(["train/loss", "train/acc", "val/loss", "x[0]"], TWO))
     assert list(panels(run.plot(["x[0]", "train"]))) == ["x[0]", "train/loss", "train/acc"]
@@ -161,3 +167,9 @@ def test_a_notebook_can_show_it_without_pyplot():
         "assert png.startswith(b'\\x89PNG') and 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_long_names_of_many_layers_get_a_short_legend():
+    names = [f"transformer_layer_{i}/attention/query/kernel" for i in range(21)]
+    run = logged("deep", {f"grad_norm/{name}": TWO for name in names})
+    assert labels(panels(run.plot())["grad_norm"].get_legend()) == names[::10]
