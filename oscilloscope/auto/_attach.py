@@ -2,11 +2,17 @@
 
 import functools
 import importlib
+import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from oscilloscope._scope.callback import MetricCallback
+from oscilloscope._scope.state import Unavailable
+from oscilloscope.adapters._watching import Arguments
+from oscilloscope.auto import _model
+from oscilloscope.auto._data import batch_among
 from oscilloscope.auto._panel import add_panel
 from oscilloscope.auto._session import Session
 from reporters import Run
@@ -29,7 +35,9 @@ class WatchedStep:
         self._session = Session(options, getattr(step, "__name__", "step"))
         self._watch = functools.partial(watch, step, self.scope, **for_watch)
         self._watched: Step | None = None
-        add_panel(self.scope)
+        self._batch = for_watch.get("batch")
+        self._calls = 0
+        add_panel(self._session)
         # A new step is usually the next trial of a sweep. An earlier one that is called again opens its run again.
         for earlier in list(_sessions):
             earlier.close()
@@ -55,10 +63,48 @@ class WatchedStep:
         return getattr(self._step, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._watched or self._start())(*args, **kwargs)
+        watched = self._watched or self._start()
+        if self._session.setup.is_open:
+            return self._call_and_describe(watched, self._step, *args, **kwargs)
+        return watched(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else (self._watched or self._start()).__get__(instance, owner)
+        if instance is None:
+            return self
+        watched = (self._watched or self._start()).__get__(instance, owner)
+        if not self._session.setup.is_open:
+            return watched
+        method = types.MethodType(getattr(self._step, "python_function", None) or inspect.unwrap(self._step), instance)
+        return functools.partial(self._call_and_describe, watched, method)
+
+    def _call_and_describe(self, watched: Step, step: Step, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes one of the first calls. The arguments are looked at before it, since it may donate them."""
+        setup = self._session.setup
+        if setup.wants_batches:
+            setup.note("the data", lambda: self._describe(step, args, kwargs))
+        outputs = watched(*args, **kwargs)
+        if not setup.wants_batches:
+            setup.store()
+        return outputs
+
+    def _describe(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        setup, arguments = self._session.setup, Arguments(step, self._batch)
+        named = arguments.by_name(args, kwargs)
+        self._calls += 1
+        if self._calls == 1:
+            setup.note("the model", lambda: self._describe_model(step, named))
+        batch = arguments.batch_in(named)
+        setup.add_batch(lambda: batch_among(named) if isinstance(batch, Unavailable) else batch)
+
+    def _describe_model(self, step: Step, named: dict[str, Any]) -> dict[str, Any]:
+        mentioned = _model.Mentioned(step, named)
+        facts = mentioned.loss() | mentioned.optimizer()
+        if (model := mentioned.only("Model")) is None:
+            return facts | _model.describe_weights(_model.weights_among(named))
+        self._session.setup.note_model(model)
+        if getattr(step, "__name__", None) == "train_on_batch":
+            return _model.describe_loss(model.loss) | _model.describe_optimizer(model.optimizer)
+        return facts
 
     def _start(self) -> Step:
         """Opens the run only now, by when a job of several processes knows its ranks."""
@@ -66,6 +112,8 @@ class WatchedStep:
         _sessions.add(self._session)
         watched: Step = self._watch(start_step=self._session.start_step)
         self._watched = watched
+        start = self._session.start_step
+        self._session.setup.begin((self.scope.last_step or 0) if start is None else start)
         return watched
 
 

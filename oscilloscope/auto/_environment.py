@@ -15,6 +15,7 @@ _GIT_SECONDS = 5
 
 def describe_environment() -> dict[str, object]:
     described: dict[str, object] = {"command": _command_line(), "python": platform.python_version()}
+    described["recorded_by"] = "oscilloscope.auto"  # By this, the MLflow replica knows to add the report.
     return described | _commit() | {"packages": _loaded_packages()}
 
 

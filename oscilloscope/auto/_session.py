@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from oscilloscope._reporting.background import BackgroundReporter
+from oscilloscope._reporting.processes import current_process
 from oscilloscope._reporting.reporter import ForwardingReporter, Reporter
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._util.checks import did_you_mean
 from oscilloscope._util.logging import logging
 from oscilloscope.auto._environment import describe_environment
-from reporters import Run, open_runs, start_run
+from oscilloscope.auto._setup import Setup
+from reporters import Run, open_runs, read_run, start_run
 
 # The runs that `auto` has opened. They enclose nothing: the next trial of a sweep gets a run of its own.
 _own_runs: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -56,6 +59,8 @@ class Session:
     Attributes:
         start_step: The step that it is to count from, if that is not the run's last.
         step: What must stay alive until the scope is finished, for it to know the last state.
+        setup: What is recorded once for the diagnosis.
+        echo: A reporter that gets the scope's values too, if it is set before the run is opened.
     """
 
     def __init__(self, options: dict[str, Any], name: str) -> None:
@@ -65,14 +70,18 @@ class Session:
         self.options, self._name = dict(options), name
         self.start_step: int | None = None
         self.step: object = None
+        self.echo: Reporter | None = None
         self._lock = threading.RLock()
         self._run: Run | None = None
-        self._is_open = self._awaits_mlflow = False
+        self._is_open = self._is_closing = self._awaits_mlflow = False
         self._made_at, self._opened_at = next(_ticks), -1
         self._first_step = 0
         self._finished_at: int | None = None
         self._reporter = _OpeningReporter(self.open)
         self.scope = MetricCallback(reporter=self._reporter)
+        self.setup = Setup(self.scope)
+        self._diagnosed_at = 0
+        self._printed: set[str] = set()
 
     def run(self, without_mlflow: bool = False) -> Run:
         """Returns the latest run, and opens one if there has been none."""
@@ -86,14 +95,23 @@ class Session:
             if self._run is None or not self._is_open:
                 run = self._enclosing_run() or self._own_run(without_mlflow)
                 run._before_closing(self._leave)
-                self._reporter.forward_to(run if self.start_step is None else run.with_prefix(self._name))
+                target = run if self.start_step is None else run.with_prefix(self._name)
+                self._reporter.forward_to(target if self.echo is None else target.plus(self.echo))
                 self._run, self._is_open = run, True
             return self._run
 
     def close(self) -> None:
         """Finishes the scope, and closes the run if it is not the user's."""
         if self._is_open and self._run is not None:
-            self._run.close() if self._run in _own_runs else self._leave()
+            if self._run not in _own_runs:
+                self._leave()
+                return
+            self._is_closing = True
+            try:
+                self._run.close()
+            finally:
+                self._is_closing = False
+            self._print_findings()
 
     def note_finished(self) -> None:
         self._finished_at = self.scope.last_step
@@ -103,9 +121,30 @@ class Session:
             if self._is_open and (self.scope.last_step or 0) > max(self._first_step, self._finished_at or 0):
                 self.note_finished()
                 self.scope.finish()
+            if self._is_open:
+                self.setup.store()
+            if self._is_open and not self._is_closing:
+                self._print_findings()
         finally:
             self._is_open = False
             self._reporter.forward_to(None)
+
+    def _print_findings(self) -> None:
+        """Says what is wrong, once. A loop of many short fits is read again only as it grows by a quarter."""
+        run, steps = self._run, (self.scope.last_step or 0) - self._first_step
+        if run is None or steps <= 1.25 * self._diagnosed_at or not (run.per_worker or current_process().is_chief):
+            return
+        self._diagnosed_at = steps
+        try:
+            if self._is_open:
+                BackgroundReporter.flush(run)  # The run's own would wait for its bucket too.
+            findings = read_run(run.directory).diagnose()
+            # To stop early is no bad end, and another fit may follow.
+            if symptoms := {x["symptom"] for x in findings if x["causes"][0] != "too_few_steps"} - self._printed:
+                self._printed |= symptoms
+                print(f"Oscilloscope's diagnosis of this run:\n\n{findings}", file=sys.stderr, flush=True)
+        except Exception as error:
+            logging.warning("auto could not diagnose the run: %r.", error)
 
     def _enclosing_run(self) -> Run | None:
         run = next((run for run in open_runs() if run not in _own_runs), None)
@@ -125,10 +164,11 @@ class Session:
 
     def _own_run(self, without_mlflow: bool) -> Run:
         options = {key: x for key, x in self.options.items() if key != "params"}
+        options.setdefault("mlflow_thinning", True)
         before = self._run if self._run in _own_runs else None
         if before is not None:
             directory = before.directory.parent if options.get("per_worker") else before.directory
-            options |= {"directory": directory, "resume_from": "last"}
+            options |= {"directory": options["directory"] if before.url else directory, "resume_from": "last"}
         if "mlflow" not in options and "mlflow" not in sys.modules and importlib.util.find_spec("mlflow") is None:
             logging.log_first_n(logging.WARNING, "MLflow is not installed, so auto keeps only the local log.", 1)
             options["mlflow"] = False

@@ -48,11 +48,14 @@ def test_one_line_records_the_panel_and_closes_the_run(caplog):
     callback, one = auto.keras_callback(mlflow=False, params={"seed": 3}), np.ones((2, 1), "float32")
     history = fit(line(), callback, 51, epochs=3, validation_data=(one, 0 * one))
     log = reporters.read_run(callback.run.directory)
-    steps = [*range(1, 51), *range(52, 125, 2), *range(125, 151, 5), 153]
-    fewer = [*range(1, 11), 15, 20, 30, 40, 60, 80, 100, 150, 153]
+    steps = [*range(1, 11), *range(12, 25, 2), *range(25, 50, 5), *range(50, 100, 10), 100, 120, 140, 153]
+    fewer = [1, 2, 3, 5, 10, 20, 50, 100, 153]
     assert log.status == "finished"
     assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in steps}, rel=1e-4)
     assert series(log, "grad_norm") == pytest.approx({step: loops.weight(step - 1) for step in fewer}, rel=1e-4)
+    before = {step: loops.weight(step - 1) for step in fewer}
+    assert series(log, "layer_activation_rms/line/only") == pytest.approx(before, rel=1e-4)
+    assert series(log, "layer_dead_units/line/only") == dict.fromkeys(fewer, 0)
     last = {
         name: series(log, name)[153] for name in ("learning_rate", "param_norm", "layer_param_norm/line/only/kernel")
     }
@@ -71,7 +74,9 @@ def test_one_line_records_the_panel_and_closes_the_run(caplog):
     )
     assert params["environment/packages/numpy"] == np.__version__
     assert "only (Dense)" in (callback.run.directory / "artifacts" / "model_summary.txt").read_text(encoding="utf-8")
-    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+    # TensorFlow warns of retracing by what earlier tests have traced.
+    warned = [x for x in caplog.records if x.levelname in ("WARNING", "ERROR")]
+    assert not [x for x in warned if not (x.name == "tensorflow" and "controlling_retracing" in x.getMessage())]
 
 
 def test_a_second_fit_and_a_forced_measurement_continue_the_run():
@@ -85,6 +90,10 @@ def test_a_second_fit_and_a_forced_measurement_continue_the_run():
     log = reporters.read_run(directory)
     assert series(log, "loss") == pytest.approx({step: loops.loss(step) for step in range(1, 6)}, rel=1e-5)
     assert (series(log, "mine"), list(series(log, "epoch/loss")), log.status) == ({5: 5}, [3, 5], "finished")
+    resumed = auto.keras_callback(directory=directory, resume_from="last", mlflow=False)
+    fit(model, resumed, 1)
+    fit(model, resumed, 1, initial_epoch=8, epochs=9)
+    assert series(reporters.read_run(directory), "epoch/number") == {3: 1, 5: 2, 6: 3, 7: 9}
 
 
 def test_it_uses_the_enclosing_run_and_leaves_it_open():
@@ -99,10 +108,10 @@ def test_it_uses_the_enclosing_run_and_leaves_it_open():
 
 def test_a_loss_that_is_not_finite_is_caught_with_its_layers():
     x, callback = np.ones((200, 1), "float32"), auto.keras_callback(mlflow=False)
-    x[149] = np.nan
+    x[99] = np.nan
     line().fit(x, 0 * x, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
     [event] = reporters.read_run(callback.run.directory).events
-    assert (event["step"], event["details"]["layers"]) == (150, ["layer_grad_norm/line/only/kernel"])
+    assert (event["step"], event["details"]["layers"]) == (100, ["layer_grad_norm/line/only/kernel"])
 
 
 def test_an_unknown_option_is_refused_at_once():
@@ -191,3 +200,54 @@ def test_a_compiled_measurement_that_evaluates_the_model_leaves_the_history_alon
     callback, x = auto.keras_callback(mlflow=False), np.ones((2, 1), "float32")
     callback.scope.add_measurement("far", osc.at(2), lambda s: s["model"].evaluate(x, x + 99, verbose=0), compiled=True)
     assert fit(line(), callback, 3)["loss"] == pytest.approx([np.mean([loops.loss(step) for step in (1, 2, 3)])])
+
+
+def test_the_last_step_is_measured_by_code_that_is_compiled_already():
+    import keras
+
+    class Clock(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.compiled = osc.arrays.compile_seconds()
+
+    callback, clock, x = auto.keras_callback(mlflow=False), Clock(), np.ones((7, 1), "float32")
+    line().fit(x, 0 * x, batch_size=1, verbose=0, callbacks=[clock, callback])
+    assert osc.arrays.compile_seconds() == clock.compiled
+    log = reporters.read_run(callback.run.directory)
+    assert series(log, "layer_param_norm/line/only/kernel")[7] == pytest.approx(loops.DECAY**7)
+    assert series(log, "grad_norm")[7] == pytest.approx(loops.DECAY**6)
+
+
+def test_layers_that_are_named_like_logits_keep_their_place():
+    import keras
+
+    names = ["first", "attention_output", "last"]
+    model = keras.Sequential([keras.Input((1,)), *(keras.layers.Dense(1, name=name) for name in names)])
+    model.compile("sgd", "mse")
+    fit(model, callback := auto.keras_callback(mlflow=False), 2)
+    recorded = reporters.read_run(callback.run.directory).names
+    assert [x.rpartition("/")[2] for x in recorded if x.startswith("layer_activation_rms")] == names
+
+
+def test_weights_that_are_ruined_behind_a_finite_loss_set_off_an_alarm(capsys):
+    import keras
+
+    hide = keras.layers.Lambda(lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x), output_shape=(1,))
+    model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), hide]), np.ones((12, 1), "float32")
+    model.compile("sgd", "mse")
+    x[6], callback = np.nan, auto.keras_callback(mlflow=False)
+    model.fit(x, np.zeros(12), batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
+    log = reporters.read_run(callback.run.directory)
+    assert np.isfinite(log.series("loss")[1]).all()
+    assert [(event["step"], event["name"]) for event in log.events] == [(10, "alarm/param_norm/nonfinite")]
+    assert "the weights are not finite from step 10" in capsys.readouterr().err
+
+
+def test_two_fits_with_the_same_settings_have_the_same_params():
+    import keras
+
+    callbacks = [auto.keras_callback(mlflow=False) for _ in range(2)]
+    for callback in callbacks:
+        (model := line()).compile(keras.optimizers.Adam(), "mse")
+        fit(model, callback, 1)
+    first, second = (reporters.read_run(callback.run.directory).params["optimizer"] for callback in callbacks)
+    assert first == second and first["name"] == "adam"

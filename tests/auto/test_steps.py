@@ -149,6 +149,15 @@ def test_without_a_loss_one_warning_says_so_and_the_alarm_watches_the_gradients(
     assert "Return the loss, or pass loss=" in gap and "watches the gradients" in gap
 
 
+def test_the_alarm_still_moves_to_the_gradients_once_a_measurement_that_it_captures_is_removed():
+    step, train = jax_training(returns_loss=False, rate=1e10, mlflow=False)
+    step.scope.remove_measurement("outputs")
+    train(8)
+    step.close()
+    [event] = reporters.read_run(step.run.directory).events
+    assert (event["step"], event["name"]) == (5, "alarm/layer_grad_norm/nonfinite")
+
+
 def test_a_watched_step_still_has_what_a_compiled_function_has():
     import jax
 
@@ -170,6 +179,23 @@ def test_an_activation_that_cannot_be_had_is_named_and_costs_the_others_nothing(
     log = reporters.read_run(step.run.directory)
     assert (series(log, "layer_activation_rms/out")[3], series(log, "layer_dead_units/out")[3]) == (2.5, 0.5)
     assert caplog.text.count("['looped']") == 1
+
+
+def test_the_rms_of_attention_logits_leaves_out_their_mask_and_that_of_anything_else_nothing():
+    import jax
+
+    @jax.jit
+    def train_step(x):
+        masked = jax.numpy.where(x == 0, -1e9, x)
+        osc.tap("block", {"attention_logits": masked, "out": masked, "score": 2})
+        return x.sum()
+
+    step = auto.jax_step(train_step, mlflow=False)
+    step(jax.numpy.array([[1.0, 0.0], [-7.0, 0.0]]))
+    step.close()
+    log = reporters.read_run(step.run.directory)
+    found = [series(log, f"layer_activation_rms/block/{name}")[1] for name in ("attention_logits", "out", "score")]
+    assert found == pytest.approx([5, 1e9 / 2**0.5, 2])
 
 
 def test_the_panel_changes_no_bit_of_a_step_whose_update_is_fused_with_its_gradient():

@@ -35,6 +35,12 @@ with scenario("own", values=(), norms=False, per_worker=True) as scope:
     for batch in batches:
         params = step(params, batch)
 
+with scenario("replayed", values=("loss",), norms=False) as scope:
+    scope.add_alarm("loss", lambda loss: True, replay=True)
+    step, params = instrument(train_step, scope), {"w": w}
+    for batch in batches:
+        params = step(params, batch)
+
 with scenario("failing") as scope:
     scope.add_measurement("broken", osc.at(3), lambda state: 1 / (1 - rank))
     step, params = instrument(train_step, scope), {"w": w}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import reporters
-from tests.real_world.distributed.jobs import YS, assert_accuracies, assert_global_series, assert_own_series
+from tests.real_world.distributed.jobs import XS, YS, W, assert_accuracies, assert_global_series, assert_own_series
 from tests.real_world.distributed.launch import run_job
 
 pytestmark = pytest.mark.slow
@@ -48,6 +48,10 @@ def test_jax_on_two_processes(tmp_path):
     codes, printed = run_job("tests.real_world.distributed.jax_processes_job", tmp_path, processes=2)
     assert (tmp_path / "failing").exists(), printed[-4000:]
     assert_jax(tmp_path)
+    replayed = reporters.read_run(tmp_path / "replayed")
+    assert "were not examined: the job has several processes" in replayed.events[-1]["details"]["story"][0]
+    params, (x, _) = replayed.incident().arguments().values()
+    assert (params["w"][:3].tolist(), x.tolist()) == (W.tolist(), XS[0, :4].tolist())
     assert_two_processes(tmp_path, codes, printed)
 
 
@@ -58,6 +62,9 @@ def test_mirrored_strategy(tmp_path):
     assert_tensorflow(tmp_path)
     assert reporters.read_run(tmp_path / "table").series("loss")[1] == pytest.approx([0.1])
     assert "Pass `size=`" in printed
+    replayed = reporters.read_run(tmp_path / "replayed")
+    assert "under a tf.distribute strategy" in replayed.events[-1]["details"]["story"][0]
+    assert replayed.incident().arguments()["x"].tolist() == [[1, 1, 1]] * 8
 
 
 def test_multi_worker_mirrored_strategy(tmp_path):

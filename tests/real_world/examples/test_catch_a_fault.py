@@ -40,5 +40,5 @@ def test_the_report_names_the_step_and_shows_the_fifty_before(framework, fault):
 
 def test_a_healthy_run_is_silent():
     printed, run = run_example("catch_a_fault.py", "--fault=none", "--steps=5000", "--nomlflow")
-    assert "No alarm fired." in printed
+    assert "No alarm fired." in printed and run.diagnose() == []
     assert list(run.series("loss")[0]) == list(range(100, 5001, 100))

@@ -5,6 +5,7 @@ import pytest
 
 import measurements
 import oscilloscope as osc
+import reporters
 from oscilloscope.cli import _digits
 from tests.support import Recorded
 
@@ -18,9 +19,14 @@ def watching_the_loss():
 
 @pytest.mark.slow
 def test_the_demo():
-    recorded = watching_the_loss()
-    _digits.LOOPS["numpy"](recorded.scope, _digits.initial_weights(), *_digits.load().batches(2000), 0.03)
-    assert (len(recorded.steps("loss")), recorded.memory.events) == (2000, [])
+    def extend(session):
+        session.scope.add_measurement("each_loss", osc.every(1), measurements.value("loss"))
+        session.scope.add_alarm("each_loss", osc.alarms.spike())
+
+    with reporters.start_run("run", mlflow=False):
+        _digits.LOOPS["numpy"](extend, _digits.initial_weights(), *_digits.load().batches(2000), 0.03)
+    log = reporters.read_run("run")
+    assert (len(log.series("each_loss")[0]), log.events) == (2000, [])
 
 
 @pytest.mark.slow

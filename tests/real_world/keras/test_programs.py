@@ -1,5 +1,7 @@
 """Whole programs, watched by adding one line: training is unchanged, and the numbers are an independent run's."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import measurements
 import oscilloscope as osc
 from oscilloscope.adapters.keras import KerasCallback
 from oscilloscope.adapters.tensorflow import watch
+from tests.real_world.examples.running import run_example
 from tests.real_world.keras import programs, references
 from tests.support import Recorded
 
@@ -66,3 +69,16 @@ def test_lora_on_a_keras_hub_backbone():
     pytest.importorskip("keras_hub", reason="`make test-hub` runs it, in an environment with keras-hub")
     names = check("lora", callbacks, ["loss"]).series("paths")[1].split()
     assert [name.rpartition("/")[2] for name in names] == ["bias", "lora_kernel_a", "lora_kernel_b"] * 2
+
+
+def test_the_distilbert_example_on_a_tiny_keras_hub_preset():
+    keras_hub = pytest.importorskip("keras_hub", reason="`make test-hub` runs it, in an environment with keras-hub")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dull", "fine", "film"]
+    keras_hub.models.DistilBertBackbone(len(words), 1, 2, 8, 16, max_sequence_length=48).save_to_preset("tiny")
+    keras_hub.models.DistilBertTokenizer(words).save_to_preset("tiny")
+    Path("reviews.tsv").write_text("\n".join(["label\ttext", *["0\tdull film", "1\tfine film"] * 40]))
+    _, run = run_example("distilbert.py", "--data=reviews.tsv", "--steps=3", "--preset=tiny")
+    steps, losses = run.series("loss")
+    assert (list(steps), run.params["fit"]["batch_size"], run.status) == ([1, 2, 3], 16, "finished")
+    np.testing.assert_allclose(losses, np.log(2), atol=0.02)  # Its small first weights favour neither class.
+    assert "layer_activation_rms/transformer_layer_0/self_attention_layer/query" in run.names
