@@ -18,8 +18,12 @@ RUNS = [
     ("keras_peers", {"KERAS_BACKEND": "tensorflow"}),
     ("auto_loops", {"KERAS_BACKEND": "tensorflow"}),
     ("auto_loops", {"KERAS_BACKEND": "jax"}),
+    ("replay", {"KERAS_BACKEND": "tensorflow"}),
+    ("replay", {"KERAS_BACKEND": "jax"}),
     ("host_loop", {}),
     ("scaling", {}),
+    ("reading", {}),
+    ("report", {}),
     ("release", {}),
 ]
 

@@ -20,15 +20,15 @@ STEPS, TURN, RUNS = 2000, 40, 6
 Race = Callable[[int], tuple[float, float]]
 
 
-def report(label: str, scope: osc.MetricCallback, race: Race, steps: int = STEPS, runs: int = RUNS) -> None:
+def report(label: str, scope: osc.MetricCallback, race: Race) -> None:
     race(15 * TURN)
     gc.freeze()
     times = []
-    for _ in range(harness.scaled(runs)):
+    for _ in range(harness.scaled(RUNS)):
         scope.rewind(0)
-        times.append(race(steps))
-    note = f"baseline {times[0][0] / steps * 1000:.1f} ms a step"
-    harness.report(f"{label}, {steps:,} steps", [watched / plain for plain, watched in times], at_most=1.05, note=note)
+        times.append(race(STEPS))
+    note = f"baseline {times[0][0] / STEPS * 1000:.1f} ms a step"
+    harness.report(f"{label}, {STEPS:,} steps", [watched / plain for plain, watched in times], at_most=1.05, note=note)
 
 
 def in_turns(plain: harness.Trial, watched: harness.Trial) -> Race:
@@ -82,28 +82,39 @@ def under_tensorflow() -> None:
 
 
 class EpochClock(keras.callbacks.Callback):
-    """Adds up the time of the epochs, and calls a function after each."""
+    """Adds up the time of the epochs from their first batches, and calls a function after each.
+
+    Before that, TensorFlow may wait a second or two as it replaces the iterator, with or without this library.
+    """
+
+    _never_stops_on_a_batch = True
 
     def __init__(self, after: Callable[[], object] = lambda: None) -> None:
         super().__init__()
         self.seconds, self._after = 0.0, after
 
-    def on_epoch_begin(self, epoch, logs=None) -> None:
-        self._start = time.perf_counter()
+    def on_train_batch_begin(self, batch, logs=None) -> None:
+        if not batch:
+            self._start = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs=None) -> None:
         self.seconds += time.perf_counter() - self._start
         self._after()
 
 
+def deep_keras_model() -> keras.Model:
+    *hidden, last = workloads.MODELS["deep"][1:]
+    layers = [*(keras.layers.Dense(width, "tanh") for width in hidden), keras.layers.Dense(last)]
+    model = keras.Sequential([keras.Input((784,)), *layers])
+    model.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
 def under_keras() -> None:
     x, y = workloads.batches(5 * TURN)
-    *hidden, last = workloads.MODELS["deep"][1:]
 
     def fitting():
-        layers = [*(keras.layers.Dense(width, "tanh") for width in hidden), keras.layers.Dense(last)]
-        model = keras.Sequential([keras.Input((784,)), *layers])
-        model.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model = deep_keras_model()
         return lambda **more: model.fit(
             x.reshape(-1, 784), y.ravel(), workloads.BATCH, shuffle=False, verbose=0, **more
         )
@@ -116,10 +127,7 @@ def under_keras() -> None:
         watched(epochs=steps // len(x), callbacks=[callback, ours])
         return theirs.seconds, ours.seconds
 
-    label = f"`auto.keras_callback` on {keras.config.backend()}, deep"
-    report(label, callback.scope, race)
-    if keras.config.backend() == "jax":
-        report(label, callback.scope, race, 5 * STEPS, runs=2)
+    report(f"`auto.keras_callback` on {keras.config.backend()}, deep", callback.scope, race)
 
 
 def main() -> None:
