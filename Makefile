@@ -2,13 +2,20 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-oldest test-hub test-databases lint bench
+# Whole programs in processes of their own. The longest comes first, so that no core idles at the end.
+LONG := tests/adapters/keras/test_processes.py tests/real_world tests/cli/test_mlflow.py tests/project/test_faults.py \
+	$(addprefix tests/reporters/mlflow/test_,independence.py ending.py outage.py shared_store.py)
+
+.PHONY: demo test test-quick test-long test-oldest test-hub test-s3 test-databases lint docs bench
 
 demo: .venv/demo.installed
 	$(BIN)/oscilloscope demo
 
 test: .venv/dev.installed
-	$(BIN)/pytest -n 2 --dist loadscope
+	$(BIN)/pytest -n 2 --dist loadscope $(addprefix --ignore=,$(LONG))
+
+test-long: .venv/dev.installed
+	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder $(LONG)
 
 test-quick: .venv/dev.installed
 	$(BIN)/pytest -n 2 -m "not slow"
@@ -18,6 +25,9 @@ test-oldest: .venv/oldest/installed
 
 test-hub: .venv/hub/installed
 	.venv/hub/bin/pytest tests/real_world/keras -k keras_hub
+
+test-s3: .venv/s3/installed
+	.venv/s3/bin/pytest tests/reporters/bucket -k s3
 
 test-databases: .venv/dev.installed .venv/databases.installed .venv/servers/bin/mysqld
 	for store in postgresql mysql; do \
@@ -29,6 +39,9 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check . .ci
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
+
+docs: .venv/docs/installed
+	.venv/docs/bin/mkdocs build
 
 bench: .venv/dev.installed .venv/peers.installed
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -51,6 +64,17 @@ $(BIN)/uv:
 .venv/hub/installed: setup.cfg constraints-hub.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint constraints-hub.txt --editable '.[hub]'
+	touch $@
+
+.venv/docs/installed: setup.cfg constraints-docs.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint constraints-docs.txt --editable '.[docs]'
+	touch $@
+
+# Apart, since with boto3 installed MLflow's tests of a missing artifact store would look for a real one.
+.venv/s3/installed: setup.cfg constraints-s3.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --constraint constraints-s3.txt --editable '.[s3-test]'
 	touch $@
 
 .venv/servers/bin/mysqld: | $(BIN)/uv

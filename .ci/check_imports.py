@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PLUG_INS = ("measurements", "reporters")
 PUBLIC = ("oscilloscope", "oscilloscope.arrays")
-HEAVY = {"tensorflow", "keras", "jax", "mlflow", "pandas", "matplotlib"}
+HEAVY = {"tensorflow", "keras", "jax", "mlflow", "pandas", "matplotlib", "plotly"}
 FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "optax", "tensorflow", "keras", "tf_keras", "torch"}
 LOOK_UPS = ("sys.modules.get", "is_a", "import_module", "require")
 MAY_NAME_FRAMEWORKS = (
@@ -28,14 +28,15 @@ LAYERS = {
         "_reporting",
         "_triggers",
         "alarms",
+        "_replay",
         "_scope",
         "adapters",
         "auto",
         "cli",
     ],
     "reporters": [
-        *("_common", "_log", "_archive", "_console", "_tensorboard", "_views", "_mlflow"),
-        *("_memory", "_read", "_run", "_mlflow_reporter", "_config", "_commands"),
+        *("_common", "_log", "_bucket", "_archive", "_console", "_tensorboard", "_diagnosis", "_views", "_mlflow"),
+        *("_memory", "_incident", "_read", "_sweep", "_run", "_amend", "_mlflow_reporter", "_config", "_commands"),
     ],
 }
 

@@ -6,6 +6,7 @@ import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["DO_NOT_TRACK"] = "true"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in (
     "MLFLOW_TRACKING_URI",

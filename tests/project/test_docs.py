@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 CODE = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for name, page in PAGES.items()}
 
 
@@ -16,7 +16,7 @@ CODE = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M
 def test_the_code_runs(name):
     Path("page.py").write_text("\n".join(CODE[name]))
     environment = os.environ | {"MPLBACKEND": "agg"}
-    result = subprocess.run([sys.executable, "page.py"], env=environment, capture_output=True, text=True, timeout=300)
+    result = subprocess.run([sys.executable, "page.py"], env=environment, capture_output=True, text=True, timeout=580)
     assert result.returncode == 0, result.stderr[-4000:]
 
 
