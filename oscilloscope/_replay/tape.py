@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from oscilloscope._replay.contract import CannotReplay, Form, Row
@@ -136,29 +136,43 @@ class Tape:
         Args:
             copies: Whether the step may delete them. NumPy's are always copied, since a loader may fill them again.
         """
-        rows = {index: x.number for index, x in inputs.items() if type(x) is Row}
-        inputs = {index: x.stack if type(x) is Row else x for index, x in inputs.items()}
         begins, last = self._begins, {} if self._begins else self._last
         kept: dict[int, object] = {}
-        new: dict[int, Array] = {}
-        for index, x in inputs.items():
+        rows: dict[int, tuple[int, ...]] = {}
+        given: dict[int, object] = {}
+        remote: dict[int, int] = {}
+        unsafe: list[int] = []
+        size = given_size = 0
+        for index, x in inputs.items():  # One pass, since this runs on every step.
+            if type(x) is Row:
+                rows[index], x = x.number, x.stack
+            kept[index], own = x, 0
             if (backend := backend_of(x)) is None:
-                kept[index] = x
-            elif backend is not NUMPY and index in last and last[index][0] is x:
+                continue
+            if backend is not NUMPY and index in last and last[index][0] is x:
                 kept[index] = last[index][1]
             else:
-                new[index] = x
-        sizes = {index: size_of(x) for index, x in new.items()}
-        size = sum(sizes.values())
+                size += (own := backend.size_in_bytes(x))
+                if own > _TINY and backend.is_on_accelerator(x):
+                    remote[index] = own
+                if backend is NUMPY or ((copies or begins) and index not in rows):
+                    unsafe.append(index)
+            if links[index] is None:
+                given[index] = x
+                given_size += own
         self._make_room(size, begins)
         if not self.memory:
             return
-        stretch = self._stretch
-        stretch.size += size
-        self._last_size = sum(sizes[index] for index in new if links[index] is None)
-        kept |= self._secured(new, sizes, stretch, new.keys() - rows.keys() if copies or begins else ())
-        self._last = {index: (x, kept[index]) for index, x in inputs.items() if links[index] is None}
-        self._open = Call(step, form, links, kept | {index: Row(kept[index], row) for index, row in rows.items()})
+        self._stretch.size += size
+        self._last_size = given_size
+        if remote:
+            self._park_if_full(kept, remote)
+        if unsafe := [index for index in unsafe if type(kept[index]) is not _Parked]:
+            kept.update(zip(unsafe, copy_each([kept[index] for index in unsafe]), strict=True))
+        self._last = {index: (x, kept[index]) for index, x in given.items()}
+        for index, row in rows.items():
+            kept[index] = Row(kept[index], row)
+        self._open = Call(step, form, links, kept)
 
     def commit(self) -> Call | None:
         call, self._open = self._open, None
@@ -180,25 +194,17 @@ class Tape:
             )
         if self.size + size > self.memory:
             self._settle(True)  # What is dropped may be the last healthy state.
-        while self.memory and self.size + size > self.memory and len(stretches) > (not begins):
-            stretches.popleft()
+            while self.memory and self.size + size > self.memory and len(stretches) > (not begins):
+                stretches.popleft()
         if begins and self.memory:
             self._stretch = _Stretch()
             stretches.append(self._stretch)
 
-    def _secured(
-        self, new: dict[int, Array], sizes: dict[int, int], stretch: _Stretch, to_copy: Collection[int]
-    ) -> dict[int, object]:
-        """Returns the arrays in forms that training cannot change."""
-        kept: dict[int, object] = dict(new)
-        backends = {index: backend_of(x) or NUMPY for index, x in new.items()}
-        remote = [i for i, x in new.items() if sizes[i] > _TINY and backends[i].is_on_accelerator(x)]
-        if remote:
-            size = sum(sizes[index] for index in remote)
-            if size + sum(other.on_accelerator for other in self._stretches) <= ON_ACCELERATOR:
-                stretch.on_accelerator += size
-            else:
-                parked = backends[remote[0]].park([new[index] for index in remote])
-                kept |= dict(zip(remote, map(_Parked, parked), strict=True))
-        unsafe = [i for i, x in new.items() if kept[i] is x and (backends[i] is NUMPY or i in to_copy)]
-        return kept | dict(zip(unsafe, copy_each([new[index] for index in unsafe]) if unsafe else (), strict=True))
+    def _park_if_full(self, kept: dict[int, object], sizes: dict[int, int]) -> None:
+        """Moves the arrays with these sizes to the host, unless the accelerators have room for them."""
+        size = sum(sizes.values())
+        if size + sum(stretch.on_accelerator for stretch in self._stretches) <= ON_ACCELERATOR:
+            self._stretch.on_accelerator += size
+            return
+        remote = [kept[index] for index in sizes]
+        kept.update(zip(sizes, map(_Parked, (backend_of(remote[0]) or NUMPY).park(remote)), strict=True))

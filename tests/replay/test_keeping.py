@@ -68,6 +68,29 @@ def test_no_more_is_held_than_replay_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_part_of_the_state_that_the_loop_replaced_once_is_not_kept_on_every_step(donate):
+    def with_counters(carry, batch):
+        own, state = step(carry[0], batch)
+        return (own, [x + 1 for x in carry[1]]), state
+
+    def loop(scope):
+        w, xs, ys = problem(40)
+        xs[39, 3, 1] = np.nan
+        run = instrument(with_counters, scope, donate=donate)
+        carry = (jnp.asarray(w), jnp.zeros(WIDE)), [jnp.zeros(()) + i for i in range(8)]
+        for number, batch in enumerate(zip(xs, ys, strict=True), 1):
+            carry = run(((carry[0][0], jnp.zeros(WIDE)), carry[1]) if number == 5 else carry, batch)
+            held.append(sum(x.size == WIDE for x in jax.live_arrays()))
+
+    held = []
+    gc.collect()
+    assert replayed(loop)["examples"] == [3]
+    assert held[35] == held[10]
+    assert reporters.read_run("run").incident().arguments()["carry"][0][1][0] == 40 - 5
+
+
+@pytest.mark.slow
 def test_what_does_not_fit_on_an_accelerator_goes_to_the_host(monkeypatch):
     monkeypatch.setattr("oscilloscope._replay.tape.ON_ACCELERATOR", 0)
     if jax.default_backend() == "cpu":

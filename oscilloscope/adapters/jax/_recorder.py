@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from oscilloscope._replay.contract import Row
-from oscilloscope._replay.tape import Links, Tape, size_of
+from oscilloscope._replay.tape import Call, Links, Tape, size_of
 from oscilloscope.adapters.jax._flat import Flattener
 from oscilloscope.adapters.jax._jitted import Args, Compiler, Kwargs
 from oscilloscope.adapters.jax._replayed import JaxForm, JaxStep
@@ -55,6 +55,7 @@ class Recorder:
         self._flattener = Flattener(compiler)
         self._form: JaxForm | None = None
         self._set_links((), 0)
+        self._is_settled = False
         self._rows: Sequence[tuple[int, tuple[int, ...]]] = ()
         self._is_open = self._has_borrowed = False
         self._copied: list[object] | None = None
@@ -68,10 +69,16 @@ class Recorder:
     def _link(self, inputs: Sequence[object]) -> None:
         """This runs on every step, where nearly always the links of the last one hold."""
         results = self._tape.results
-        fits = len(inputs) == len(self._links) > 2 * len(self._given) and len(results) == self._result_count
-        if not (fits and all(map(operator.is_, self._pick_inputs(inputs), self._pick_results(results)))):
-            places = {id(x): index for index, x in enumerate(results) if isinstance(x, jax.Array)}
-            self._set_links(tuple([places.get(id(x)) for x in inputs]), len(results))
+        fits = self._is_settled and len(inputs) == len(self._links) and len(results) == self._result_count
+        if fits and all(map(operator.is_, self._pick_inputs(inputs), self._pick_results(results))):
+            return
+        places = {id(x): index for index, x in enumerate(results) if isinstance(x, jax.Array)}
+        links = tuple([places.get(id(x)) for x in inputs])
+        # What the loop has replaced once, as Keras does its metrics, is carried again from the next call on.
+        self._is_settled = links == self._links and len(results) == self._result_count
+        if not self._is_settled:
+            self._set_links(links, len(results))
+        self._is_settled &= len(links) > 2 * len(self._given)
 
     def before(self, step: int, args: Args, kwargs: Kwargs) -> None:
         self._rows = ()
@@ -119,12 +126,16 @@ class Recorder:
             if (first := tape.commit()) is None:
                 return
             tape.results = self._flattener.results(outputs)
-            stacks = {index: x.stack for index, x in first.kept.items() if type(x) is Row}
-            links = (*range(len(first.links) - len(stacks)), *[None] * len(stacks))
-            for step, row in self._rows[1:]:
-                tape.add(first._replace(step=step, links=links, kept={i: Row(x, row) for i, x in stacks.items()}))
+            if self._rows:
+                self._add_other_rows(first)
         except Exception as error:
             tape.give_up(error)
+
+    def _add_other_rows(self, first: Call) -> None:
+        stacks = {index: x.stack for index, x in first.kept.items() if type(x) is Row}
+        links = (*range(len(first.links) - len(stacks)), *[None] * len(stacks))
+        for step, row in self._rows[1:]:
+            self._tape.add(Call(step, first.form, links, {index: Row(x, row) for index, x in stacks.items()}))
 
     def interrupt(self) -> None:
         """What was assigned between two calls is another array, and so is noticed anyway."""
