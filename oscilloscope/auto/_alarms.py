@@ -44,8 +44,10 @@ class NonfiniteAlarms:
         """Adds or removes the alarm on the weights' norm. It has nothing to add to a warning."""
 
         def nonfinite(norm: object) -> bool:
-            # A weight that serves as a mask may be infinite, and one fault needs only one alarm.
-            return not self._has_fired and isinstance(norm, float) and math.isnan(norm)
+            is_nan = isinstance(norm, float) and math.isnan(norm)  # A weight that serves as a mask may be infinite.
+            # One fault needs only one alarm, but once the weights are sound, as after a rewind, the next is another.
+            self._has_fired &= is_nan
+            return is_nan and not self._has_fired
 
         registry = self._scope._engine.registry
         if has_weights and self._on_weights is None and "param_norm" in self._scope.measurements:

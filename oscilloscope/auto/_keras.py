@@ -85,6 +85,8 @@ class AutoCallback(KerasCallback):
         if self._is_new_fit:  # Only now have other callbacks restored their weights, and is the step known.
             self._is_new_fit = False
             _attempt("the setup", self._begin_setup)
+            if all(layer.built for layer in (self.model, *self.model.layers)):
+                self._log_summary()  # Now, since a first epoch may take days or never end.
 
     def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         if self._session.setup.is_open:
@@ -133,11 +135,11 @@ class AutoCallback(KerasCallback):
         for name, value in values.items():
             _attempt(repr(name), lambda: run.report(self.scope.last_step or 0, "epoch", {name: value}))  # noqa: B023
         if not self._has_summary:  # Only now is a model that builds on its first batch complete.
-            self._has_summary = True
-            _attempt("the model's summary", lambda: self._log_summary(run))
-            # Of several optimizers, one may be the default that `compile` made and nothing applies.
-            if used := {name: config for name, (one, config) in self._optimizers.items() if to_numpy(one.iterations)}:
-                run.report_params({"optimizers": used})
+            self._log_summary()
+        held, self._optimizers = self._optimizers, {}
+        # Of several optimizers, one may be the default that `compile` made and nothing applies.
+        if used := {name: config for name, (one, config) in held.items() if to_numpy(one.iterations)}:
+            run.report_params({"optimizers": used})
 
     def _finish(self, fit: Fit) -> None:
         if self._session.setup.wants_batches and self._seen_step < fit.step:
@@ -162,13 +164,18 @@ class AutoCallback(KerasCallback):
         if is_only:
             run.report_params({"optimizer": _settings_of(self.model.optimizer)})
 
-    def _log_summary(self, run: Run) -> None:
-        lines: list[str] = []
-        self.model.summary(print_fn=lambda line, **_: lines.append(line))
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model_summary.txt")
-            path.write_text("\n".join(lines), encoding="utf-8")
-            run.log_artifact(path)
+    def _log_summary(self) -> None:
+        self._has_summary = True
+        _attempt("the model's summary", lambda: _log_summary(self.model, self._session.open()))
+
+
+def _log_summary(model: keras.Model, run: Run) -> None:
+    lines: list[str] = []
+    model.summary(print_fn=lambda line, **_: lines.append(line))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model_summary.txt")
+        path.write_text("\n".join(lines), encoding="utf-8")
+        run.log_artifact(path)
 
 
 def _settings_of(optimizer: keras.Optimizer) -> object:

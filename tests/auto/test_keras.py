@@ -242,6 +242,31 @@ def test_weights_that_are_ruined_behind_a_finite_loss_set_off_an_alarm(capsys):
     assert "the weights are not finite from step 10" in capsys.readouterr().err
 
 
+def test_an_earlier_fault_of_the_loss_does_not_silence_the_alarm_on_the_weights():
+    import keras
+
+    hide = keras.layers.Lambda(lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x), output_shape=(1,))
+    model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), hide]), np.ones((20, 1), "float32")
+    y = np.zeros((20, 1), "float32")
+    model.compile("sgd", lambda y, out: out**2 + y)  # A wrong target reaches the loss, and not its gradient.
+    y[1], x[14], callback = np.nan, np.nan, auto.keras_callback(mlflow=False)
+    model.fit(x, y, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
+    events = [(event["step"], event["name"]) for event in reporters.read_run(callback.run.directory).events]
+    assert events == [(2, "alarm/loss/nonfinite"), (20, "alarm/param_norm/nonfinite")]
+
+
+def test_a_fit_that_fails_in_its_first_epoch_has_the_models_summary():
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="only")])
+    model.compile("sgd", "mse")
+    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / (2 - batch))
+    callbacks = [callback := auto.keras_callback(mlflow=False), failing]
+    with reporters.start_run("run", mlflow=False), pytest.raises(ZeroDivisionError):
+        model.fit(np.ones((4, 1)), np.ones(4), batch_size=1, verbose=0, callbacks=callbacks)
+    assert "only (Dense)" in (callback.run.directory / "artifacts" / "model_summary.txt").read_text(encoding="utf-8")
+
+
 def test_two_fits_with_the_same_settings_have_the_same_params():
     import keras
 
