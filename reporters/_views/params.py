@@ -38,7 +38,7 @@ def keys_of(params: Sequence[Params]) -> list[str]:
 
 def differing(params: Sequence[Params]) -> list[str]:
     # By repr, since NaN is unequal to itself and True is equal to 1.
-    return [key for key in keys_of(params) if len({repr(own[key]) if key in own else None for own in params}) > 1]
+    return [key for key in keys_of(params) if len({repr(as_typed(x[key])) if key in x else None for x in params}) > 1]
 
 
 def is_number(value: object) -> bool:
@@ -61,10 +61,10 @@ def order_key(value: Any) -> tuple[int, float, str]:
 
 
 def param_text(value: object) -> str:
-    """Formats a param with all its digits. A string that could pass for something else is quoted."""
+    """Formats a param with all the digits that it was given with. A string that could pass for something else is quoted."""
     if isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false", "none", "nan", "inf"):
         return shortened(value, 200)
-    return shortened(repr(value), 200)
+    return shortened(repr(as_typed(value)), 200)
 
 
 def _candidates(name: str, keys: Sequence[str]) -> list[str]:

@@ -228,6 +228,13 @@ def test_token_ids_and_pixels_that_the_model_rescales_are_not_blamed(kind):
     assert diagnosed(setup, STUCK | {"update_ratio": curve(1e-6)})[0]["causes"][0] == "learning_rate"
 
 
+def test_a_brief_run_whose_loss_is_slowly_leaving_chance_has_not_settled():
+    steps = np.arange(1, 81)
+    slow = dict(zip(steps.tolist(), (1.02 * CHANCE - 0.0008 * steps).tolist(), strict=True))
+    series = {"loss": slow, "learning_rate": dict.fromkeys(slow, 1e-3), "training_setup": {1: json.dumps(CLASSIFIER)}}
+    assert [found["causes"][0] for found in logged("run", series).diagnose()] == ["too_few_steps"]
+
+
 def test_a_symptom_takes_the_cause_of_the_fault_that_explains_it():
     series = {"loss": falling(60, CHANCE), "update_ratio": curve(0.5), "layer_dead_units/d1": curve(1.0)}
     diagnosis = diagnosed({"inputs": scale(0, 255, 80, 90)}, series)

@@ -9,6 +9,7 @@ import pytest
 
 import oscilloscope as osc
 import reporters
+from oscilloscope.cli import main
 from reporters._views import bands, source
 from tests.reporters.runs import logged, sweep
 from tests.reporters.test_plot import labels, panels, points
@@ -53,6 +54,16 @@ def test_runs_are_found_at_any_depth_once_and_oldest_first(caplog):
 )
 def test_filter(runs, condition, expected):
     assert names(runs.filter(condition)) == expected
+
+
+def test_a_rate_that_keras_has_rounded_is_shown_as_it_was_typed(capsys):
+    for name, rate in {"keras": np.float32(1e-4), "jax": 1e-4}.items():
+        logged(f"runs/{name}", {"loss": {1: 1.0}}, params={"rate": rate, "exact": 0.123456789})
+    main(["show", "runs/keras"])
+    shown = capsys.readouterr().out.split()
+    assert [shown[shown.index(key) + 1] for key in ("rate", "exact")] == ["0.0001", "0.123456789"]
+    main(["compare", "runs/keras", "runs/jax"])
+    assert "rate" not in capsys.readouterr().out
 
 
 def test_params_of_any_type_are_matched_and_grouped_as_they_were_typed():
