@@ -1,14 +1,15 @@
 """Finds what a step multiplies its gradients by, between the backward pass and the optimizer.
 
 That may be the inverse of a loss scale, or a micro-batch's or a device's share in a mean. The gradient of an activation
-has to be multiplied by the same. Clipping is told apart, since its factor comes from the gradients themselves.
+has to be multiplied by the same. Clipping is told apart, since its factor comes from the gradients themselves; and so
+is a rate for some layers, since the other gradients of their backward pass do not get it.
 """
 
 import collections
 import enum
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from oscilloscope.arrays.backends._jax_marks import Kind, mark_p
 
 _NONLINEAR = frozenset(["abs", "integer_pow", "pow", "square", "sqrt", "rsqrt", "sign"])
 _SAME = frozenset(["convert_element_type", "copy", "stop_gradient", "pvary", "pbroadcast"])
+_LIMITING = frozenset(["max", "min", "lt", "le", "gt", "ge"])
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div", "max", "min"])
 
 
@@ -30,6 +32,9 @@ class Scale(NamedTuple):
         summed: The axes of a mesh over which the gradient has been summed.
         clipped_in: The frames in which clipping has begun, so that further factors belong to that; None if it has not.
         is_uneven: Whether it was also multiplied by an array, as by a mask or by a weight for each micro-batch.
+        is_unclear: Whether some of its factors may belong to clipping.
+        is_in_weights: Whether it has been added to something else, as it is to the weights of a further pass.
+        last_factor: The number of the scalar that it was last multiplied by, and `constant` and `terms` before that.
     """
 
     constant: float = 1.0
@@ -37,6 +42,9 @@ class Scale(NamedTuple):
     summed: frozenset[str] = frozenset()
     clipped_in: frozenset[Address] | None = None
     is_uneven: bool = False
+    is_unclear: bool = False
+    is_in_weights: bool = False
+    last_factor: tuple[int, float, tuple[tuple[int, int], ...]] | None = None
 
 
 class Other(enum.Enum):
@@ -59,7 +67,8 @@ def _either(a: Scale | Other, b: Scale | Other) -> Scale | Other:
         return Other.MIXED
     clipped = [x.clipped_in for x in (a, b) if x.clipped_in is not None]
     clipped_in = frozenset().union(*clipped) if clipped else None
-    return a._replace(summed=a.summed & b.summed, clipped_in=clipped_in, is_uneven=a.is_uneven or b.is_uneven)
+    flags = a.is_uneven or b.is_uneven, a.is_unclear or b.is_unclear, a.is_in_weights or b.is_in_weights
+    return Scale(a.constant, a.terms, a.summed & b.summed, clipped_in, *flags, a.last_factor)
 
 
 def _join(a: _Fact, b: _Fact) -> _Fact:
@@ -72,6 +81,25 @@ def _join(a: _Fact, b: _Fact) -> _Fact:
 
 def _is_linear(fact: _Fact) -> bool:
     return isinstance(fact, dict) and any(x is not Other.DERIVED for x in fact.values())
+
+
+def _is_in_weights(fact: _Fact) -> bool:
+    return isinstance(fact, dict) and any(isinstance(x, Scale) and x.is_in_weights for x in fact.values())
+
+
+def _without_weights(fact: _Fact) -> _Fact:
+    """A later backward pass uses updated weights, and is no multiple of the gradient that updated them."""
+    if not isinstance(fact, dict) or not _is_in_weights(fact):
+        return fact
+    return {source: Other.DERIVED if isinstance(x, Scale) and x.is_in_weights else x for source, x in fact.items()}
+
+
+def _begins_pass(place: Place, equation: JaxprEqn) -> bool:
+    """Returns whether this is the gradient of a sum over a whole array, with which a backward pass begins."""
+    if not place.is_backward or equation.primitive.name != "broadcast_in_dim":
+        return False
+    x = equation.invars[0]
+    return not (x.aval.shape or (isinstance(x, Literal) and not x.val)) and jnp.issubdtype(x.aval.dtype, jnp.floating)
 
 
 def _summed(scale: Scale, axes: frozenset[str], place: Place) -> Scale:
@@ -98,6 +126,11 @@ class Scales:
         self._divisors = collections.defaultdict[int | Address, set[int]](set)
         # For each cotangent, the first gradients that it reaches, and how each of their leaves holds it.
         self._reached: dict[Address, tuple[object, dict[Address, Scale | Other]]] = {}
+        # For each cotangent, those that it comes from in its own pass.
+        self._above: dict[Address, list[Address]] = {}
+        # The scales under which a gradient's size is taken, and the scalars that such a size is compared with.
+        self._measured: set[tuple[object, ...]] = set()
+        self._limits: set[int] = set()
         arguments: list[_Fact] = [self._number(x) for x in jaxpr.invars]
         follow(jaxpr, arguments, self._rule, _join)
 
@@ -105,7 +138,9 @@ class Scales:
         """Returns the scale under which a cotangent reaches the optimizer, or `DERIVED` if it does not."""
         if cotangent not in self._reached:
             return Other.DERIVED
-        scales = list(self._reached[cotangent][1].values())
+        label = self._reached[cotangent][0]
+        of_pass = (self._reached.get(source, (None, {})) for source in (cotangent, *self._above[cotangent]))
+        scales = [x for own, by_leaf in of_pass if own is label for x in by_leaf.values()]
         if (common := functools.reduce(_either, scales)) is not Other.MIXED:
             return common
         # If any gradient is left as it is, the loss was not scaled, and the rest have rates of their own.
@@ -131,6 +166,10 @@ class Scales:
         name = equation.primitive.name
         if equation.primitive is mark_p:
             return self._at_mark(place, equation, facts[0])
+        if place.is_backward:
+            facts = list(map(_without_weights, facts))
+        if _begins_pass(place, equation) and not _is_linear(facts[0]):
+            return _join(facts[0], {place.address: Scale()})
         if not any(isinstance(fact, dict) for fact in facts):
             if name not in _SAME | _ARITHMETIC or equation.outvars[0].aval.shape:
                 return None
@@ -146,7 +185,9 @@ class Scales:
         holds = functools.reduce(_join, facts)
         assert isinstance(holds, dict)
         linear = [index for index, fact in enumerate(facts) if _is_linear(fact)]
-        change = None
+        change: Callable[[Scale], Scale] | None = None
+        if name in _LIMITING and not linear:
+            self._limits.update(self._scalar(place, equation, facts, i) for i in (0, 1) if type(facts[i]) is not dict)
         if name.startswith(("psum", "reduce_scatter")):
             axes = equation.params.get("axes", equation.params.get("axis_name"))
             change = functools.partial(
@@ -157,8 +198,11 @@ class Scales:
             is_float = any(jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.inexact) for x in equation.outvars)
             is_square = is_product and (len(linear) > 1 or (name == "div" and linear == [1]))
             if place.is_forward or name in _NONLINEAR or is_square or not is_float:
+                self._measured.update(x[:2] for x in holds.values() if is_float and isinstance(x, Scale))
                 return dict.fromkeys(holds, Other.DERIVED)
-            if is_product:
+            if name in ("add", "sub") and (len(linear) == 1 or any(map(_is_in_weights, facts))):
+                change = functools.partial(Scale._replace, is_in_weights=True)
+            elif is_product:
                 self._note_division(place, equation, facts, 1 - linear[0])
                 change = functools.partial(self._times, place=place, equation=equation, facts=facts, by=1 - linear[0])
         if change is None:
@@ -185,22 +229,33 @@ class Scales:
         if scale.clipped_in is not None:
             return scale
         if isinstance(facts[by], dict):
-            scale = scale._replace(clipped_in=frozenset(x.address for x in place.frames))
+            scale = self._before_clipping(scale)._replace(clipped_in=frozenset(x.address for x in place.frames))
         if math.prod(factor.aval.shape) != 1:
             return scale._replace(is_uneven=True)
         if scale.clipped_in is not None:
             return scale
+        number = self._scalar(place, equation, facts, by)
+        scale = scale._replace(last_factor=(number, *scale[:2]) if power == 1 else None)
         if isinstance(factor, Literal) and (size := abs(complex(factor.val))):
             return scale._replace(constant=scale.constant * size**power)
-        number = self._scalar(place, equation, facts, by)
         self.operands.setdefault(number, (place, by))
         powers = collections.Counter(dict(scale.terms))
         powers[number] += power
         return scale._replace(terms=tuple(sorted(pair for pair in powers.items() if pair[1])))
 
+    def _before_clipping(self, scale: Scale) -> Scale:
+        """Returns the scale under which the gradient's size was taken for clipping."""
+        if not self._measured or scale[:2] in self._measured:
+            return scale
+        # As in `g * limit / maximum(norm, limit)`.
+        if (last := scale.last_factor) and last[0] in self._limits and last[1:] in self._measured:
+            return scale._replace(constant=last[1], terms=last[2])
+        return scale._replace(is_unclear=True)
+
     def _at_mark(self, place: Place, equation: JaxprEqn, fact: _Fact) -> _Fact:
         mark, holds = equation.params["mark"], fact if isinstance(fact, dict) else {}
         if mark.kind is Kind.COTANGENT:
+            self._above[place.address] = [source for source, x in holds.items() if x == Scale()]
             return holds | {place.address: Scale()}
         if mark.kind is Kind.VALUE:
             self.inputs[place.address] = frozenset(holds)

@@ -337,7 +337,11 @@ class Survey:
             return _STILL_SCALED
         if scale is Other.DERIVED:
             return _UNKNOWN_SHARE if has_parts else None
-        if isinstance(scale, Other) or (scale.is_uneven and (has_parts or cotangent.mark.is_per_example)):
+        if (
+            isinstance(scale, Other)
+            or scale.is_unclear
+            or (scale.is_uneven and (has_parts or cotangent.mark.is_per_example))
+        ):
             return _UNKNOWN_SCALE
         if any(x.is_scan and self._is_over_parts(x) and x.address in (scale.clipped_in or ()) for x in place.frames):
             return _UNKNOWN_SCALE

@@ -358,6 +358,8 @@ def _clipped(grads):
     [
         lambda grads, scale: grads / scale,
         lambda grads, scale: _clipped(grads * (1 / scale)),
+        lambda grads, scale: (g := grads / scale) * 0.1 / jnp.maximum(jnp.linalg.norm(g), 0.1),
+        lambda grads, scale: jnp.where((n := jnp.linalg.norm(g := grads / scale)) < 0.1, g, g * 0.1 / n),
         lambda grads, scale: jnp.where(jnp.isfinite(grads).all(), grads / 1024.0, 0) + 0.1 * X,
         lambda grads, scale: optax.clip_by_global_norm(0.1).update(grads / scale, ())[0],
     ],
@@ -380,6 +382,57 @@ def test_a_loss_scale_is_taken_out_and_clipping_is_not_put_in(finish):
 def test_a_loss_scale_that_is_undone_within_a_hand_written_update_is_refused(step):
     assert "gradient of a scaled loss" in taps_of(step, X, np.float32(1024))[1]["h"]
     assert taps_of(lambda w, rate: w - rate * jax.grad(square)(w) / 3, X, np.float32(0.5))[1] == {"h": [3, 6]}
+
+
+def test_a_factor_that_may_or_may_not_belong_to_clipping_is_refused():
+    def step(w):
+        grads = jax.grad(square)(w)
+        mark_weight_gradients(0.25 * grads / jnp.linalg.norm(grads))
+
+    assert "scale is unknown" in taps_of(step, X)[1]["h"]
+
+
+def _two_layers(w, taps):
+    """With w = (1, 2): h = 3 and out = 6, whose gradients are 12 and 6."""
+    h = osc.tap("h", 3 * w[0])
+    return ((osc.tap("out", h * w[1]) if "out" in taps else h * w[1]) ** 2).sum() / 2
+
+
+@pytest.mark.parametrize("taps", [("h",), ("h", "out")])
+@pytest.mark.parametrize("rates", [(0.1, 1), (1, 10)])
+def test_a_rate_for_some_layers_is_not_put_in(taps, rates):
+    def step(w):
+        grads = jax.grad(_two_layers)(w, taps)
+        mark_weight_gradients([g if rate == 1 else rate * g for rate, g in zip(rates, grads, strict=True)])
+
+    assert taps_of(step, [X[:1], X[1:]])[1] == {name: [{"h": 12, "out": 6}[name]] for name in taps}
+
+
+@pytest.mark.parametrize("passes", [2, 3])
+def test_the_size_of_a_trial_step_is_not_put_in_the_gradients_that_it_came_from(passes):
+    def step(w):
+        for _ in range(passes):
+            grads = jax.grad(_two_layers)(w, ["out"])
+            w = [x - g / 64 for x, g in zip(w, grads, strict=True)]
+        mark_weight_gradients(grads)
+
+    expected, (a, b) = {}, X
+    for index in range(passes):
+        out = 3 * a * b
+        expected |= {f"h/{index}": [pytest.approx(out * b)], f"out/{index}": [pytest.approx(out)]}
+        a, b = a - 3 * out * b / 64, b - 3 * a * out / 64
+    assert taps_of(step, [X[:1], X[1:]])[1] == expected
+
+
+def test_the_radius_of_sharpness_aware_minimisation_is_not_put_in():
+    def step(w):
+        grads = jax.grad(_two_layers)(w, ["out"])
+        length = jnp.linalg.norm(jnp.concatenate(grads))
+        nearby = [x + 0.05 * g / length for x, g in zip(w, grads, strict=True)]
+        mark_weight_gradients(jax.grad(_two_layers)(nearby, ["out"]))
+
+    found = taps_of(step, [X[:1], X[1:]])[1]
+    assert (found["h/0"], found["out/0"]) == ([12], [6])
 
 
 def test_a_weight_in_the_loss_is_not_taken_for_a_scale():
