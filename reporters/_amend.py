@@ -33,10 +33,15 @@ class _Amendment(Run):
         self._resumed_from = None
         self._scan = scan_log(log, quiet=True)
         self._taken: dict[str, NDArray[np.int64]] = {}
+        self._has_warned = False
 
     def report_all(self, step: int, values: Mapping[str, object]) -> None:
         step, host = osc.as_step(step), osc.Values.of(values)
-        flat = host.flat()
+        flat, last = host.flat(), self._scan.last_step
+        if last is not None and step > last and not self._has_warned:
+            self._has_warned = True
+            told = "Step %d is beyond the run's last, %d. It becomes the last step, which resume_from='last' goes by."
+            osc.logging.warning(told, step, last)
         refused = self._taken_at(step, [name for name in flat if name in self._scan.first_steps])
         if refused:
             rest = osc.Values({name: value for name, value in flat.items() if name not in refused})
@@ -58,10 +63,16 @@ class _Amendment(Run):
         return [name for name in names if step in self._taken[name]]
 
 
+def _step_and_number(given: int | tuple[int, int]) -> tuple[int, int | None]:
+    step, number = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    step = osc.as_step(step, "step in undo_rewind")
+    return step, None if number is None else osc.as_step(number, "number in undo_rewind")
+
+
 def amend_run(
     directory: PathLike,
     *,
-    undo_rewind: int | None = None,
+    undo_rewind: int | tuple[int, int] | None = None,
     tracking_uri: PathLike | None = None,
     mlflow: bool | None = None,
     mlflow_timeout: float = DEFAULT_TIMEOUT,
@@ -71,12 +82,13 @@ def amend_run(
     Args:
         directory: A run directory, a log file or a run's URL.
         undo_rewind: The step of a mistaken `rewind` or `resume_from`. What that superseded comes back.
+            Of several to one step, `(step, 1)` is the first.
         tracking_uri: The MLflow store. By default it is the run's own.
         mlflow: Whether to feed the run's MLflow run. By default it is fed if the run has a store.
         mlflow_timeout: As in `start_run`.
     """
     options, url, session = MLflowOptions(tracking_uri, mlflow_timeout), as_url(directory), None
-    step = None if undo_rewind is None else osc.as_step(undo_rewind, "step in undo_rewind")
+    rewind = None if undo_rewind is None else _step_and_number(undo_rewind)
     if url is None:
         log = find_log(directory)
     elif osc.current_process().is_chief:
@@ -95,7 +107,7 @@ def amend_run(
     uri = store_for_sync(tracking_uri, earlier) if mlflow else ""
     if osc.current_process().is_chief:
         with opening_lock(log.parent):
-            writer = open_for_amending(log, step)
+            writer = open_for_amending(log, rewind)
         try:
             replica = Replica(log, uri, options.timeout, workspace_for(uri, metadata)) if mlflow else None
         except BaseException:

@@ -208,6 +208,11 @@ class LogReader:
                 points = points.at(len(points.steps) - 1 - np.unique(points.steps[::-1], return_index=True)[1])
             yield name, points
 
+    def _amended_periods(self) -> list[float]:
+        """Returns the times at which amendments began and ended, in turn."""
+        records = (self._source.record_at(self._scan, offset) for offset in self._scan.amendments)
+        return [record["time"] for record in records if record]
+
     def _totals(self, names: Iterable[str] | None = None) -> dict[str, Totals]:
         """Returns the totals of series. It reads only those that a late point or a rewind has changed."""
         chosen = self._chosen(names)

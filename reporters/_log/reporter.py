@@ -66,14 +66,14 @@ def open_log(path: Path, resume_from: ResumeFrom, metadata: Callable[[Scan], Map
     return writer
 
 
-def open_for_amending(path: Path, undo_rewind: int | None) -> Writer:
+def open_for_amending(path: Path, undo_rewind: tuple[int, int | None] | None) -> Writer:
     """Starts a session that leaves the log's status as it is, after undoing the rewind to a step if one is given."""
     close_for_reopening(path)
     writer = Writer(path)
     try:
         if writer.before.started is None:
             raise ValueError(f"{path} is empty, so there is no run to amend.")
-        writer.start_amending(None if undo_rewind is None else Undo(writer.before, undo_rewind))
+        writer.start_amending(None if undo_rewind is None else Undo(writer.before, *undo_rewind))
     except BaseException:
         writer.release()
         raise

@@ -41,23 +41,32 @@ def _standing(lines: list[_Line], rewinds: list[_Rewind]) -> list[_Line]:
 
 
 class Undo:
-    """The undoing of the last rewind to `step` that superseded anything. It can be repeated, or cut short and redone.
+    """The undoing of a rewind to `step` that superseded anything. It can be repeated, or cut short and redone.
 
     What was recorded since stays, unless it has the name and step of a point that comes back.
+
+    Args:
+        number: Which of several, from 1. Without it the last is meant, unless an earlier one superseded further steps.
     """
 
-    def __init__(self, scan: Scan, step: int) -> None:
+    def __init__(self, scan: Scan, step: int, number: int | None) -> None:
         self._log, self._step = scan.path, step
         self._lines: list[_Line] = []
         self._rewinds: list[_Rewind] = []
         self._read(scan.offset)
         made = [rewind for rewind in self._rewinds if rewind.undoes is None]
-        found = next((rewind for rewind in made[::-1] if rewind.step == step and self._hidden_by(rewind)), None)
-        if found is None:
+        found = [(x, max(line.step for line in own)) for x in made if x.step == step and (own := self._hidden_by(x))]
+        if not found:
             steps = sorted({rewind.step for rewind in made if self._hidden_by(rewind)})
             advice = f"Those that did went back to {steps}." if steps else "It has none that did."
             raise ValueError(f"{self._log} has no rewind to step {step} that superseded anything. {advice}")
-        self._rewind = found
+        reaches = [reach for _, reach in found]
+        if number is None and reaches[-1] == max(reaches):
+            number = len(found)
+        if number is None or not 1 <= number <= len(found):
+            choices = "; ".join(f"({step}, {n}) brings back steps up to {x}" for n, x in enumerate(reaches, 1))
+            raise ValueError(f"Say which rewind of {self._log} to step {step} is meant. As undo_rewind, {choices}.")
+        self._rewind = found[number - 1][0]
 
     def run_before(self) -> Scan | None:
         """Returns a scan of the log before the mistake, unless the run has got further since, and so is another's."""

@@ -1,5 +1,6 @@
 """Places points along steps, wall time or another series."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,11 +54,41 @@ class Axis:
         return steps.astype(np.float64)
 
 
+class _Clock:
+    """Tells when training reached a step. An amendment's points were recorded at quite another time."""
+
+    def __init__(self, run: LogReader) -> None:
+        self._run, self._start, self._periods = run, run.started or 0.0, run._amended_periods()
+
+    def _is_amended(self, history: History) -> NDArray[np.bool_]:
+        return np.asarray(np.searchsorted(self._periods, history.times, side="right") % 2 == 1)
+
+    @functools.cached_property
+    def _training(self) -> tuple[list[int], list[float]]:
+        """Steps and their times, from the series of training that has the most points."""
+        run, totals = self._run, self._run._totals()
+        known = {0: self._start}
+        for name in sorted(totals, key=lambda name: -totals[name].count):
+            history = run.histories([name])[name]
+            if (own := ~self._is_amended(history)).any():
+                known |= zip(history.steps[own].tolist(), history.times[own].tolist(), strict=True)
+                break
+        known.setdefault(run.last_step or 0, run.updated or self._start)
+        return list(known), list(known.values())
+
+    def seconds(self, history: History) -> Floats:
+        times = history.times
+        if self._periods and (amended := self._is_amended(history)).any():
+            times = np.where(amended, np.interp(history.steps, *self._training), times)
+        # A point that was stored late was measured no later than the steps after it.
+        return np.minimum.accumulate(times[::-1])[::-1] - self._start
+
+
 class _Time(Axis):
     name, label = "seconds", "seconds since the start"
 
     def __init__(self, runs: Sequence[LogReader]) -> None:
-        self._starts = [run.started or 0.0 for run in runs]
+        self._clocks = list(map(_Clock, runs))
         self._marks = [
             np.unique([step for event in run.events for step in (event["step"], first_captured(event))]) for run in runs
         ]
@@ -66,8 +97,7 @@ class _Time(Axis):
         self._distances = [np.full(len(marks), np.inf) for marks in self._marks]
 
     def place(self, run: int, history: History) -> Floats:
-        # A point that was stored late was measured no later than the steps after it.
-        seconds: Floats = np.minimum.accumulate(history.times[::-1])[::-1] - self._starts[run]
+        seconds = self._clocks[run].seconds(history)
         marks, steps = self._marks[run], history.steps
         after = np.searchsorted(steps, marks)
         distances = np.minimum(*(np.abs(steps.take(index, mode="clip") - marks) for index in (after, after - 1)))

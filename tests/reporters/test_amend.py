@@ -126,6 +126,39 @@ def test_undoing_a_rewind_brings_its_points_back_once(mistaken, trained):
     assert len(raw("run", "values")) == before
 
 
+def test_the_first_of_several_rewinds_to_one_step_can_be_undone(trained):
+    for last in (5, 3):
+        with start(resume_from=2) as run:
+            run.report(last, "loss", -1.0)
+    for unclear in (2, (2, 3), (2, 0)):
+        with pytest.raises(ValueError, match=r"\(2, 1\) brings back steps up to 8; \(2, 2\) brings back steps up to 5"):
+            reporters.amend_run("run", undo_rewind=unclear)
+    for _ in range(2):
+        reporters.amend_run("run", undo_rewind=(2, 1)).close()
+        assert curve("run") == LOSS
+
+
+def test_an_amendment_beyond_the_last_step_warns_once(trained, caplog):
+    with reporters.amend_run("run") as run:
+        for step in (8, 20, 30):
+            run.report(step, "test", 1.0)
+    assert [x.getMessage()[:35] for x in caplog.records] == ["Step 20 is beyond the run's last, 8"]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_an_amended_point_stands_at_the_time_of_its_step(trained, goes_on):
+    with reporters.amend_run("run") as run:
+        for step in (4, 8):
+            run.report(step, "test", 1.0)
+    if goes_on:
+        with start(resume_from="last") as run:
+            run.report(9, "loss", 0.0)
+    log = reporters.read_run("run")
+    steps, _, times = log.histories()["loss"]
+    frame = reporters.read_runs("run").to_dataframe(["test"], x="time")
+    assert frame["seconds"].tolist() == pytest.approx(times[np.isin(steps, (4, 8))] - log.started, abs=1e-6)
+
+
 def test_an_undoing_that_is_cut_short_anywhere_can_be_redone(mistaken):
     size = LOG.stat().st_size
     reporters.amend_run("run", undo_rewind=2).close()
