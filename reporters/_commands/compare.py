@@ -1,12 +1,14 @@
 """`oscilloscope compare`."""
 
 import argparse
+from collections import Counter
 
 from reporters._commands.output import add_json, as_json, print_table, step_text
 from reporters._commands.runs import add_names, chosen_names
 from reporters._commands.selection import add_many_runs, comparison_of, scoring_of
 from reporters._commands.summary import Summary, run_summary
 from reporters._common.text import short_text
+from reporters._log.reader import LogReader
 from reporters._views.curves import Comparison
 from reporters._views.params import differing, param_text, params_of
 from reporters._views.scores import Scoring, Spread
@@ -68,6 +70,14 @@ def _spread_text(spread: Spread, members: int) -> str:
     return text if spread.runs == members else f"{text} ({spread.runs} of {members})"
 
 
+def _unfinished_text(runs: list[LogReader]) -> str:
+    """Their last values count as final ones, and so may mislead."""
+    left = [run for run in runs if run.status != "finished"]
+    if len(left) == 1:
+        return f"1 {left[0].status} at step {step_text(left[0].last_step)}"
+    return ", ".join(f"{count} {status}" for status, count in Counter(run.status for run in left).items())
+
+
 def _groups(comparison: Comparison, names: list[str], scoring: Scoring) -> tuple[list[Summary], Sections]:
     groups, found = comparison.groups, scoring.numbers(comparison.runs, names)
     spreads = {name: [Spread.of(scores, group.members) for group in groups] for name, scores in found.items()}
@@ -80,8 +90,13 @@ def _groups(comparison: Comparison, names: list[str], scoring: Scoring) -> tuple
         for index, group in enumerate(groups)
     ]
     sizes = [len(group.members) for group in groups]
+    unfinished = [_unfinished_text([comparison.runs[run] for run in group.members]) for group in groups]
     return data, {
-        "": [["GROUP", *(group.label for group in groups)], ["runs", *map(str, sizes)]],
+        "": [
+            ["GROUP", *(group.label for group in groups)],
+            ["runs", *map(str, sizes)],
+            *([["not finished", *(text or "-" for text in unfinished)]] if any(unfinished) else []),
+        ],
         f"{scoring.value.upper()} VALUES: MEAN +/- STD": [
             [name, *map(_spread_text, found, sizes)] for name, found in spreads.items()
         ],

@@ -134,5 +134,7 @@ class Scale:
         """Returns the range of the other runs, if the diverged ones go far beyond it."""
         if not self._sound:
             return None
-        low, high = float(min(self._sound + self._starts)), float(max(self._sound + self._starts))
+        # A run may have diverged before its first point.
+        shown = self._sound + [x for x in self._starts if abs(x) <= 3 * max(map(abs, self._sound))]
+        low, high = float(min(shown)), float(max(shown))
         return (low, high) if low < high and self._peak > 30 * max(-low, high) else None

@@ -61,7 +61,7 @@ def order_key(value: Any) -> tuple[int, float, str]:
 
 
 def param_text(value: object) -> str:
-    """Formats a param with all the digits that it was given with. A string that could pass for something else is quoted."""
+    """Formats a param with all its typed digits. A string that could pass for something else is quoted."""
     if isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false", "none", "nan", "inf"):
         return shortened(value, 200)
     return shortened(repr(as_typed(value)), 200)

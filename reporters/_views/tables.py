@@ -126,7 +126,11 @@ def summary(comparison: Comparison, names: list[str], scoring: Scoring) -> Rows:
             spreads = [Spread.of(scores, group.members) for group in groups]
             values |= {f"{name}/{field}": [getattr(x, field) for x in spreads] for field in _STATISTICS}
         params = [group.params for group in groups]
-        return _summary({"runs": [len(group.members) for group in groups]}, values, params, keys_of(params))
+        counts = {
+            "runs": [len(group.members) for group in groups],
+            "finished": [sum(runs[run].status == "finished" for run in group.members) for group in groups],
+        }
+        return _summary(counts, values, params, keys_of(params))
     for name, found in scoring.points(runs, names).items():
         values[name] = [found[run].value if run in found else None for run in range(len(runs))]
     lead: dict[str, list[Any]] = {"run": list(comparison.labels)}

@@ -96,7 +96,12 @@ def test_the_summary_has_a_row_for_each_run_or_group(runs):
     np.testing.assert_array_equal(table["loss"], [4, 3, 2, 1, 1.2, np.nan])
     assert list(runs.summary(value="best")["loss"]) == [4, 2, 0.5, 1, 1.2, 0.25]
     groups = runs.summary("loss", group_by="lr")
-    assert list(groups) == ["runs", "optim/lr", "loss/mean", "loss/std", "loss/min", "loss/max", "loss/runs"]
+    assert list(groups) == [
+        "runs",
+        "finished",
+        "optim/lr",
+        *(f"loss/{x}" for x in ("mean", "std", "min", "max", "runs")),
+    ]
     expected = [
         [2, 0.001, 3.5, 0.5**0.5, 3, 4, 2],
         [2, 0.01, 1.5, 0.5**0.5, 1, 2, 2],
@@ -161,6 +166,23 @@ def test_groups_are_drawn_as_a_mean_and_a_band_that_a_diverged_run_does_not_flat
     assert labels(figure.legends[0])[:5] == ["lr=0.001", "lr=0.01", "lr=0.1", "not all of the runs", "not finite"]
     corners = runs.plot("loss", group_by="lr", band="std", smoothing=0.5).axes[0].collections[0].get_paths()[0].vertices
     assert corners[:, 1].max() == pytest.approx(7 + 2**0.5)
+
+
+def test_a_run_that_diverged_before_its_first_point_does_not_flatten_the_others():
+    logged("runs/sound", {"loss": {1: 2.0, 2: 1.0}})
+    logged("runs/wild", {"loss": {1: 1e10, 2: math.nan}})
+    assert 2 <= panels(reporters.read_runs().plot("loss"))["loss"].get_ylim()[1] < 3
+
+
+def test_a_group_says_that_one_of_its_runs_has_not_finished(capsys):
+    for name, lr in {"a": 1, "b": 2}.items():
+        logged(f"runs/{name}", {"loss": {100: 0.1}}, params={"lr": lr})
+    with pytest.raises(MemoryError), reporters.start_run("runs/c", params={"lr": 2}, mlflow=False) as run:
+        run.report(10, "loss", 1.0)
+        raise MemoryError
+    main(["compare", "runs", "--group-by", "lr"])
+    assert "not finished - 1 failed at step 10" in " ".join(capsys.readouterr().out.split())
+    assert list(reporters.read_runs().summary(group_by="lr")["finished"]) == [1, 1]
 
 
 def test_curves_and_alarms_are_placed_along_a_series(runs):

@@ -217,6 +217,8 @@ async function drawCurves(card, all) {
   traces.push(...eventTraces(new Set(groups.flatMap((group) => report.groups[group].members))));
   const keys = byName ? spread(shown, 8) : [];
   card.keys.replaceChildren(...keys.map((name) => element("span", {}, swatch(nameColor(name)), layerName(card, name))));
+  if (byName && keys.length < shown.length)
+    card.keys.append(element("span", {}, `and ${shown.length - keys.length} in between`));
   card.say(
     shown.length < names.length &&
       (shown === sampled
