@@ -54,6 +54,13 @@ def test_a_figure_is_drawn_as_it_was_when_it_was_reported():
     np.testing.assert_array_equal(image, np.broadcast_to([255, 0, 0, 255], (10, 20, 4)))
 
 
+def test_rows_that_were_picked_from_a_data_frame_keep_their_numbers():
+    frame, memory = pd.DataFrame({"loss": [1.0, 9.0, 2.0, 7.0]}), reporters.MemoryReporter()
+    memory.report_all(1, {"all": frame, "worst": frame.nlargest(2, "loss")})
+    assert list(memory.store["all"][0].columns) == ["loss"]
+    assert memory.store["worst"][0].columns == {"index": [1, 3], "loss": [9, 7]}
+
+
 @pytest.mark.oldest
 def test_a_data_frame_keeps_its_labels_its_types_and_its_gaps():
     columns = {"n": [1, 2**60], "x": [0.5, np.inf], "some": pd.array([1, None]), "kind": pd.Categorical(["a", "b"])}

@@ -70,8 +70,7 @@ def _is_rows(x: object) -> bool:
 
 def _by_column(name: str, table: Value) -> dict[str, Value]:
     if is_a(table, "pandas", "DataFrame"):
-        # An index of plain numbers only counts the rows. Any other labels them.
-        is_labelled = any(table.index.names) or (len(table) and table.index.dtype.kind not in "iu")
+        is_labelled = any(table.index.names) or table.index.tolist() != list(range(len(table)))
         pairs = list((table.reset_index(allow_duplicates=True) if is_labelled else table).items())
     elif isinstance(table, Mapping):
         pairs = list(table.items())
