@@ -1,5 +1,7 @@
 """What `auto` measures of the activations, without being told what they are."""
 
+import collections
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import cast
@@ -8,10 +10,12 @@ from measurements import attention_logit_rms, dead_units, norm, saturation, summ
 from oscilloscope._scope.state import State
 from oscilloscope._util.logging import logging
 from oscilloscope.arrays import Array, Taps, Tree
+from oscilloscope.arrays._tap_sites import Layout
 from oscilloscope.auto._setup import Setup
 
 # A path whose last part, before any repeat's number, suggests logits, which may hold a mask.
 _LOGITS = re.compile(r"(logit|score|attn|attention|qk)[^/]*(/\d+)*$", re.IGNORECASE)
+_MAX_REPEATS = 128
 
 
 class Activations:
@@ -64,13 +68,24 @@ class Activations:
         taps = state["activations"]
         if not taps:
             raise ValueError("the step runs no Keras layer or Flax module. Mark values with osc.tap(name, x).")
-        lost = taps._layout.lost if isinstance(taps, Taps) else {}
+        lost = taps._layout.lost | _too_often(taps._layout) if isinstance(taps, Taps) else {}
         if new := [path for path in lost if path not in self._lost]:
             self._lost |= lost
             logging.warning("auto does not record the activations %s: the first is %s", new[:12], lost[new[0]])
         paths = [path for path in taps if path not in self._lost]
         self._logits = {path for path in paths if _LOGITS.search(str(path)) and _could_be_logits(taps, path)}
         return paths
+
+
+@functools.lru_cache(4)
+def _too_often(layout: Layout) -> dict[str, str]:
+    """Returns the paths of what runs more often than a stack has layers, as a recurrent cell does."""
+    names = {path: layout.sites[layout.places[path][0]].name for path in layout.places if path in layout.repeats}
+    counts = collections.Counter(names.values())
+    reason = (
+        "one of {:,} runs of a layer in a step, and each would be a series. Measure those that you want by `paths=`."
+    )
+    return {path: reason.format(counts[name]) for path, name in names.items() if counts[name] > _MAX_REPEATS}
 
 
 def _like(taps: Mapping[str, Array], path: str) -> Array:

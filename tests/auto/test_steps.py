@@ -181,6 +181,20 @@ def test_an_activation_that_cannot_be_had_is_named_and_costs_the_others_nothing(
     assert caplog.text.count("['looped']") == 1
 
 
+def test_a_recurrent_cell_does_not_get_a_series_for_each_time_step(caplog):
+    import jax
+
+    def repeated(name, x, length):
+        return jax.lax.scan(lambda h, _: (osc.tap(name, -h), None), x, length=length)[0]
+
+    step = auto.jax_step(jax.jit(lambda x: repeated("block", repeated("cell", x, 500), 2).sum()), mlflow=False)
+    for _ in range(2):
+        step(jax.numpy.ones((2, 3)))
+    step.close()
+    names = [x.partition("/")[2] for x in reporters.read_run(step.run.directory).names if "activation_rms" in x]
+    assert names == ["block/0", "block/1"] and caplog.text.count("one of 500 runs") == 1
+
+
 def test_the_rms_of_attention_logits_leaves_out_their_mask_and_that_of_anything_else_nothing():
     import jax
 
