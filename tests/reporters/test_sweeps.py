@@ -103,9 +103,9 @@ def test_the_summary_has_a_row_for_each_run_or_group(runs):
         *(f"loss/{x}" for x in ("mean", "std", "min", "max", "runs")),
     ]
     expected = [
-        [2, 0.001, 3.5, 0.5**0.5, 3, 4, 2],
-        [2, 0.01, 1.5, 0.5**0.5, 1, 2, 2],
-        [2, 0.1, 1.2, np.nan, 1.2, 1.2, 1],
+        [2, 2, 0.001, 3.5, 0.5**0.5, 3, 4, 2],
+        [2, 2, 0.01, 1.5, 0.5**0.5, 1, 2, 2],
+        [2, 2, 0.1, 1.2, np.nan, 1.2, 1.2, 1],
     ]
     np.testing.assert_allclose(groups, expected)
 
