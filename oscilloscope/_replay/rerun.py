@@ -39,6 +39,11 @@ class Sample:
     is_broken: bool
 
 
+def _are_equal(a: Array, b: Array) -> bool:
+    """Allows for a replay's rounding."""
+    return np.shape(a) == np.shape(b) and np.allclose(arrays.to_numpy(a), arrays.to_numpy(b), 1e-3, 1e-5, True)
+
+
 class Rerun:
     """Gives the inputs of any kept call, by running those before it."""
 
@@ -74,6 +79,23 @@ class Rerun:
         """Returns the inputs of a call that it, or another call like it, takes from the one before."""
         alike = {call.links for call in self.calls if len(call.links) == len(self.calls[index].links)}
         return {i for links in alike for i, link in enumerate(links) if link is not None}
+
+    def last_replaced(self, index: int) -> tuple[int, list[str]] | None:
+        """Returns the last step, up to a call's, before which the loop changed arrays of the state; and their paths."""
+        size = len(self.calls[index].links)
+        alike = {call.links for call in self.calls if len(call.links) == size}
+        usual = {i: link for links in alike for i, link in enumerate(links) if link is not None}
+        fitting = (
+            at for at in range(index, 0, -1) if len(self.calls[at - 1].links) == size == len(self.calls[at].links)
+        )
+        for at in fitting:
+            call = self.calls[at]
+            given = {i: x for i in usual if call.links[i] is None and is_float(x := call.given(i)) and np.shape(x)}
+            results = self.run(at - 1).results if given else ()
+            if changed := [i for i, x in given.items() if not _are_equal(x, results[usual[i]])]:
+                paths = call.form.paths(self.inputs_at(at))
+                return call.step, [paths[i] for i in changed]
+        return None
 
     @functools.cached_property
     def samples(self) -> list[Sample]:

@@ -55,6 +55,22 @@ def test_the_incident_has_the_weights_before_the_step_and_its_batch():
     assert np.argwhere(np.isnan(x)).tolist() == [[3, 1]]
 
 
+@pytest.mark.parametrize(("factor", "is_told"), [(np.nan, True), (1, False)])
+def test_weights_that_the_loop_changed_between_steps_are_named(factor, is_told):
+    def loop(scope):
+        w, xs, ys = problem(30)
+        run, carry = instrument(breaking, scope), (jnp.asarray(w), jnp.zeros(1))
+        for number, batch in enumerate(zip(xs, ys, strict=True), 1):
+            carry = run((carry[0] * factor, carry[1]) if number == 20 else carry, batch)
+
+    def breaking(carry, batch):
+        return step((carry[0] + 0 * jnp.log(25 - carry[1][0]), carry[1]), batch)
+
+    found = replayed(loop)
+    assert (found["step"], found["examples"]) == (20 if is_told else 26, [])
+    assert ("Before step 20, something else than the step changed 'carry/0'." in found["story"]) == is_told
+
+
 @pytest.mark.slow
 def test_no_more_is_held_than_replay_memory():
     def note():
