@@ -85,6 +85,7 @@ HEALTHY = {
     **{f"layer_activation_rms/d{i}": curve(0.5) for i in range(3)},
     **{f"layer_dead_units/d{i}": curve(0.1) for i in range(3)},
 }
+LATE = range(800, 1001, 5)
 STUCK = {"loss": falling(1.5, CHANCE), "val_loss": falling(1.5, CHANCE)}
 AT_MEAN = {"loss": falling(1.2, 1), "val_loss": falling(1.2, 1)}
 BROKEN = {"loss": curve(np.where(STEPS < 300, 1.5 - STEPS / 400, math.nan))}
@@ -104,6 +105,7 @@ FAULTS = {
     "labels_out_of_range": ("data", "labels", {"targets": labels(low=1)}, {}),
     "unsuitable_loss": ("loss", "suit the targets", loss("mse"), {}),
     "wrong_sign": ("loss", "sign", loss("log_softmax", from_logits=True), {"loss": curve(-CHANCE - STEPS / 5)}),
+    "score_as_loss": ("loss", "an accuracy", {}, {"loss": curve(0.95 - 0.7 * np.exp((5 - STEPS) / 80))}),
     "unsuitable_activation": ("activation", "suit the loss", model(dense(0), dense(1, "relu", 4)), {}),
     "unreachable_targets": ("activation", "reach", REGRESSOR | model(dense(0), dense(1, "tanh", 1)), {}),
     "squashed_twice": (
@@ -124,6 +126,12 @@ FAULTS = {
     "strong_penalty": ("loss", "penalty", kernels(0.25, penalty=0.45), STUCK | {"param_norm": falling(7, 0.1)}),
     "optimizer_settings": ("optimizer", "optimizer", {"optimizer": {"name": "SGD", "momentum": 0.999}}, STUCK),
     "batch_size": ("batch_size", "too small", {"examples": None, "batch_size": 1}, STUCK),
+    "rate_jumps": (
+        "learning_rate",
+        "jumps",
+        {},
+        {"learning_rate": curve(np.where(STEPS < 800, 1e-3, 1)), "loss": falling(1.5, 0.2) | dict.fromkeys(LATE, 9.0)},
+    ),
     "rate_too_high": ("learning_rate", "too high", {}, STUCK | {"update_ratio": falling(0.9, 0.02)}),
     "bottleneck": ("architecture", "too little", model(dense(0), dense(1, units=1), dense(2, "softmax", 4)), STUCK),
     "no_nonlinearity": (
@@ -379,6 +387,33 @@ def test_a_nan_after_good_progress_is_not_put_down_to_the_large_first_steps():
     diagnosis = reporters.read_run("run").diagnose()
     assert diagnosis[0]["causes"][0] == "data"
     assert str(diagnosis).startswith("replay/loss (step 598)")
+
+
+def _replayed(step, **details):
+    with reporters.amend_run("run", mlflow=False) as run:
+        run.report_event(step, "replay/loss", {"reproduced": True, "story": ["It happens again."]} | details)
+    [found] = reporters.read_run("run").diagnose()
+    return found
+
+
+def test_a_nan_is_explained_by_its_own_replay_and_not_by_that_of_an_earlier_spike():
+    diagnosed({}, {"loss": falling(1.5, 0.2) | dict.fromkeys(LATE, math.nan)})
+    assert "replay" not in _replayed(500, examples=[3])["evidence"]
+    found = _replayed(797, examples=[], operation="sqrt", source="model.py:12")
+    assert found["evidence"].endswith("A replay of step 797 found no example at fault.")
+    assert "data" not in found["causes"] and found["advice"] == "Guard sqrt at model.py:12."
+
+
+def test_a_late_jump_of_the_rate_is_not_dated_to_the_first_step():
+    ratios = curve(np.where(STEPS < 800, 1e-3, 1))
+    diagnosis = diagnosed({}, FAULTS["rate_jumps"][3] | {"update_ratio": ratios})
+    assert {found["step"] for found in diagnosis} == {800}
+
+
+def test_a_model_that_had_learned_is_not_said_to_settle_at_chance():
+    erratic = dict(zip(STEPS[150:].tolist(), [0.0, 0.0, 0.0, 0.0, 7.0] * 10, strict=True))
+    [found] = diagnosed({}, {"loss": falling(1.5, 0.05) | erratic, "val_loss": {}})
+    assert (found["symptom"], found["step"]) == ("The model lost what it had learned", 775)
 
 
 def test_a_loss_by_hand_that_settles_at_the_mean_may_broadcast():

@@ -1,7 +1,7 @@
 """The built-in rules. Their order is that of the findings, so a cause comes before the symptoms that it brings."""
 
 from reporters._diagnosis.finding import Rule
-from reporters._diagnosis.rules import curve, data, model, optimization, output
+from reporters._diagnosis.rules import curve, data, model, nonfinite, optimization, output
 
 RULES: tuple[Rule, ...] = (
     # What is wrong before the first step, whatever the other settings are.
@@ -9,6 +9,7 @@ RULES: tuple[Rule, ...] = (
     data.labels_out_of_range,
     output.unsuitable_loss,
     curve.wrong_sign,
+    curve.score_as_loss,
     output.unsuitable_activation,
     output.unreachable_targets,
     output.squashed_twice,
@@ -20,6 +21,7 @@ RULES: tuple[Rule, ...] = (
     optimization.strong_penalty,
     optimization.optimizer_settings,
     optimization.batch_size,
+    optimization.rate_jumps,
     optimization.rate_too_high,
     # What keeps the signal from getting through, and so makes the steps small.
     model.bottleneck,
@@ -30,7 +32,7 @@ RULES: tuple[Rule, ...] = (
     optimization.rate_too_low,
     output.bounded_output,
     # Symptoms that many faults share.
-    curve.not_finite,
+    nonfinite.not_finite,
     model.exploding_gradients,
     curve.rising_loss,
     data.unrelated_targets,

@@ -8,72 +8,17 @@ from reporters._diagnosis.evidence import Evidence, NotRecorded, Series
 from reporters._diagnosis.finding import Finding, finding, may_follow, unless_explained
 from reporters._diagnosis.progress import (
     Level,
-    broke_at,
     finite,
     held_out_loss,
     loss_names,
     progress_of,
     since,
     smoothed,
-    weights_broke_at,
 )
 from reporters._diagnosis.task import CROSS_ENTROPIES, loss_kind, noted, output_units, simple_fit
 
 _LOWER_THE_RATE = "Divide the learning rate by 10, or let it decay."
 _USUAL_CLASSES = (2, 3, 4, 5, 10, 100, 1000)
-
-
-def _has_grown(series: Series) -> bool:
-    """Returns whether the last finite points are far above those before them."""
-    sizes = np.abs(finite(series).values)
-    return len(sizes) > 1 and sizes[-3:].max() > 10 * max(np.median(sizes[: max(1, len(sizes) - 3)]), sizes[0] / 3)
-
-
-def _not_finite_for_a_while(evidence: Evidence, names: list[str]) -> Finding | None:
-    alarms = {f"alarm/{name.partition('/')[0]}/nonfinite" for name in names if name != "grad_norm"}
-    if not (steps := [event["step"] for event in evidence.run.events if event["name"] in alarms]):
-        return None
-    return finding(
-        "The loss is not finite on some steps",
-        min(steps),
-        f"An alarm first saw that at step {min(steps):,}. The loss is finite again later.",
-        ["data", "loss"],
-        "Look at that step's batch for a label out of range, or for one that is all padding. A replay names the rows.",
-    )
-
-
-@may_follow
-def not_finite(evidence: Evidence) -> Finding | None:
-    """Steps that are too large make the loss grow before it overflows. Bad data or a log of zero gives no warning."""
-    try:
-        names = loss_names(evidence)
-    except NotRecorded:
-        names = list(evidence._numbers(["grad_norm"]))
-        if not names:
-            raise
-    broken = {name: step for name in names if (step := broke_at(evidence.series(name))) is not None}
-    if not broken and (ruined := weights_broke_at(evidence)) is not None:
-        broken = {"param_norm": ruined}
-    if not broken:
-        return _not_finite_for_a_while(evidence, names)
-    name = min(broken, key=broken.__getitem__)
-    step, before = broken[name], finite(evidence.series(name))
-    why = f"{name!r} is not finite from step {step:,}"
-    if len(before.steps):
-        why += f". It began at {before.values[0]:.3g}, and was {before.values[-1]:.3g} at step {before.steps[-1]:,}"
-    if any(map(_has_grown, evidence._numbers([name, "grad_norm", "param_norm"]).values())):
-        causes = ["learning_rate", "data_scale", "initialization"]
-        advice = "Divide the learning rate by 10, warm it up, or clip the gradients."
-    else:
-        why += ", with no growth before" * bool(len(before.steps))
-        # All the data was seen to be finite only if it was given as arrays.
-        causes = ["loss", "data"] if noted(evidence, "examples") else ["data", "loss"]
-        causes.append("learning_rate" if len(before.steps) else "initialization")
-        advice = "Look for NaN in that step's batch, and for a logarithm, a root or a division of zero in the loss."
-    if replay := next((x for x in evidence.replays if x["step"] <= step and x["details"].get("examples")), None):
-        why += f". A replay traced it to examples of step {replay['step']:,}"
-        causes, advice = ["data", "loss"], "Look at the rows that the replay names. Its incident has the batch."
-    return finding("Training diverged", step, f"{why}.", causes, advice)
 
 
 @may_follow
@@ -208,6 +153,43 @@ def wrong_sign(evidence: Evidence) -> Finding | None:
     )
 
 
+def score_as_loss(evidence: Evidence) -> Finding | None:
+    """Outside `fit`, a step's only scalar is taken for its loss. One that climbs from chance towards 1 is not."""
+    [targets, *_], progress = evidence.setup("targets"), progress_of(evidence)
+    progress.require_trend()
+    values, classes = progress.loss.values, targets.get("classes")
+    if "epoch/loss" in evidence.run.names or not classes or values.min() < 0 or values.max() > 1:
+        return None
+    if abs(progress.first - 1 / classes) > 0.2 or progress.drop > -0.25 or progress.end.mean < 0.6:
+        return None
+    return finding(
+        "What is recorded as the loss looks like an accuracy",
+        progress.first_step,
+        f"It stays between 0 and 1, and rises from {progress.first:.3g} to about {progress.end.mean:.3g}.",
+        ["loss"],
+        "Return the loss from the step too, and name it with loss=.",
+    )
+
+
+def _unlearned(evidence: Evidence) -> Finding | None:
+    """For a loss that ends poor, returns a finding if it once was good."""
+    progress = progress_of(evidence)
+    assert progress.guess is not None
+    levels = [progress.level(x / 8, (x + 1) / 8) for x in range(6)]
+    good = [x for x, level in enumerate(levels) if 0 <= level.mean + 2 * level.error < 0.25 * progress.guess.loss]
+    if not good:
+        return None
+    steps, values = since(progress.loss, progress.first_step + progress.steps * good[-1] // 8)
+    best = levels[good[-1]].mean
+    return finding(
+        "The model lost what it had learned",
+        steps[np.argmax(values > 0.5 * progress.guess.loss)],
+        f"{progress.outcome()} In between it was about {best:.3g}.",
+        ["learning_rate", "optimizer", "data"],
+        "Look at what changed at that step: the rate, the data, or the weights. An alarm with replay=True tells.",
+    )
+
+
 @may_follow
 def no_progress(evidence: Evidence) -> Finding | None:
     """A loss that stays where it began, or where a constant guess would be, comes from a model that has not learned."""
@@ -224,6 +206,8 @@ def no_progress(evidence: Evidence) -> Finding | None:
     if progress.guess is not None and progress.skill is not None:
         if not progress.is_poor:
             return None
+        if progress.skill <= 0.12 and (unlearned := _unlearned(evidence)) is not None:
+            return None if evidence.findings else unlearned
         symptom = f"The loss settles at {progress.guess.name}"
         if progress.skill < -0.12:
             symptom = f"The loss stays worse than {progress.guess.name}"

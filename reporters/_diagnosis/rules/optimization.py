@@ -117,11 +117,40 @@ def _are_few_updates(progress: Progress, size: int, fit: Facts) -> bool:
     return is_large and progress.steps <= 200
 
 
+def _jump(progress: Progress) -> tuple[int, float, float] | None:
+    """Returns the step at which the rate leapt far above all before, once the loss had fallen; and both rates."""
+    if (rates := progress.optional("learning_rate")) is None:
+        return None
+    highest, (steps, losses) = np.maximum.accumulate(rates.values), progress.loss
+    for index in np.flatnonzero((rates.values[1:] > 5 * highest[:-1]) & (highest[:-1] > 0)):
+        before = losses[steps <= rates.steps[index]][-5:]
+        if len(before) == 5 and 0 <= np.median(before) < 0.7 * progress.first:
+            after = losses[steps > rates.steps[index]]
+            if progress.broke_at or (len(after) and after[-5:].mean() > 2 * before.max()):
+                return int(rates.steps[index + 1]), float(rates.values[index]), float(rates.values[index + 1])
+    return None
+
+
+def rate_jumps(evidence: Evidence) -> Finding | None:
+    """A model that was learning, and broke when its rate leapt, has a fault in its schedule."""
+    evidence.series("learning_rate")
+    if (jump := _jump(progress := progress_of(evidence))) is None:
+        return None
+    step, old, new = jump
+    return finding(
+        "The learning rate jumps",
+        step,
+        f"By then it had gone from {old:.3g} to {new:.3g}, and the loss had been falling. {progress.outcome()}",
+        ["learning_rate", "optimizer"],
+        "Check the schedule, and whatever sets the rate or restores the optimizer there.",
+    )
+
+
 @may_follow
 def rate_too_high(evidence: Evidence) -> Finding | None:
     """Steps that change the weights by a tenth of their size overshoot. Sound ones are a hundredth or less."""
     ratios, progress = _ratios(evidence), progress_of(evidence)
-    if progress.broke_suddenly and ratios[-3:].max() < 0.1:
+    if _jump(progress) or (progress.broke_suddenly and ratios[-3:].max() < 0.1):
         return None
     norms = progress.optional("param_norm")
     if norms is not None and norms.values[0] < 0.3 * np.median(norms.values[:10]) and progress.drop > 0:
