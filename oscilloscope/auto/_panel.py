@@ -102,7 +102,9 @@ def _nothing_to_add(works: bool) -> str:
 
 def _loss(state: State) -> Tree:
     """Returns the loss, or where a model has several and no total, each of them."""
-    return several if "loss" not in state and (several := state.get("batch_logs")) else state["loss"]
+    several = None if "loss" in state else state.get("batch_logs")
+    # Asking again leaves "loss" as the key that an alarm's warning names.
+    return several if "loss" not in state and several else state["loss"]
 
 
 def _learning_rate(state: State) -> Tree:
