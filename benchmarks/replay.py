@@ -13,7 +13,7 @@ import oscilloscope as osc
 import reporters
 from benchmarks import harness, workloads
 
-STEPS, PAIRS = 200, 16
+STEPS, PAIRS = 200, 24
 # Makes a trial that is watched by a scope, or with None the plain one.
 Loop = Callable[[osc.MetricCallback | None], harness.Trial]
 

@@ -13,7 +13,6 @@ from oscilloscope._replay.onset import Onsets
 from oscilloscope._replay.origin import Follower, Origin
 from oscilloscope._replay.recurrence import Alert, Recurrence
 from oscilloscope._replay.rerun import LOSS, MEASURED, RATE, UPDATE, Rerun
-from oscilloscope._replay.tape import LOOK_BACK
 from oscilloscope._util.logging import logging
 from oscilloscope.arrays import Array
 
@@ -62,10 +61,10 @@ class Examination:
 
     def _tell_replaced(self) -> None:
         index = max(at for at, call in enumerate(self._rerun.calls) if call.step <= self._findings.step)
-        if (found := self._rerun.last_replaced(index)) is not None and self._findings.step - found[0] <= LOOK_BACK:
+        if (found := self._rerun.last_replaced(index)) is not None:
             step, (first, *others) = found
             more = f" and {len(others):,} more" if others else ""
-            self._findings.tell(f"Before step {step:,}, something else than the step changed {first!r}{more}.")
+            self._findings.tell(f"Before step {step:,}, something other than the step changed {first!r}{more}.")
 
     def _save_call(self, index: int) -> None:
         self._save(index, self._rerun.inputs_at(index), self._samples[index].numbers.get(LOSS))

@@ -101,7 +101,7 @@ class Recurrence:
             )
             if drifted := [step for step, pair in self._pairs(name).items() if not _agree(*pair)]:
                 findings.tell(
-                    f"The replay already differs at step {drifted[0]:,}, so something else than the step may have "
+                    f"The replay already differs at step {drifted[0]:,}, so something other than the step may have "
                     "changed its state."
                 )
         if caveat:

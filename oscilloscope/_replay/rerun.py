@@ -11,7 +11,7 @@ import numpy as np
 from oscilloscope import arrays
 from oscilloscope._replay.contract import Program, Ran
 from oscilloscope._replay.extent import extent_of, is_float, norm_of
-from oscilloscope._replay.tape import Call
+from oscilloscope._replay.tape import LOOK_BACK, Call
 from oscilloscope._util.logging import logging
 from oscilloscope.arrays import Array, Tree
 
@@ -39,7 +39,7 @@ class Sample:
     is_broken: bool
 
 
-def _are_equal(a: Array, b: Array) -> bool:
+def _is_like(a: Array, b: Array) -> bool:
     """Allows for a replay's rounding."""
     return np.shape(a) == np.shape(b) and np.allclose(arrays.to_numpy(a), arrays.to_numpy(b), 1e-3, 1e-5, True)
 
@@ -81,18 +81,19 @@ class Rerun:
         return {i for links in alike for i, link in enumerate(links) if link is not None}
 
     def last_replaced(self, index: int) -> tuple[int, list[str]] | None:
-        """Returns the last step, up to a call's, before which the loop changed arrays of the state; and their paths."""
-        size = len(self.calls[index].links)
-        alike = {call.links for call in self.calls if len(call.links) == size}
-        usual = {i: link for links in alike for i, link in enumerate(links) if link is not None}
-        fitting = (
-            at for at in range(index, 0, -1) if len(self.calls[at - 1].links) == size == len(self.calls[at].links)
-        )
-        for at in fitting:
-            call = self.calls[at]
-            given = {i: x for i in usual if call.links[i] is None and is_float(x := call.given(i)) and np.shape(x)}
-            results = self.run(at - 1).results if given else ()
-            if changed := [i for i, x in given.items() if not _are_equal(x, results[usual[i]])]:
+        """Returns the last recent step, up to a call's, before which the loop changed the state; and the paths."""
+        calls, size = self.calls, len(self.calls[index].links)
+        for at in range(index, 1, -1):
+            call, before = calls[at], calls[at - 1]
+            if calls[index].step - call.step > LOOK_BACK or not len(before.links) == size == len(call.links):
+                break
+            carried = {i: link for i, link in enumerate(before.links) if link is not None and call.links[i] is None}
+            given = {i: x for i in carried if is_float(x := call.given(i)) and np.shape(x)}
+            inputs, results = (self.inputs_at(at - 1), self.run(at - 1).results) if given else ((), ())
+            # A target network is carried once, and then stays as it is.
+            if changed := [
+                i for i, x in given.items() if not (_is_like(x, results[carried[i]]) or _is_like(x, inputs[i]))
+            ]:
                 paths = call.form.paths(self.inputs_at(at))
                 return call.step, [paths[i] for i in changed]
         return None

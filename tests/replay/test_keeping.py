@@ -68,7 +68,7 @@ def test_weights_that_the_loop_changed_between_steps_are_named(factor, is_told):
 
     found = replayed(loop)
     assert (found["step"], found["examples"]) == (20 if is_told else 26, [])
-    assert ("Before step 20, something else than the step changed 'carry/0'." in found["story"]) == is_told
+    assert ("Before step 20, something other than the step changed 'carry/0'." in found["story"]) == is_told
 
 
 @pytest.mark.slow

@@ -410,6 +410,12 @@ def test_a_late_jump_of_the_rate_is_not_dated_to_the_first_step():
     assert {found["step"] for found in diagnosis} == {800}
 
 
+def test_a_jump_of_the_rate_that_did_no_harm_is_not_blamed_for_a_later_nan():
+    series = {"learning_rate": curve(np.where(STEPS < 150, 1e-4, 1e-3))}
+    [found] = diagnosed({}, series | {"loss": falling(1.5, 0.2) | dict.fromkeys(LATE, math.nan)})
+    assert (found["step"], found["causes"][0]) == (800, "loss")
+
+
 def test_a_model_that_had_learned_is_not_said_to_settle_at_chance():
     erratic = dict(zip(STEPS[150:].tolist(), [0.0, 0.0, 0.0, 0.0, 7.0] * 10, strict=True))
     [found] = diagnosed({}, {"loss": falling(1.5, 0.05) | erratic, "val_loss": {}})

@@ -83,20 +83,14 @@ def _is_linear(fact: _Fact) -> bool:
     return isinstance(fact, dict) and any(x is not Other.DERIVED for x in fact.values())
 
 
-def _is_in_weights(fact: _Fact) -> bool:
-    return isinstance(fact, dict) and any(isinstance(x, Scale) and x.is_in_weights for x in fact.values())
-
-
-def _without_weights(fact: _Fact) -> _Fact:
-    """A later backward pass uses updated weights, and is no multiple of the gradient that updated them."""
-    if not isinstance(fact, dict) or not _is_in_weights(fact):
-        return fact
-    return {source: Other.DERIVED if isinstance(x, Scale) and x.is_in_weights else x for source, x in fact.items()}
+def _in_weights(fact: _Fact) -> list[Address]:
+    holds = fact if isinstance(fact, dict) else {}
+    return [source for source, x in holds.items() if isinstance(x, Scale) and x.is_in_weights]
 
 
 def _begins_pass(place: Place, equation: JaxprEqn) -> bool:
     """Returns whether this is the gradient of a sum over a whole array, with which a backward pass begins."""
-    if not place.is_backward or equation.primitive.name != "broadcast_in_dim":
+    if not place.is_backward or equation.primitive.name not in ("broadcast_in_dim", "dot_general"):
         return False
     x = equation.invars[0]
     return not (x.aval.shape or (isinstance(x, Literal) and not x.val)) and jnp.issubdtype(x.aval.dtype, jnp.floating)
@@ -128,6 +122,8 @@ class Scales:
         self._reached: dict[Address, tuple[object, dict[Address, Scale | Other]]] = {}
         # For each cotangent, those that it comes from in its own pass.
         self._above: dict[Address, list[Address]] = {}
+        # The cotangents that have changed the weights of a further forward pass.
+        self._in_later_pass: set[Address] = set()
         # The scales under which a gradient's size is taken, and the scalars that such a size is compared with.
         self._measured: set[tuple[object, ...]] = set()
         self._limits: set[int] = set()
@@ -167,9 +163,9 @@ class Scales:
         if equation.primitive is mark_p:
             return self._at_mark(place, equation, facts[0])
         if place.is_backward:
-            facts = list(map(_without_weights, facts))
-        if _begins_pass(place, equation) and not _is_linear(facts[0]):
-            return _join(facts[0], {place.address: Scale()})
+            facts = list(map(self._without_weights, facts))
+        if _begins_pass(place, equation) and not any(map(_is_linear, facts)):
+            return _join(functools.reduce(_join, facts), {place.address: Scale()})
         if not any(isinstance(fact, dict) for fact in facts):
             if name not in _SAME | _ARITHMETIC or equation.outvars[0].aval.shape:
                 return None
@@ -198,9 +194,10 @@ class Scales:
             is_float = any(jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.inexact) for x in equation.outvars)
             is_square = is_product and (len(linear) > 1 or (name == "div" and linear == [1]))
             if place.is_forward or name in _NONLINEAR or is_square or not is_float:
+                self._in_later_pass.update(_in_weights(holds) if place.is_forward else ())
                 self._measured.update(x[:2] for x in holds.values() if is_float and isinstance(x, Scale))
                 return dict.fromkeys(holds, Other.DERIVED)
-            if name in ("add", "sub") and (len(linear) == 1 or any(map(_is_in_weights, facts))):
+            if name in ("add", "sub") and (len(linear) == 1 or any(map(_in_weights, facts))):
                 change = functools.partial(Scale._replace, is_in_weights=True)
             elif is_product:
                 self._note_division(place, equation, facts, 1 - linear[0])
@@ -209,6 +206,12 @@ class Scales:
             return holds
         changed = {x: change(x) if isinstance(x, Scale) else x for x in set(holds.values())}
         return {source: changed[x] for source, x in holds.items()}
+
+    def _without_weights(self, fact: _Fact) -> _Fact:
+        """A later backward pass uses updated weights, and is no multiple of the gradient that updated them."""
+        if not self._in_later_pass or not isinstance(fact, dict):
+            return fact
+        return fact | dict.fromkeys(self._in_later_pass.intersection(_in_weights(fact)), Other.DERIVED)
 
     def _note_division(self, place: Place, equation: JaxprEqn, facts: list[_Fact], by: int) -> None:
         factor, holds, number = equation.invars[by], facts[1 - by], self._scalar(place, equation, facts, by)
@@ -245,10 +248,9 @@ class Scales:
 
     def _before_clipping(self, scale: Scale) -> Scale:
         """Returns the scale under which the gradient's size was taken for clipping."""
-        if not self._measured or scale[:2] in self._measured:
+        if (last := scale.last_factor) is None or scale[:2] in self._measured or last[1:] not in self._measured:
             return scale
-        # As in `g * limit / maximum(norm, limit)`.
-        if (last := scale.last_factor) and last[0] in self._limits and last[1:] in self._measured:
+        if last[0] in self._limits:  # As in `g * limit / maximum(norm, limit)`.
             return scale._replace(constant=last[1], terms=last[2])
         return scale._replace(is_unclear=True)
 
@@ -258,7 +260,7 @@ class Scales:
             self._above[place.address] = [source for source, x in holds.items() if x == Scale()]
             return holds | {place.address: Scale()}
         if mark.kind is Kind.VALUE:
-            self.inputs[place.address] = frozenset(holds)
+            self.inputs[place.address] = frozenset(holds.keys() & self._above.keys())
         elif mark.kind in (Kind.WEIGHT_GRADIENT, Kind.FINAL_GRADIENT):
             for source in (source for source, scale in holds.items() if scale is not Other.DERIVED):
                 first, by_leaf = self._reached.setdefault(source, (mark.label, {}))

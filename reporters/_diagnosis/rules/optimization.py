@@ -125,9 +125,10 @@ def _jump(progress: Progress) -> tuple[int, float, float] | None:
     for index in np.flatnonzero((rates.values[1:] > 5 * highest[:-1]) & (highest[:-1] > 0)):
         before = losses[steps <= rates.steps[index]][-5:]
         if len(before) == 5 and 0 <= np.median(before) < 0.7 * progress.first:
-            after = losses[steps > rates.steps[index]]
-            if progress.broke_at or (len(after) and after[-5:].mean() > 2 * before.max()):
-                return int(rates.steps[index + 1]), float(rates.values[index]), float(rates.values[index + 1])
+            step, after = int(rates.steps[index + 1]), losses[steps > rates.steps[index]]
+            breaks_soon = progress.broke_at is not None and 0 <= progress.broke_at - step <= 20
+            if breaks_soon or (len(after) and min(after[:5].max(), after[-5:].mean()) > 2 * before.max()):
+                return step, float(rates.values[index]), float(rates.values[index + 1])
     return None
 
 

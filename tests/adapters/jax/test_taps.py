@@ -435,6 +435,23 @@ def test_the_radius_of_sharpness_aware_minimisation_is_not_put_in():
     assert (found["h/0"], found["out/0"]) == ([12], [6])
 
 
+def test_a_mean_of_cotangents_keeps_its_factor_through_a_chained_vjp():
+    def step(w):
+        h, pull_back = jax.vjp(lambda w: 3 * w, w)
+        parts = [jax.grad(lambda h, name=name: (osc.tap(name, h) ** 2).sum() / 2)(h) for name in "ab"]
+        mark_weight_gradients(pull_back(sum(parts) / 2))
+
+    assert taps_of(step, X)[1] == {"a": [1.5, 3], "b": [1.5, 3]}
+
+
+def test_clipping_by_the_norm_of_the_scaled_gradient_leaves_the_scale_taken_out():
+    def step(w, scale):
+        grads = jax.grad(lambda w: scale * square(w))(w)
+        mark_weight_gradients(grads / scale * jnp.minimum(1, scale / jnp.linalg.norm(grads)))
+
+    assert taps_of(step, X, np.float32(1024))[1] == {"h": [3, 6]}
+
+
 def test_a_weight_in_the_loss_is_not_taken_for_a_scale():
     def step(w):
         optimizer = optax.sgd(optax.cosine_decay_schedule(0.1, 10))
