@@ -17,7 +17,7 @@ from reporters._views.report import cards
 from reporters._views.report.page import write_report
 from tests.cli.browser import CHROMIUM, open_page
 from tests.cli.test_diagnose import broken_run
-from tests.reporters.runs import logged, sweep
+from tests.reporters.runs import degenerate_series, logged, sweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")]
 
@@ -372,12 +372,7 @@ def test_media_that_is_too_much_or_missing_is_said_and_costs_nothing_else(reader
 def test_degenerate_and_empty_runs_are_drawn_and_extreme_values_keep_their_digits(reader, cli):
     exact = {"tiny": {1: 1e-60, 2: 3e-60}, "close": {1: 1e9 + 0.25, 2: 1e9 + 0.5}, "far": {0: 1, 2**50: 2**52 + 1}}
     series = exact | {
-        "nan": {1: math.nan, 2: math.inf},
-        "huge": {1: 1.7e308, 2: -1.7e308, 3: 1.0},
-        "zero": {0: 0, 1: False},
-        "mixed": {1: "text", 2: 3.0},
-        "point": {0: osc.Histogram(np.array([5]), np.array([2.0, 2.0]))},
-        "empty": {1: osc.Histogram(np.array([0]), np.array([0.0, 1.0]), 3)},
+        **degenerate_series(),
         "norm": {1: np.array([math.nan, math.nan])},
         "matrix": {1: np.zeros((30, 30))},
         "no rows": {1: osc.Table({"a": []})},

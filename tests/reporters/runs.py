@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+
+import oscilloscope as osc
 import reporters
 
 
@@ -31,3 +34,14 @@ def sweep(folder):
         params = {"optim": {"lr": rate, "name": "sgd" if seed else "adam"}, "seed": seed, "width": 8}
         logged(f"{folder}/{rate}-{seed}", series, [(4, "alarm/loss/nonfinite")] * (4 in loss), params=params)
     return reporters.read_runs(folder)
+
+
+def degenerate_series():
+    return {
+        "nan": {1: math.nan, 2: math.inf},
+        "huge": {1: 1.7e308, 2: -1.7e308, 3: 1.0},
+        "zero": {0: 0, 1: False},
+        "mixed": {1: "text", 2: 3.0},
+        "point": {0: osc.Histogram(np.array([5]), np.array([2.0, 2.0]))},
+        "empty": {1: osc.Histogram(np.array([0]), np.array([0.0, 1.0]), 3)},
+    }

@@ -10,7 +10,7 @@ import pytest
 
 import oscilloscope as osc
 import reporters
-from tests.reporters.runs import logged
+from tests.reporters.runs import degenerate_series, logged
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -130,14 +130,7 @@ def test_text_stays_text():
 
 @pytest.mark.parametrize("log", [False, True])
 def test_degenerate_series_are_drawn(log):
-    series = {
-        "nan": {1: math.nan, 2: math.inf},
-        "huge": {1: 1.7e308, 2: -1.7e308, 3: 1.0},
-        "zero": {0: 0, 1: False},
-        "mixed": {1: "text", 2: 3.0},
-        "point": {0: osc.Histogram(np.array([5]), np.array([2.0, 2.0]))},
-        "empty": {1: osc.Histogram(np.array([0]), np.array([0.0, 1.0]), 3)},
-    }
+    series = degenerate_series()
     assert list(panels(logged("run", series).plot(log_x=log, log_y=log, smoothing=0.5))) == list(series)
 
 
