@@ -39,9 +39,11 @@ class Sample:
     is_broken: bool
 
 
-def _is_like(a: Array, b: Array) -> bool:
-    """Allows for a replay's rounding."""
-    return np.shape(a) == np.shape(b) and np.allclose(arrays.to_numpy(a), arrays.to_numpy(b), 1e-3, 1e-5, True)
+def _is_close(a: Array, b: Array) -> bool:
+    """Returns whether two arrays are equal but for a replay's rounding."""
+    return np.shape(a) == np.shape(b) and np.allclose(
+        arrays.to_numpy(a), arrays.to_numpy(b), rtol=1e-3, atol=1e-5, equal_nan=True
+    )
 
 
 class Rerun:
@@ -92,7 +94,7 @@ class Rerun:
             inputs, results = (self.inputs_at(at - 1), self.run(at - 1).results) if given else ((), ())
             # A target network is carried once, and then stays as it is.
             if changed := [
-                i for i, x in given.items() if not (_is_like(x, results[carried[i]]) or _is_like(x, inputs[i]))
+                i for i, x in given.items() if not (_is_close(x, results[carried[i]]) or _is_close(x, inputs[i]))
             ]:
                 paths = call.form.paths(self.inputs_at(at))
                 return call.step, [paths[i] for i in changed]

@@ -166,10 +166,10 @@ class AutoCallback(KerasCallback):
 
     def _log_summary(self) -> None:
         self._has_summary = True
-        _attempt("the model's summary", lambda: _log_summary(self.model, self._session.open()))
+        _attempt("the model's summary", lambda: _store_summary(self.model, self._session.open()))
 
 
-def _log_summary(model: keras.Model, run: Run) -> None:
+def _store_summary(model: keras.Model, run: Run) -> None:
     lines: list[str] = []
     model.summary(print_fn=lambda line, **_: lines.append(line))
     with tempfile.TemporaryDirectory() as folder:

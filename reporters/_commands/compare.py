@@ -71,7 +71,7 @@ def _spread_text(spread: Spread, members: int) -> str:
 
 
 def _unfinished_text(runs: list[LogReader]) -> str:
-    """Their last values count as final ones, and so may mislead."""
+    """Describes the runs that have not finished, whose last values count as final ones."""
     left = [run for run in runs if run.status != "finished"]
     if len(left) == 1:
         return f"1 {left[0].status} at step {step_text(left[0].last_step)}"

@@ -208,7 +208,7 @@ class Scales:
         return {source: changed[x] for source, x in holds.items()}
 
     def _without_weights(self, fact: _Fact) -> _Fact:
-        """A later backward pass uses updated weights, and is no multiple of the gradient that updated them."""
+        """Marks as `DERIVED` the gradients in updated weights, of which a later backward pass is no multiple."""
         if not self._in_later_pass or not isinstance(fact, dict):
             return fact
         return fact | dict.fromkeys(self._in_later_pass.intersection(_in_weights(fact)), Other.DERIVED)
