@@ -15,6 +15,7 @@ from oscilloscope.arrays import Array, to_numpy, transfers_allowed
 
 # A step, when it was recorded, and its host values by flat name.
 Row = tuple[int, float, dict[str, Value]]
+_Waiting = tuple[int, float, Sequence[Array]]
 
 
 class Block:
@@ -31,9 +32,9 @@ class Block:
         self.like, self.step, self.time = like, step, time.time()
         self._worker = worker
         self._step_size = like.size()
-        self._rows: collections.deque[tuple[int, float, Sequence[Array]]] = collections.deque()
+        self._rows: collections.deque[_Waiting] = collections.deque()
         self._is_closed = False
-        worker.submit(lambda block: store(block.take()), self, step)
+        worker.submit(lambda block: block._hand_to(store), self, step)
 
     def add(self, step: int, vectors: Sequence[Array]) -> bool:
         """Adds a later step, or returns False if that must take the usual way."""
@@ -54,7 +55,14 @@ class Block:
             return False
         return True
 
-    def take(self) -> list[Row]:
+    def _hand_to(self, store: Callable[[list[Row]], None]) -> None:
+        taken = self._take()
+        try:
+            store(self._fetch(taken))
+        finally:  # Only now, or the loop could run further ahead of an alarm than the queue is long.
+            self._worker.count_removed(len(taken), self._step_size)
+
+    def _take(self) -> list[_Waiting]:
         """Closes the block, and removes and returns the steps that the device has finished."""
         self._is_closed = True
         rows, like = self._rows, self.like
@@ -65,7 +73,10 @@ class Block:
                 taken.append(rows.popleft())
             except IndexError:  # The last was taken back.
                 break
-        self._worker.count_removed(len(taken), self._step_size)
+        return taken
+
+    def _fetch(self, taken: list[_Waiting]) -> list[Row]:
+        like = self.like
         names, _, cells = zip(*like.contents.points, strict=True)
         try:
             with transfers_allowed():

@@ -43,3 +43,18 @@ def test_a_block_takes_only_the_places_of_its_steps_and_none_once_the_thread_has
     go_on.set()
     worker.stop(lambda: None)
     assert len(rows) == 300 and not Block(LIKE, 300, worker, rows.extend).add(301, [np.zeros(2)])
+
+
+def test_steps_keep_their_places_in_the_queue_until_they_are_dealt_with():
+    worker, has_begun, go_on = Worker(100, lambda _: None), threading.Event(), threading.Event()
+    worker.submit(lambda: has_begun.wait(60))
+    is_storing = threading.Event()
+    first = Block(LIKE, 0, worker, lambda rows: (is_storing.set(), go_on.wait(60)))
+    assert all(first.add(step, [np.zeros(2)]) for step in range(1, 61))
+    has_begun.set()
+    assert is_storing.wait(60)
+    second = Block(LIKE, 60, worker, lambda rows: None)
+    added = sum(second.add(step, [np.zeros(2)]) for step in range(61, 161))
+    go_on.set()
+    worker.stop()
+    assert 0 < added <= 100 - 60
