@@ -27,6 +27,15 @@ def test_runs_are_filtered_sorted_and_the_best_picked(cli, folder):
     assert cli("ls", folder, "--where", "lr>1").startswith("There are no such runs")
 
 
+def test_a_sorted_list_shows_what_it_is_sorted_by(cli, folder):
+    def last_column(*options):
+        return [row[-1] for row in table(cli("ls", folder, "--sort", *options)).values()]
+
+    assert last_column("loss") == ["loss", "1", "1.2", "2", "3", "4", "nan"]
+    assert last_column("loss", "--value", "best", "--top", "2") == ["loss", "0.25", "0.5"]
+    assert last_column("lr", "--where", "seed=0") == ["optim/lr", "0.001", "0.01", "0.1"]
+
+
 def test_compare_gives_best_values_and_a_row_for_each_run(cli, folder):
     found = table(cli("compare", folder, "--where", "seed=1", "--sort", "loss", "--value", "best", "--rows"))
     assert list(found) == ["RUN", "0.1-1", "0.01-1", "0.001-1"]
