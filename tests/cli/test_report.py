@@ -350,6 +350,7 @@ def test_many_layers_share_the_bytes_and_the_one_with_a_spike_is_drawn(reader, c
     reader.open("report.html")
     curves = reader.traces("grad_norm")["curve"]
     assert len(curves) == 60 and any(points(curve).get(567) == 77 for curve in curves)
+    assert reader.page.get_by_text("and 52 in between").count() == 1  # The legend names 8.
     rows = np.array(reader.traces("grad_norm", "heatmap")["values"][0]["z"], float)
     assert len(rows) == 200 and np.nanargmax(np.nanmax(rows, 1)) == 101
 
