@@ -75,6 +75,12 @@ class Alarm:
     sample: Trigger | None
     # The bytes that it may keep for a replay, or 0 if it wants none.
     replay_memory: int = 0
+    # Whether it leaves the event and the warning to any other alarm with the same event.
+    is_fallback: bool = False
+
+    @property
+    def event(self) -> str:
+        return f"alarm/{self.measurement}/{self.condition.name}"
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -119,7 +119,7 @@ class Monitor:
     def _by_name(self) -> dict[str, _History]:
         named: dict[str, _History] = {}
         for history in self._histories:
-            name = f"alarm/{history.alarm.measurement}/{history.alarm.condition.name}"
+            name = history.alarm.event
             while name in named:
                 name += "'"
             named[name] = history
@@ -227,10 +227,11 @@ class Monitor:
         for sample in history.recent:
             self._store(alarm, sample)
         history.still_to_store = alarm.after
-        details = _details(history, wrong)
-        name = f"alarm/{alarm.measurement}/{alarm.condition.name}"
-        self._reporter.report_event(step, name, details)
-        if "warn" in alarm.actions or "stop" in alarm.actions:
+        details, name = _details(history, wrong), alarm.event
+        others = [other for other in self.alarms if alarm.is_fallback and not other.is_fallback and other.event == name]
+        if not others:
+            self._reporter.report_event(step, name, details)
+        if _warns(alarm) and not any(map(_warns, others)):
             layers = f" First wrong, at step {details['first_step']}: {details['layers']}." if details["layers"] else ""
             ending = " Training will stop." if "stop" in alarm.actions else ""
             logging.warning("%r at step %d: %s.%s%s", name, step, details["values"], layers, ending)
@@ -239,6 +240,10 @@ class Monitor:
                 action({"step": step, "name": name, "details": details})
             except Exception as error:
                 self._failures.add(f"The action {action!r} of {name!r}", error)
+
+
+def _warns(alarm: Alarm) -> bool:
+    return "warn" in alarm.actions or "stop" in alarm.actions
 
 
 def _details(history: _History, wrong: dict[str, Value]) -> dict[str, Value]:

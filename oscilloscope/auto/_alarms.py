@@ -1,5 +1,6 @@
 """The alarms that `auto` adds."""
 
+import dataclasses
 import math
 
 from oscilloscope import alarms
@@ -33,7 +34,8 @@ class NonfiniteAlarms:
                 registry.remove_alarm(self._armed)
             capture = [x for x in _CAPTURED if x != name and x in self._scope.measurements]
             actions = ("warn", self._note_fired)
-            self._armed = define_alarm(name, alarms.nonfinite(), _BEFORE, None, capture, actions, self._sample)
+            alarm = define_alarm(name, alarms.nonfinite(), _BEFORE, None, capture, actions, self._sample)
+            self._armed = dataclasses.replace(alarm, is_fallback=True)
             registry.add_alarm(self._armed)
             if self._on_weights is not None:  # It is to be judged second.
                 self.arm_weights(False)

@@ -149,6 +149,18 @@ def test_without_a_loss_one_warning_says_so_and_the_alarm_watches_the_gradients(
     assert "Return the loss, or pass loss=" in gap and "watches the gradients" in gap
 
 
+@pytest.mark.parametrize("action", ["warn", lambda event: None])
+def test_an_added_alarm_on_the_loss_tells_of_a_fault_once(action, caplog):
+    step, train = jax_training(rate=1e10, mlflow=False)
+    step.scope.add_alarm("loss", osc.alarms.nonfinite(), action=action)
+    train(8)
+    step.close()
+    # The weight grows by 1e10 a step, so its square leaves float32 after two updates.
+    events = reporters.read_run(step.run.directory).events
+    assert [event["step"] for event in events if event["name"] == "alarm/loss/nonfinite"] == [3]
+    assert caplog.text.count("'alarm/loss/nonfinite' at step 3") == 1
+
+
 def test_the_alarm_still_moves_to_the_gradients_once_a_measurement_that_it_captures_is_removed():
     step, train = jax_training(returns_loss=False, rate=1e10, mlflow=False)
     step.scope.remove_measurement("outputs")
