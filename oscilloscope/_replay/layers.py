@@ -27,14 +27,15 @@ def tell_growth(follower: Follower, index: int, findings: Findings) -> None:
     for key, (order, largest) in follower.follow(index)[0].crossings.items():
         usual = max((sizes[key][1] for sizes in healthy if key in sizes), default=math.inf)
         if largest > _GROWTH * usual:
-            grown.append((order, key, largest / usual))
+            grown.append((order, key, largest, usual))
     if not grown:
         findings.tell("No layer's values are far from usual, forward or backward.")
         return
-    _, (layer, is_backward, _), factor = min(grown)
+    _, (layer, is_backward, _), largest, usual = min(grown)
     findings.layer, findings.direction = layer, "backward" if is_backward else "forward"
     what = "The forward pass looks as usual. The gradients" if is_backward else "In the forward pass, the values"
-    findings.tell(f"{what} first grow at the layer {layer!r}, to {factor:,.0f} times their usual size.")
+    sizes = f"the largest is {largest:.3g}, against {usual:.3g} just before"
+    findings.tell(f"{what} first grow at the layer {layer!r}: {sizes}.")
 
 
 def tell_outsize_update(rerun: Rerun, index: int, findings: Findings) -> None:
