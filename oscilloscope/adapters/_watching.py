@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ from oscilloscope.arrays.backends._wrappers import unwrap
 Step = Callable[..., Tree]
 LossOption = str | int | Callable[[Tree], Array] | None
 BatchOption = str | Sequence[str] | Callable[[dict[str, Tree]], Tree] | None
+
+# Words in the name of a scalar that is surely no loss, unless "loss" is there too.
+_NO_LOSS = re.compile(
+    r"(?<![a-z])(acc|accuracy|top_?\d|precision|recall|auc|f1|iou|perplexity|ppl|lr|learning_rate|norm)(?![a-z])", re.I
+)
 
 
 class Arguments:
@@ -100,6 +106,8 @@ def find_loss(outputs: Tree, option: LossOption, state_roots: Collection[str] = 
     """Returns the loss among a step's outputs. `state_roots` are paths below "outputs" that hold training state."""
     if callable(option):
         return option(outputs)
+    if option is None and not state_roots and _is_floating_scalar(outputs):
+        return unwrap(outputs)
     parts = {path.removeprefix("outputs").lstrip("/"): x for path, x in _returned(outputs, "outputs", state_roots)}
     if option is not None:
         is_from_end = isinstance(option, int) and option < 0 and isinstance(outputs, tuple | list)
@@ -112,6 +120,11 @@ def find_loss(outputs: Tree, option: LossOption, state_roots: Collection[str] = 
     named = [path for path, x in parts.items() if path.rpartition("/")[2] == "loss" and open_container(x) is None]
     named = [path for path in named if path.count("/") == named[0].count("/") and parts[path] is not None]
     found = named or [path for path, x in parts.items() if _is_floating_scalar(x)]
+    if len(found) == 1 and "loss" not in found[0].lower() and _NO_LOSS.search(found[0].rpartition("/")[2]):
+        return Unavailable(
+            f"the step's only floating scalar is {found[0]!r}, which by its name is no loss. Return the loss too, or "
+            f"if this is it, pass loss={found[0]!r}."
+        )
     if len(found) == 1:
         return parts[found[0]]
     if not found:

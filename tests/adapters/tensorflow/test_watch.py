@@ -337,6 +337,20 @@ def test_optimizers_of_keras_2(kind):
     assert second == {"grads": {"w": 0.5}, "updates": {"w": -0.125}, "params": {"w": 0.375}, "learning_rate": 0.25}
 
 
+@pytest.mark.parametrize("name", ["accuracy", "train_acc", "top1", "lr", "grad_norm", "PPL"])
+def test_an_only_scalar_whose_name_says_otherwise_is_not_the_loss(name):
+    watch(lambda x: {name: x}, scope := support.watch(osc.never(), ["loss"]))(tf.constant(0.5))
+    assert_unavailable(scope, "loss", f"no loss.*loss='{name}'")
+    watch(lambda x: {name: x}, scope := support.watch(keys=["loss"]), loss=name)(tf.constant(0.5))
+    assert scope.reporter.values == {"loss": {1: 0.5}}
+
+
+@pytest.mark.parametrize("name", ["mse", "iou_loss", "normalized_error", "accumulated"])
+def test_an_only_scalar_of_any_other_name_is(name):
+    watch(lambda x: {name: x}, scope := support.watch(keys=["loss"]))(tf.constant(0.5))
+    assert scope.reporter.values == {"loss": {1: 0.5}}
+
+
 def test_what_cannot_be_had_names_the_option():
     step = watch(lambda x: (x, 2 * x), scope := support.watch(osc.never(), ["loss", "batch", "grads", "params"]))
     step(tf.constant(1.0))
