@@ -23,8 +23,8 @@ from oscilloscope._scope.schedule import Schedule
 from oscilloscope._scope.separate import SeparateMeasurements
 from oscilloscope._scope.state import NO_STATE, Entries, MissingState
 from oscilloscope._util.logging import logging
-from oscilloscope._values.points import nest
-from oscilloscope._values.snapshot import settled, take_snapshot
+from oscilloscope._values.points import Point, nest
+from oscilloscope._values.snapshot import Snapshot, settled, take_snapshot
 from oscilloscope.alarms._monitor import Monitor
 
 # The values of one call by measurement, or None if there are none.
@@ -199,39 +199,49 @@ class Engine:
         key, outcomes = (plan.selection, self.schedule.version), computed.outcomes
         if outcomes is not None and (outcome := outcomes.get(key)) is not None:
             self._repeats.send(plan.step, outcome, computed.vectors)
-        else:
-            outcome = self._outcome(plan, computed, report, returns, state)
-            if outcomes is not None and outcome.is_packed and len(outcomes) < _MAX_OUTCOMES:
-                outcomes[key] = outcome
+            return None
+        points, error = self.evaluator.run(plan, state, computed)
+        safe = [entry.name for entry in computed.functions if entry.stateful is None]
+        snapshot, copies = take_snapshot(list(itertools.chain(*points.values())), computed.vectors, safe, returns)
+        is_whole = len(points) == len(plan.selection.entries) and all(points.values())
+        # Another thread may be forcing a measurement just now, and only the loop's steps repeat.
+        form = (key, snapshot.form()) if is_whole and report and self.calls.open_plan is plan else None
+        if form is None or not self._repeats.send_if_alike(plan.step, form, snapshot.vectors):
+            outcome = self._outcome(plan, points, snapshot, report, error is not None)
             if outcome.stored is not None:
                 self.reporter.report_snapshot(plan.step, outcome.stored)
             if outcome.judged is not None:
                 self.monitor.submit(plan.step, outcome.judged, outcome.stored_names)
-        if outcome.error is not None:
+            if self.calls.open_plan is plan:
+                self._repeats.note(None if snapshot.contents.held else form, outcome)
+            is_packed = (
+                points and len(points) == len(plan.selection.entries) and points.keys() <= computed.points.keys()
+            )
+            if outcomes is not None and is_packed and len(outcomes) < _MAX_OUTCOMES:
+                outcomes[key] = outcome
+        if error is not None:
             abandon_job_if_fatal()
-            raise outcome.error
-        return (nest(settled(outcome.copies)) or None) if outcome.copies else None
+            raise error
+        if not plan.selection.due.issuperset(points):
+            copies = [point for point in copies if point[1][0] in plan.selection.due_names]
+        return (nest(settled(copies)) or None) if copies else None
 
-    def _outcome(self, plan: Plan, computed: Computed, report: bool, returns: bool, state: Entries) -> Outcome:
-        self.fired |= plan.selection.due
-        points, error = self.evaluator.run(plan, state, computed)
-        entries, due, judged, _, names = plan.selection
-        safe = [entry.name for entry in computed.functions if entry.stateful is None]
-        snapshot, copies = take_snapshot(list(itertools.chain(*points.values())), computed.vectors, safe, returns)
-        stored, for_alarms = snapshot, None
-        if not due.issuperset(points):
-            stored, copies = snapshot.only(names), [point for point in copies if point[1][0] in names]
+    def _outcome(
+        self, plan: Plan, points: dict[Entry, list[Point]], snapshot: Snapshot, report: bool, has_failed: bool
+    ) -> Outcome:
+        _, due, judged, _, names = plan.selection
+        self.fired |= due
+        stored, for_alarms = snapshot if due.issuperset(points) else snapshot.only(names), None
         if judged and not plan.peek:
             for_alarms = snapshot.only({entry.name for entry in judged})
             for entry in judged:
                 if own := points.get(entry):
                     self.monitor.checks.note_value(entry.name, plan.step, snapshot)
-                elif error is None:
+                elif not has_failed:
                     self._note_no_value(entry, plan.step, is_empty=own is not None)
-        is_packed = bool(computed.points) and len(points) == len(entries) and points.keys() <= computed.points.keys()
         if not report or stored.is_empty:
-            return Outcome(None, frozenset(), for_alarms, copies, error, is_packed)
-        return Outcome(stored, names, for_alarms, copies, error, is_packed)
+            return Outcome(None, frozenset(), for_alarms)
+        return Outcome(stored, names, for_alarms)
 
     def _note_no_value(self, entry: Entry, step: int, is_empty: bool = False) -> None:
         why, failed = self.evaluator.why_no_value(entry.name, step)

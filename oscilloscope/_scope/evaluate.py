@@ -22,16 +22,11 @@ class Outcome(NamedTuple):
     Attributes:
         stored: The values for the reporter, and `stored_names` their measurements.
         judged: The values for the alarms.
-        copies: The values for the caller.
-        is_packed: Whether all values are in an adapter's vectors, so that the next such step differs only in those.
     """
 
     stored: Snapshot | None
     stored_names: frozenset[str]
     judged: Snapshot | None
-    copies: list[Point]
-    error: Exception | None
-    is_packed: bool
 
 
 class Computed(NamedTuple):

@@ -16,15 +16,26 @@ class Repeats:
         self._reporter, self._monitor = reporter, monitor
         self._outcome: Outcome | None = None
         self._step = 0
+        self._noted: tuple[object, Outcome] | None = None
         self._to_store: Block | None = None
         self._to_judge: Block | None = None
+
+    def note(self, form: object, outcome: Outcome) -> None:
+        """Hears of a step that went the usual way. A later one of the same form, unless that is None, repeats it."""
+        self._noted = None if form is None else (form, outcome)
+
+    def send_if_alike(self, step: int, form: object, vectors: Sequence[Array]) -> bool:
+        if (noted := self._noted) is None or noted[0] != form:
+            return False
+        self.send(step, noted[1], vectors)
+        return True
 
     def send(self, step: int, outcome: Outcome, vectors: Sequence[Array]) -> None:
         follows = outcome is self._outcome and step == self._step + 1
         self._outcome, self._step = outcome, step
         if not follows:
             self._to_store = self._to_judge = None
-        stored, names, judged = outcome[:3]
+        stored, names, judged = outcome
         if stored is not None and not (self._to_store and self._to_store.add(step, vectors)):
             self._reporter.report_snapshot(step, stored.with_vectors(vectors))
             if follows:

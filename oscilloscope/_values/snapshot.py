@@ -103,7 +103,7 @@ class Snapshot(Mapping[str, Any]):
     ) -> None:
         self.time = time.time() if at is None else at
         self.contents = contents if isinstance(contents, Contents) else Contents(contents)
-        self._vectors = vectors
+        self.vectors = vectors
 
     @staticmethod
     def of(values: Mapping[str, Value]) -> "Snapshot":
@@ -125,15 +125,19 @@ class Snapshot(Mapping[str, Any]):
 
     def only(self, names: Container[str]) -> "Snapshot":
         """Returns the values of these measurements."""
-        return Snapshot([point for point in self.contents.points if point[1][0] in names], self._vectors, self.time)
+        return Snapshot([point for point in self.contents.points if point[1][0] in names], self.vectors, self.time)
 
     def with_vectors(self, vectors: Sequence[Array]) -> "Snapshot":
         """Returns the snapshot of another step, if all of these values are in vectors."""
         return Snapshot(self.contents, vectors)
 
+    def form(self) -> object:
+        """Returns what is equal only for snapshots that share their contents, and whose vectors are of one type."""
+        return self.contents, [vector.dtype for vector in self.vectors]
+
     def examples(self) -> list[Value]:
         """Returns a value of the same type and shape as each of these, without waiting for the device."""
-        zeros = [np.zeros((), vector.dtype.name)[()] for vector in self._vectors]
+        zeros = [np.zeros((), vector.dtype.name)[()] for vector in self.vectors]
         return [zeros[x.vector] if type(x) is Cell else _unconditional(x) for _, _, x in self.contents.points]
 
     def then(self, change: Callable[[list[Point]], list[Point]]) -> "Snapshot":
@@ -156,7 +160,7 @@ class Snapshot(Mapping[str, Any]):
             else:
                 pending = self.pending()
                 rest = Snapshot(
-                    [point for point in self.contents.points if point[0] not in pending], self._vectors, self.time
+                    [point for point in self.contents.points if point[0] not in pending], self.vectors, self.time
                 )
                 self._parts = [rest, *(Snapshot([x], at=self.time) for x in self.contents.points if x[0] in pending)]
         return self._parts
@@ -186,7 +190,7 @@ class Snapshot(Mapping[str, Any]):
         if self._source is not None:
             return self._source[0].is_ready()
         held = self.contents.held
-        return all(map(_is_computed, self._vectors)) and (not held or all(map(_is_ready, held)))
+        return all(map(_is_computed, self.vectors)) and (not held or all(map(_is_ready, held)))
 
     def size(self) -> int:
         """Returns roughly how many bytes it holds."""
@@ -217,12 +221,12 @@ class Snapshot(Mapping[str, Any]):
         if self._source is not None:
             return self._source[1](self._source[0].host_points())
         points = self.contents.points
-        if self._vectors:
+        if self.vectors:
             try:
-                cells = [to_numpy(vector).tolist() for vector in self._vectors]
+                cells = [to_numpy(vector).tolist() for vector in self.vectors]
                 points = [(name, keys, cells[x[0]][x[1]] if type(x) is Cell else x) for name, keys, x in points]
             except Exception:  # One failed computation must not cost the other values, so each vector is tried alone.
-                return fetch_points(points, self._vectors)
+                return fetch_points(points, self.vectors)
         return fetch_points(points) if self.contents.held else points
 
     def to_host(self) -> Values:
