@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from oscilloscope._reporting.shutdown import register_worker
-from oscilloscope._scope.state import Entries
+from oscilloscope._scope.state import Deferred, Entries
 from oscilloscope._util.failures import Failures
 from oscilloscope._util.worker import Worker
 from oscilloscope.arrays._types import Tree
@@ -17,6 +17,7 @@ def is_remote(x: Tree) -> bool:
 
 
 def holds_remote(state: Tree) -> bool:
+    state = state.ready if type(state) is Deferred else state
     return any(map(is_remote_type, set(map(type, state.values())))) if type(state) is dict else is_remote(state)
 
 

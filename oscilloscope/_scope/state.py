@@ -1,5 +1,6 @@
 """The state that a measurement reads."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -16,6 +17,29 @@ NO_STATE: Entries = MappingProxyType({})
 
 class Members(dict[str, Any]):
     """One state, or one result, for each member of a population."""
+
+
+class Deferred(Mapping[str, Any]):
+    """A dynamic state of which a part is costly to put together, and is made only once another key is looked for."""
+
+    def __init__(self, ready: Entries, make_rest: Callable[[], Entries]) -> None:
+        self.ready, self._make_rest = ready, make_rest
+
+    @functools.cached_property
+    def _whole(self) -> Entries:
+        return {**self.ready, **self._make_rest()}
+
+    def __getitem__(self, key: str) -> Tree:
+        return self.ready[key] if key in self.ready else self._whole[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.ready or key in self._whole
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._whole)
 
 
 class Lazy:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from oscilloscope._scope.state import Lazy
+from oscilloscope._scope.state import Deferred, Entries, Lazy
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.arrays import Tree
@@ -45,20 +45,25 @@ class UpdateReaders:
             return True
         return plan is not None and (plan.serves_calls or not self._ignoring.issuperset(plan.selection.entries))
 
-    def record(self, plan: Plan, read_state: ReadState) -> None:
-        """Runs a plan, and notes whether it read the updates."""
-        state, reads = read_state(), []
-        if type(updates := state["updates"]) is Lazy:
+    def record(self, plan: Plan, own: Entries, read_update: ReadState) -> None:
+        """Runs a plan, and notes whether it read the updates. The optimizer's entries are made only if asked for."""
+        reads, could_read = [], [True]
+
+        def with_noted_updates() -> dict[str, Tree]:
+            state = read_update()
+            updates = state["updates"]
+            could_read[0] = type(updates) is Lazy
 
             def read_updates() -> Tree:
                 reads.append(True)
                 return updates.compute()
 
-            state["updates"] = Lazy(read_updates)
-        self._driver.record(plan, state)
+            return state | {"updates": Lazy(read_updates)} if could_read[0] else state
+
+        self._driver.record(plan, Deferred(own, with_noted_updates))
         if reads:
             self._suspected.update(entry for entry in plan.selection.entries if not entry.compiled)
-        elif type(updates) is Lazy:
+        elif could_read[0]:
             self._ignoring.update(entry for entry in plan.selection.entries if entry.compiled)
 
     def examine_events(self, read_state: ReadState) -> None:

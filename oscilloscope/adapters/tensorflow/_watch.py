@@ -173,7 +173,7 @@ class _WatchedStep:
         if observer.per_update > 1:
             read_own = self._accumulated(read_own(), completes=read_update is not None)
         if read_update is not None:
-            self._complete(lambda: {**read_own(), **read_update()})
+            self._complete(read_own, read_update)
         return outputs
 
     def _trace(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
@@ -217,9 +217,12 @@ class _WatchedStep:
         else:
             self._wanted = self._tap_readers.of_plan(driver.planned, with_events=True)
 
-    def _complete(self, read_state: Callable[[], dict[str, Tree]]) -> None:
+    def _complete(self, read_own: Callable[[], Entries], read_update: Callable[[], dict[str, Tree]]) -> None:
+        def read_state() -> dict[str, Tree]:
+            return {**read_own(), **read_update()}
+
         if (plan := self._driver.advance(read_state)) is not None:
-            self._readers.record(plan, read_state)
+            self._readers.record(plan, read_own(), read_update)
         self._readers.examine_events(read_state)
 
     def _describe(

@@ -207,12 +207,20 @@ def _read(variables: list[tf.Variable]) -> list[Array]:
     return list(map(tf.convert_to_tensor, variables))
 
 
+def _read_eagerly(x: tf.Variable) -> Array:
+    if type(x).__name__ != "ResourceVariable":  # A distributed one knows which of its parts to read.
+        return tf.convert_to_tensor(x)
+    return tf.raw_ops.ReadVariableOp(resource=x.handle, dtype=x.dtype)  # Converting it takes several times as long.
+
+
 _read_together = Graphs(_read)
 
 
 def read_variables(variables: list[tf.Variable]) -> list[Array]:
     """A read shares a variable's buffer, and TensorFlow copies that only if it is still held at the next write."""
-    if len(variables) < _MIN_READ_TOGETHER or not tf.executing_eagerly():
+    if not tf.executing_eagerly():
         return _read(variables)
+    if len(variables) < _MIN_READ_TOGETHER:
+        return list(map(_read_eagerly, variables))
     arrays, skeleton = split((variables,))
     return _read_together(skeleton, arrays)  # type: ignore[no-any-return]
