@@ -22,6 +22,12 @@ def compiled(function: _Function) -> _Function:
     return function
 
 
+def pure(function: _Function, unless: bool = False) -> _Function:
+    """Marks a function that calls none of the user's code, so that even Keras may take it into a step."""
+    function._is_pure = not unless  # type: ignore[attr-defined]
+    return function
+
+
 def jit_formula(formula: Callable[..., Tree], prepare: Prepare = None) -> Callable[..., Tree]:
     """Makes `formula(ops, *trees)` a function of the trees that costs one dispatch."""
 

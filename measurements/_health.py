@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import oscilloscope as osc
-from measurements._define import Measurement, check_choice, check_key, compiled
+from measurements._define import Measurement, check_choice, check_key, compiled, pure
 from measurements._formulas import cast_count, l2, largest, norm_and_scale, real_values, size, sum_of
 from measurements._layers import Layers, Paths, at_same_paths, numeric_leaves
 from measurements._parts import Mergeable, merged_norm, pack_summary, times
@@ -20,7 +20,11 @@ def value(key: str) -> Measurement:
     Cost: one copy of the entry.
     """
     check_key(key)
-    return unless_skipped(key, Layers(True, None), lambda state: dict(x) if isinstance(x := state[key], Taps) else x)
+
+    def measure(state: osc.State) -> Tree:
+        return dict(x) if isinstance(x := state[key], Taps) else x
+
+    return pure(unless_skipped(key, Layers(True, None), measure))
 
 
 def _l1(ops: Ops, xs: list[Array]) -> Array:
@@ -201,4 +205,4 @@ def update_ratio(
         weights = at_same_paths(found, numeric_leaves(state[params]), repr(updates), repr(params))
         return ratio(layers.without_masked(found), layers.without_masked(weights))
 
-    return measure
+    return pure(measure, unless=layers.may_change)

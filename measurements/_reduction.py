@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import oscilloscope as osc
-from measurements._define import Measurement, check_key, compiled, jit_formula
+from measurements._define import Measurement, check_key, compiled, jit_formula, pure
 from measurements._layers import Layers
 from measurements._parts import ONE_PART, Group, Mergeable, merge
 from oscilloscope.arrays import Array, Conditional, Ops, Taps, Tree
@@ -175,4 +175,4 @@ def reduction(
         layers.refuse_copies(tree, key)  # A `select` that is compiled does not see the devices.
         return of_tree(tree)
 
-    return measure if by_parts else unless_skipped(key, layers, measure)
+    return pure(measure if by_parts else unless_skipped(key, layers, measure), unless=layers.may_change)

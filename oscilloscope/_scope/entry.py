@@ -22,6 +22,7 @@ class Entry:
         sample: Its function of the state, or a `Stateful`'s `sample`.
         compiled: Whether `sample` may be traced.
         is_own: Whether it is the library's own, and so is known to give the same whether or not it is traced.
+        is_pure: Whether it is that, or a built-in that calls none of the user's code.
         alarm_trigger: The steps on which alarms judge it, besides the due ones. None if no alarm names it.
         memory: A `Stateful`'s memory, under None or under each member of a population.
     """
@@ -32,6 +33,7 @@ class Entry:
         self.compiled: bool = spec["compiled"]
         function = spec["function"]
         self.is_own = getattr(function, "_is_own", False) is True
+        self.is_pure = self.compiled and (self.is_own or getattr(function, "_is_pure", False) is True)
         self.stateful = function if isinstance(function, Stateful) else None
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed
@@ -104,13 +106,16 @@ class Entry:
         return self if self.stateful is not None or None in keys else keys
 
     @property
+    def runs_on_every_step(self) -> bool:
+        """Whether it has no memory, and is certainly due or judged on every step."""
+        triggers = [x for x in (self.trigger, self.alarm_trigger) if x is not None]
+        return self.stateful is None and any(x._builtin_schedule == _EVERY_STEP for x in triggers)
+
+    @property
     def run_key(self) -> Hashable:
         """Equal for entries that certainly run on the same steps, whatever for."""
         trigger, alarm = self.trigger, self.alarm_trigger
-        if self.stateful is None and _EVERY_STEP in (
-            trigger._builtin_schedule,
-            None if alarm is None else alarm._builtin_schedule,
-        ):
+        if self.runs_on_every_step:
             return _EVERY_STEP
         if self.stateful is None and (alarm is None or alarm._builtin_schedule == _NEVER):
             if trigger._builtin_schedule is not None:

@@ -16,6 +16,7 @@ from oscilloscope.arrays import Array, Tree
 
 # A stack of batches that takes more of the memory than this is only borrowed, for as long as its loop runs.
 _MAX_STACK_SHARE = 1 / 8
+_flatten = jax.tree_util.default_registry.flatten
 
 
 class _Borrowed:
@@ -66,9 +67,15 @@ class Recorder:
         self._pick_inputs = _picker([index for index, link in enumerate(links) if link is not None])
         self._pick_results = _picker([link for link in links if link is not None])
 
+    def _results(self) -> Sequence[object]:
+        return self._tape.results
+
+    def _note_results(self, outputs: Tree) -> None:
+        self._tape.results = self._flattener.results(outputs)
+
     def _link(self, inputs: Sequence[object]) -> None:
         """This runs on every step, where nearly always the links of the last one hold."""
-        results = self._tape.results
+        results = self._results()
         fits = self._is_settled and len(inputs) == len(self._links) and len(results) == self._result_count
         if fits and all(map(operator.is_, self._pick_inputs(inputs), self._pick_results(results))):
             return
@@ -108,13 +115,16 @@ class Recorder:
             if self._form is None or self._form.structure != structure:
                 self._form, self._copies = JaxForm(self._step, structure), self._may_donate
             inputs = wrap(list(map(_local, inputs)) if _has_several_processes() else inputs)
-            kept = dict(enumerate(inputs)) if is_whole else {index: inputs[index] for index in self._given}
-            if tape.memory:
-                tape.keep(step, self._form, self._links, kept, self._copies)
-            self._copied = [inputs[index] for index in self._given] if self._copies else None
-            self._is_open = True
+            self._keep(step, dict(enumerate(inputs)) if is_whole else {index: inputs[index] for index in self._given})
         except Exception as error:
             tape.give_up(error)
+
+    def _keep(self, step: int, inputs: dict[int, object]) -> None:
+        assert self._form is not None
+        if self._tape.memory:
+            self._tape.keep(step, self._form, self._links, inputs, self._copies)
+        self._copied = [inputs[index] for index in self._given] if self._copies else None
+        self._is_open = True
 
     def after(self, outputs: Tree) -> None:
         if not self._is_open:
@@ -125,7 +135,7 @@ class Recorder:
                 self._copies, self._copied = any(isinstance(x, jax.Array) and x.is_deleted() for x in copied), None
             if (first := tape.commit()) is None:
                 return
-            tape.results = self._flattener.results(outputs)
+            self._note_results(outputs)
             if self._rows:
                 self._add_other_rows(first)
         except Exception as error:
@@ -145,6 +155,35 @@ class Recorder:
         if self._has_borrowed:
             self._has_borrowed = False
             self._tape.clear()
+
+
+class CarryRecorder(Recorder):
+    """For calls `(carry, (batch,))` in a loop that changes no carry in place, so that it need not be opened."""
+
+    # That of the last batch, if all other inputs were carried.
+    _batch_treedef: object = None
+
+    def _results(self) -> Sequence[object]:
+        return _flatten(self._tape.results)[0]  # type: ignore[no-any-return]
+
+    def _note_results(self, outputs: Tree) -> None:
+        self._tape.results = (outputs,)
+
+    def _before(self, step: int, args: Args, kwargs: Kwargs, wrap: Callable[[list[object]], list[object]]) -> None:
+        tape, (leaves, treedef) = self._tape, _flatten(args[1])
+        is_carried = bool(tape.results) and tape.results[0] is args[0] and not self._rows
+        try:
+            if is_carried and treedef == self._batch_treedef and not tape.begin(self):
+                tape.results = ()
+                self._keep(step, dict(zip(self._given, leaves, strict=True)))
+                return
+        except Exception as error:
+            tape.give_up(error)
+            return
+        super()._before(step, args, kwargs, wrap)
+        count = len(self._links)
+        is_usual = is_carried and self._is_settled and self._given == list(range(count - len(leaves), count))
+        self._batch_treedef = treedef if is_usual and not _has_several_processes() else None
 
 
 @functools.cache

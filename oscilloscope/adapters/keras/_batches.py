@@ -63,7 +63,7 @@ class _BatchLoop(KerasCallback):
             fit = self._current(model)
             begun.append((fit, fit.runner.counter.completed))
             capture = fit.wants_capture()
-            fit.runner.wanted = fit.wanted
+            fit.runner.wanted, fit.runner.every_step = fit.wanted, fit.every_step
             stack.enter_context(shadowed(fit.runner, recorders=fit.recorders()))
             stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]

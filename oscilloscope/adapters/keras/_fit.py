@@ -9,12 +9,12 @@ from absl import logging
 
 from oscilloscope._replay.contract import CannotReplay
 from oscilloscope._scope.callback import MetricCallback
-from oscilloscope._scope.state import Lazy, MissingState, Unavailable, lazy
+from oscilloscope._scope.state import NO_STATE, Lazy, MissingState, Unavailable, lazy
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wanted
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import isolated_evaluation
-from oscilloscope.adapters.keras._runner import Capture, Runner
+from oscilloscope.adapters.keras._runner import NONE_EVERY_STEP, Capture, EveryStep, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -46,7 +46,8 @@ class Fit:
         # For each entry that is costly to capture, the measurements that are known not to read it.
         self._ignore: dict[str, set[Entry]] = {"grads": set(), "updates": set()}
         self._tap_readers = TapReaders(self._driver)
-        self.wanted = NOTHING_WANTED
+        self.wanted, self.every_step = NOTHING_WANTED, NONE_EVERY_STEP
+        self._version = -1
         self._recorder: Any = None
         self._recorded_epoch: int | Unavailable = 0
         self._driver.reach(step, self.state)
@@ -72,8 +73,9 @@ class Fit:
         return [(self._recorder, self.step - self.runner.counter.completed)]
 
     def wants_capture(self) -> Capture:
-        """Returns how much of the next execution is needed, and sets `wanted`."""
+        """Returns how much of the next execution is needed, and sets `wanted` and `every_step`."""
         if self._capture is None:
+            self.every_step = NONE_EVERY_STEP
             self._capture = self._decide()
         return self._capture
 
@@ -91,12 +93,18 @@ class Fit:
             # Which batches will make up the measured update cannot be told yet.
             self.wanted = self._tap_readers.of_next_steps(count + 1, True, may_be_last)
             return Capture.ALL
-        driver.plan(self.step + (min(count, self.left) if self.left > 0 else count))
+        step = self.step + (min(count, self.left) if self.left > 0 else count)
+        driver.plan(None if count == 1 and self.step == driver.step else step)  # The next step is quicker to plan.
         self.wanted = self._tap_readers.of_plan(driver.planned, may_end, may_be_last)
         if may_end:
             return Capture.ALL
         if (plan := driver.planned) is None:
             return Capture.NOTHING
+        if self._version != driver.version:
+            self._version = driver.version
+            self._pure = tuple(entry for entry in driver.entries if _is_for_the_step(entry))
+        are_all = plan.selection.entries == self._pure and not (plan.serves_calls or self._ends_unforeseen)
+        self.every_step = EveryStep(self._pure, are_all)
         if plan.serves_calls or not self._ignore["updates"].issuperset(plan.selection.entries):
             return Capture.ALL
         # The gradients of a due step can be asked for afterwards if it turns out to be the last.
@@ -107,8 +115,12 @@ class Fit:
         """Counts the updates that an execution completed, and measures what is due."""
         driver = self._driver
         self.step += updates
-        captured, self._capture, self.logs = self._capture, None, None
-        if (plan := driver.advance(self.state, self.step)) is not None:
+        results = self.runner.results
+        captured, self._capture, self.logs = self._capture if results is None else Capture.SCALARS, None, None
+        plan = driver.advance(self.state, self.step)
+        if plan is not None and results is not None and plan.selection.entries == self.every_step.entries:
+            driver.record(plan, NO_STATE, results)
+        elif plan is not None:
             self._measure(plan)
         # A final measurement may need the last update, so training ends on one that was captured.
         if driver.should_stop and (
@@ -170,6 +182,10 @@ class Fit:
         }
 
 
+def _is_for_the_step(entry: Entry) -> bool:
+    return entry.is_pure and entry.can_run_in_step and entry.runs_on_every_step
+
+
 def _pass_over_gap(error: MissingState) -> None:
     """A gap of one update, which the user can do nothing about, should not end a run."""
     if NOT_CAPTURED not in str(error):
@@ -211,6 +227,7 @@ class Execution:
             if fit.wanted is not NOTHING_WANTED:
                 wanted = Wanted(wanted.due | fit.wanted.due, wanted.registered | fit.wanted.registered)
         runner.wanted = wanted
+        runner.every_step = self.fits[0].every_step if len(self.fits) == 1 else NONE_EVERY_STEP
         runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
         try:

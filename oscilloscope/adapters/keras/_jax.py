@@ -16,10 +16,11 @@ from oscilloscope._replay.tape import Tape
 from oscilloscope._scope.state import Entries, Unavailable
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tap_readers import Readers
-from oscilloscope.adapters.jax._recorder import Recorder
+from oscilloscope.adapters.jax._recorder import CarryRecorder, Recorder
 from oscilloscope.adapters.jax._replayed import Incident, JaxStep, Traced
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._hooks import TAPS, hooked, refusing_draws
+from oscilloscope.adapters.keras._jax_light import LightStep, NotInStep
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner, named_batch
 from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed
@@ -28,7 +29,6 @@ from oscilloscope.adapters.keras._update import NOT_CAPTURED, MicroBatch
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_tap import current_marking
 
-_MIN_LIGHT_STEPS = 16
 _NOT_KEPT = Unavailable(NOT_CAPTURED)
 
 
@@ -100,12 +100,11 @@ class JaxRunner(Runner):
         self._variables: list[Tree] = []
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
-        self._light_in_a_row = 0
+        self._light = LightStep(model, self._observed_step, self._entries_in_step)
         self._was_light = False
         self._replay: Callable[[Readers, Tree, Tree], list[Entries]] | None = None
         if reason is None:
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
-            self._light = _internals.train_function(model, train_step=self._light_step, steps_per_execution=1)
             if self._stacked and self._per_execution > 2:
                 self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
 
@@ -130,18 +129,13 @@ class JaxRunner(Runner):
         updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
         return {"logs": logs, EXTRAS: (observed, updates)}, state
 
-    def _light_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
-        output, state = self._observed_step(state, data)
-        scalars = {key: x for key, x in output[EXTRAS][0].items() if GRADS not in key}
-        return {"logs": output["logs"], EXTRAS: (scalars, {})}, state
+    def _entries_in_step(self, data: Tree, extras: Tree, state: Tree) -> Entries:
+        observed, updates = extras
+        entries = self._replayed_entries(data, self._in_order(observed, GRADS), updates)
+        return {**entries, "params": dict(zip(self.trainable, state[0], strict=True))}
 
     def _is_light(self, capture: Capture) -> bool:
-        """A third compilation pays only where scalars are wanted on every step, as by an alarm on the loss."""
-        is_enough = capture is Capture.SCALARS and self.counter.per_update == 1 and not self.wanted.due
-        if self._light_in_a_row < _MIN_LIGHT_STEPS:
-            self._light_in_a_row = self._light_in_a_row + 1 if is_enough else 0
-            return False
-        return is_enough
+        return self.counter.per_update == 1 and not self.wanted.due and self._light.suits(capture, self.every_step)
 
     def entries(self) -> Entries:
         entries = super().entries()
@@ -223,7 +217,7 @@ class JaxRunner(Runner):
             recorder.before_rows(self._state, (execution,), rows, may_borrow=False)
 
     def _run_batch(self, data: Tree, captures: bool, is_light: bool = False) -> None:
-        self._was_light = is_light
+        self._was_light, self.results = is_light, None
         for recorder, offset in self.recorders:
             recorder.before(offset + self._step_of(0), (self._state, (data,)), {})
         if not captures or "all" in self.reasons:
@@ -232,7 +226,11 @@ class JaxRunner(Runner):
             return
         taps = self._taps(data) if self.wanted.due else []
         try:
-            self._call(self._light if is_light else self._capturing, [data])
+            self._call((is_light and self._light.function) or self._capturing, [data])
+        except NotInStep as why:
+            self._light.leave_to_host(why)
+            self._run_batch(data, True)
+            return
         except Exception as error:
             if any(x.is_deleted() for x in jax.tree.leaves(self._state)):
                 raise
@@ -244,6 +242,7 @@ class JaxRunner(Runner):
         batch = MicroBatch([data])
         if extras and is_light:
             batch = MicroBatch([data], [extras[0]])
+            self.results = extras[1].computed() if self._light.has_all else None
         elif extras:
             batch = MicroBatch([data], [self._in_order(extras[0], GRADS)], lambda: self._in_order(extras[1]), taps)
         self.counter.add(batch, True)
@@ -280,7 +279,7 @@ class JaxRunner(Runner):
         def entries(rest: Tree) -> Entries:
             return {**self._replayed_entries(*rest[1:]), "params": rest[0]}
 
-        return Recorder(tape, JaxStep(trace, self._named, entries, self._incident), may_donate=True)
+        return CarryRecorder(tape, JaxStep(trace, self._named, entries, self._incident), may_donate=True)
 
     def _named(self, args: Tree, _: object) -> dict[str, Tree]:
         state, [data] = args

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -10,6 +10,7 @@ from oscilloscope._replay.contract import CannotReplay
 from oscilloscope._replay.tape import Tape
 from oscilloscope._scope.state import Entries
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED
+from oscilloscope.adapters._tracing_driver import Computed, Entry
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
@@ -41,6 +42,16 @@ class Capture(enum.IntEnum):
     ALL = 3
 
 
+class EveryStep(NamedTuple):
+    """The pure measurements that run on every step, and whether the next step needs nothing but their results."""
+
+    entries: tuple[Entry, ...] = ()
+    are_all: bool = False
+
+
+NONE_EVERY_STEP = EveryStep()
+
+
 class Runner:
     """One for each compilation of a model. This base captures nothing, and so works with any train function.
 
@@ -49,6 +60,8 @@ class Runner:
         reasons: What to say if an entry cannot be had: by key, or under "all" if no step can be captured.
         logs: Those of the last batch.
         wanted: The measurements for which the next call of `run` is to capture activations.
+        every_step: Those that it may take inside the step.
+        results: Theirs, if the last call of `run` has taken them in place of capturing.
         recorders: What keeps the calls of the next `run` for a replay, each with the step before this runner's first.
         out_of_data: The exceptions that `run` may raise after it has counted batches.
     """
@@ -67,6 +80,8 @@ class Runner:
         self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
         self.wanted = NOTHING_WANTED
+        self.every_step = NONE_EVERY_STEP
+        self.results: Computed | None = None
         self.recorders: Sequence[tuple[Any, int]] = ()
         self._trainable: dict[str, keras.Variable] = {}
 
