@@ -1,6 +1,8 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
+# The tests start many processes, and each would compile the packages anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Whole programs in processes of their own. The longest comes first, so that no core idles at the end.
 LONG := tests/adapters/keras/test_processes.py tests/real_world tests/cli/test_mlflow.py tests/project/test_faults.py \

@@ -1,5 +1,6 @@
 """Settings that every test, and every process that a test starts, must have before a framework loads."""
 
+import gc
 import os
 
 import pytest
@@ -23,6 +24,13 @@ for name in (
 
 def pytest_addoption(parser):
     parser.addoption("--store", default="sqlite", choices=["sqlite", "postgresql", "mysql"], help="MLflow's database")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """The frameworks keep every trace, and a collection that went through all earlier files' would take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
