@@ -27,6 +27,7 @@ def compare(label: str, loop: Loop) -> None:
             scope.add_alarm("loss", osc.alarms.nonfinite(), replay=replay)
             name = f"Armed replay, {label}" if replay else f"The same alarm without replay, {label}"
             harness.compare(name, plain, loop(scope), pairs=PAIRS, at_most=1.05 if replay else None)
+            assert bool(scope._engine.replayer.tape.memory) == replay, "The tape has given up."
         assert not reporters.read_run(run.directory).events
 
 

@@ -24,7 +24,8 @@ def compiled(function: _Function) -> _Function:
 
 def pure(function: _Function, unless: bool = False) -> _Function:
     """Marks a function that calls none of the user's code, so that even Keras may take it into a step."""
-    function._is_pure = not unless  # type: ignore[attr-defined]
+    # The function itself and not a flag, which `functools.wraps` would copy to a user's wrapper.
+    function._pure = None if unless else function  # type: ignore[attr-defined]
     return function
 
 

@@ -244,6 +244,7 @@ class Engine:
         return Outcome(stored, names, for_alarms)
 
     def _note_no_value(self, entry: Entry, step: int, is_empty: bool = False) -> None:
+        self._repeats.forget()  # The next value has to be noted again.
         why, failed = self.evaluator.why_no_value(entry.name, step)
         self.monitor.checks.note_no_value(entry.name, step, why, may_be_warming_up=not is_empty and not failed)
 

@@ -33,7 +33,7 @@ class Entry:
         self.compiled: bool = spec["compiled"]
         function = spec["function"]
         self.is_own = getattr(function, "_is_own", False) is True
-        self.is_pure = self.compiled and (self.is_own or getattr(function, "_is_pure", False) is True)
+        self.is_pure = self.compiled and (self.is_own or getattr(function, "_pure", None) is function)
         self.stateful = function if isinstance(function, Stateful) else None
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed

@@ -24,6 +24,9 @@ class Repeats:
         """Hears of a step that went the usual way. A later one of the same form, unless that is None, repeats it."""
         self._noted = None if form is None else (form, outcome)
 
+    def forget(self) -> None:
+        self._noted = None
+
     def send_if_alike(self, step: int, form: object, vectors: Sequence[Array]) -> bool:
         if (noted := self._noted) is None or noted[0] != form:
             return False

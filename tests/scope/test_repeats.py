@@ -58,3 +58,12 @@ def test_a_rewind_between_them_hides_the_later_ones():
         for step in range(11, 16):
             scope.record(step, {"x": np.float32(-step)})
     assert stored(run, "x") == {step: step if step <= 10 else -step for step in range(1, 16)}
+
+
+def test_scattered_gaps_between_them_do_not_add_up_to_an_alarm_that_cannot_fire(caplog):
+    scope = osc.MetricCallback(on_error="warn")
+    scope.add_measurement("loss", lambda step: 1 / (step % 5) > 0, measurements.value("loss"))
+    scope.add_alarm("loss", osc.alarms.nonfinite(), sample=osc.never())
+    for step in range(1, 400):
+        scope.record(step, {"loss": np.float32(step)})
+    assert "ZeroDivisionError" in caplog.text and "cannot fire" not in caplog.text

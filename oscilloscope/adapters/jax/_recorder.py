@@ -171,9 +171,9 @@ class CarryRecorder(Recorder):
 
     def _before(self, step: int, args: Args, kwargs: Kwargs, wrap: Callable[[list[object]], list[object]]) -> None:
         tape, (leaves, treedef) = self._tape, _flatten(args[1])
-        is_carried = bool(tape.results) and tape.results[0] is args[0] and not self._rows
+        is_carried = any(x is args[0] for x in tape.results) and not self._rows
         try:
-            if is_carried and treedef == self._batch_treedef and not tape.begin(self):
+            if is_carried and (known := self._batch_treedef) is not None and treedef == known and not tape.begin(self):
                 tape.results = ()
                 self._keep(step, dict(zip(self._given, leaves, strict=True)))
                 return

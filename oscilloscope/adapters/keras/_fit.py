@@ -14,7 +14,7 @@ from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wante
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import isolated_evaluation
-from oscilloscope.adapters.keras._runner import NONE_EVERY_STEP, Capture, EveryStep, Runner
+from oscilloscope.adapters.keras._runner import Capture, EveryStep, Runner
 from oscilloscope.adapters.keras._update import NOT_CAPTURED
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -46,8 +46,9 @@ class Fit:
         # For each entry that is costly to capture, the measurements that are known not to read it.
         self._ignore: dict[str, set[Entry]] = {"grads": set(), "updates": set()}
         self._tap_readers = TapReaders(self._driver)
-        self.wanted, self.every_step = NOTHING_WANTED, NONE_EVERY_STEP
-        self._version = -1
+        self.wanted = NOTHING_WANTED
+        self.every_step: EveryStep | None = None
+        self._version, self._steady = -1, EveryStep((), True)
         self._recorder: Any = None
         self._recorded_epoch: int | Unavailable = 0
         self._driver.reach(step, self.state)
@@ -75,7 +76,7 @@ class Fit:
     def wants_capture(self) -> Capture:
         """Returns how much of the next execution is needed, and sets `wanted` and `every_step`."""
         if self._capture is None:
-            self.every_step = NONE_EVERY_STEP
+            self.every_step = None
             self._capture = self._decide()
         return self._capture
 
@@ -101,32 +102,35 @@ class Fit:
         if (plan := driver.planned) is None:
             return Capture.NOTHING
         if self._version != driver.version:
-            self._version = driver.version
-            self._pure = tuple(entry for entry in driver.entries if _is_for_the_step(entry))
-        are_all = plan.selection.entries == self._pure and not (plan.serves_calls or self._ends_unforeseen)
-        self.every_step = EveryStep(self._pure, are_all)
-        if plan.serves_calls or not self._ignore["updates"].issuperset(plan.selection.entries):
+            self._version, self._steady = driver.version, self._every_step()
+        if plan.serves_calls:
             return Capture.ALL
-        # The gradients of a due step can be asked for afterwards if it turns out to be the last.
-        is_enough = not self._ends_unforeseen and self._ignore["grads"].issuperset(plan.selection.entries)
-        return Capture.SCALARS if is_enough else Capture.ALL_BUT_UPDATES
+        if plan.selection.entries == self._steady.entries:
+            self.every_step = self._steady
+        return Capture.ALL_BUT_UPDATES if self._ignore["updates"].issuperset(plan.selection.entries) else Capture.ALL
+
+    def _every_step(self) -> EveryStep:
+        entries, ignoring = self._driver.entries, self._ignore["grads"] & self._ignore["updates"]
+        pure = tuple(x for x in entries if x.is_pure and x.can_run_in_step and x.runs_on_every_step)
+        # The library's own do without, on a step that was not known to be the last.
+        others = any(not (x in ignoring or x.is_own or x.is_rate) for x in entries)
+        return EveryStep(pure, keeps=others or self._ends_unforeseen)
 
     def advance(self, updates: int) -> None:
         """Counts the updates that an execution completed, and measures what is due."""
-        driver = self._driver
+        driver, results, steady = self._driver, self.runner.results, self.every_step
         self.step += updates
-        results = self.runner.results
-        captured, self._capture, self.logs = self._capture if results is None else Capture.SCALARS, None, None
+        captured, self._capture, self.logs = self._capture, None, None
         plan = driver.advance(self.state, self.step)
-        if plan is not None and results is not None and plan.selection.entries == self.every_step.entries:
+        if plan is not None and results is not None and steady is not None and plan.selection.entries == steady.entries:
             driver.record(plan, NO_STATE, results)
         elif plan is not None:
             self._measure(plan)
-        # A final measurement may need the last update, so training ends on one that was captured.
-        if driver.should_stop and (
-            captured is Capture.ALL or not (driver.has_event_measurements or captured is Capture.SCALARS)
-        ):
-            self.runner.model.stop_training = True
+        if driver.should_stop:
+            # A final measurement may need the last update, so training ends on one that was captured.
+            is_kept = results is None or (steady is not None and steady.keeps)
+            if is_kept and (captured is Capture.ALL or not driver.has_event_measurements):
+                self.runner.model.stop_training = True
 
     def _measure(self, plan: Plan) -> None:
         self.runner.expose_variables()
@@ -149,7 +153,9 @@ class Fit:
             _pass_over_gap(error)
         else:
             for key in unread:
-                self._ignore[key].update(pure)
+                if not self._ignore[key].issuperset(pure):
+                    self._ignore[key].update(pure)
+                    self._version = -1
 
     def record_last_step(self, is_swapped: bool) -> None:
         with self.measuring():
@@ -180,10 +186,6 @@ class Fit:
             "logs": lazy(runner.running_logs) if self.logs is None else dict(self.logs),
             "epoch": self.epoch,
         }
-
-
-def _is_for_the_step(entry: Entry) -> bool:
-    return entry.is_pure and entry.can_run_in_step and entry.runs_on_every_step
 
 
 def _pass_over_gap(error: MissingState) -> None:
@@ -227,7 +229,7 @@ class Execution:
             if fit.wanted is not NOTHING_WANTED:
                 wanted = Wanted(wanted.due | fit.wanted.due, wanted.registered | fit.wanted.registered)
         runner.wanted = wanted
-        runner.every_step = self.fits[0].every_step if len(self.fits) == 1 else NONE_EVERY_STEP
+        runner.every_step = self.fits[0].every_step if len(self.fits) == 1 else None
         runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
         try:

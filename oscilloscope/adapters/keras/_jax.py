@@ -20,7 +20,7 @@ from oscilloscope.adapters.jax._recorder import CarryRecorder, Recorder
 from oscilloscope.adapters.jax._replayed import Incident, JaxStep, Traced
 from oscilloscope.adapters.keras import _internals, _paths
 from oscilloscope.adapters.keras._hooks import TAPS, hooked, refusing_draws
-from oscilloscope.adapters.keras._jax_light import LightStep, NotInStep
+from oscilloscope.adapters.keras._jax_light import Joined, LightStep, NotInStep
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner, named_batch
 from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed
@@ -30,6 +30,8 @@ from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_tap import current_marking
 
 _NOT_KEPT = Unavailable(NOT_CAPTURED)
+# The batch of a light step, and the gradients and updates that it kept.
+_NO_LIGHT_STEP: tuple[MicroBatch, tuple[Joined, Joined] | None] = (MicroBatch(), None)
 
 
 class _Trace:
@@ -101,7 +103,7 @@ class JaxRunner(Runner):
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
         self._light = LightStep(model, self._observed_step, self._entries_in_step)
-        self._was_light = False
+        self._last_light = _NO_LIGHT_STEP
         self._replay: Callable[[Readers, Tree, Tree], list[Entries]] | None = None
         if reason is None:
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
@@ -134,12 +136,19 @@ class JaxRunner(Runner):
         entries = self._replayed_entries(data, self._in_order(observed, GRADS), updates)
         return {**entries, "params": dict(zip(self.trainable, state[0], strict=True))}
 
-    def _is_light(self, capture: Capture) -> bool:
-        return self.counter.per_update == 1 and not self.wanted.due and self._light.suits(capture, self.every_step)
-
     def entries(self) -> Entries:
-        entries = super().entries()
-        return {**entries, "grads": _NOT_KEPT, "updates": _NOT_KEPT} if self._was_light else entries
+        batches, (light, kept) = self.counter.last.batches, self._last_light
+        if not batches or batches[-1] is not light:
+            return super().entries()
+        if kept is None:
+            return {**super().entries(), "grads": _NOT_KEPT, "updates": _NOT_KEPT}
+        batches[-1] = self._captured(light.data[0], light.observed[0] | kept[0].split(), kept[1].split, ())
+        return super().entries()
+
+    def _captured(
+        self, data: Tree, observed: Observed, updates: Callable[[], Observed], taps: Sequence[Entries]
+    ) -> MicroBatch:
+        return MicroBatch([data], [self._in_order(observed, GRADS)], lambda: self._in_order(updates()), taps)
 
     def _written_by_inner_traces(self, weights: dict[str, Array]) -> Observed:
         """Returns an example of each value that a `cond`, a loop or `grad` inside the step may have to give out."""
@@ -162,14 +171,14 @@ class JaxRunner(Runner):
 
     def run_batch(self, args: Sequence[Tree], capture: Capture) -> Tree:
         self._state, iterator = args
-        self._run_batch(next(iterator), bool(capture), self._is_light(capture))
+        self._run_batch(next(iterator), bool(capture), may_be_light=True)
         return self.logs, self._state
 
     def run(self, args: Sequence[Tree], capture: Capture, known_left: int) -> Tree:
         self._state, iterator = args
         captures = bool(capture) and "all" not in self.reasons
         if self._per_execution == 1:
-            self._run_batch(next(iterator), captures, self._is_light(capture))
+            self._run_batch(next(iterator), captures, may_be_light=True)
         elif self._stacked:
             self._run_stacked(next(iterator), captures)
         else:
@@ -216,8 +225,8 @@ class JaxRunner(Runner):
             rows = [(offset + self._step_of(index), (index,)) for index in range(count)]
             recorder.before_rows(self._state, (execution,), rows, may_borrow=False)
 
-    def _run_batch(self, data: Tree, captures: bool, is_light: bool = False) -> None:
-        self._was_light, self.results = is_light, None
+    def _run_batch(self, data: Tree, captures: bool, may_be_light: bool = False) -> None:
+        self._last_light, self.results = _NO_LIGHT_STEP, None
         for recorder, offset in self.recorders:
             recorder.before(offset + self._step_of(0), (self._state, (data,)), {})
         if not captures or "all" in self.reasons:
@@ -225,8 +234,10 @@ class JaxRunner(Runner):
             self.counter.add(MicroBatch([data]), "all" in self.reasons)
             return
         taps = self._taps(data) if self.wanted.due else []
+        wanted = self.every_step if may_be_light and not self.wanted.due and self.counter.per_update == 1 else None
+        light = None if wanted is None else self._light.function_for(wanted)
         try:
-            self._call((is_light and self._light.function) or self._capturing, [data])
+            self._call(light or self._capturing, [data])
         except NotInStep as why:
             self._light.leave_to_host(why)
             self._run_batch(data, True)
@@ -240,11 +251,11 @@ class JaxRunner(Runner):
             return
         self.logs, extras = self._split_output(self.logs)
         batch = MicroBatch([data])
-        if extras and is_light:
+        if extras and light is not None:
             batch = MicroBatch([data], [extras[0]])
-            self.results = extras[1].computed() if self._light.has_all else None
+            self._last_light, self.results = (batch, extras[2]), extras[1].computed()
         elif extras:
-            batch = MicroBatch([data], [self._in_order(extras[0], GRADS)], lambda: self._in_order(extras[1]), taps)
+            batch = self._captured(data, extras[0], lambda: extras[1], taps)
         self.counter.add(batch, True)
 
     def _taps(self, data: Tree) -> list[Entries]:

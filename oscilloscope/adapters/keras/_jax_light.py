@@ -1,11 +1,17 @@
 """A third compilation of a JAX model's step, for when step after step is measured.
 
-Each result of a compiled call costs time. This one returns no gradients, and takes the measurements that run on every
-step by itself.
+Each result of a compiled call costs time. This one takes the measurements that run on every step by itself, and joins
+its small gradients and updates into one array, or leaves them all out if nothing could read them.
 """
 
+import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator
 
+import jax
+import jax.numpy as jnp
 import keras
 from absl import logging
 
@@ -13,12 +19,14 @@ from oscilloscope._scope.state import Entries, State, available
 from oscilloscope.adapters._tracing_driver import Entry, pack_scalars
 from oscilloscope.adapters.jax._results import Layout, Results
 from oscilloscope.adapters.keras import _internals
-from oscilloscope.adapters.keras._runner import EXTRAS, Capture, EveryStep
+from oscilloscope.adapters.keras._runner import EXTRAS, EveryStep
 from oscilloscope.adapters.keras._trace import GRADS
-from oscilloscope.arrays import Tree
+from oscilloscope.arrays import Array, Tree
 
 # How many steps must have wanted it before it is compiled. Each further compilation waits so many times longer.
 _FIRST_WAIT, _WAIT_GROWTH = 16, 8
+# The most entries of an array for which a copy costs less than a result of its own.
+_MAX_JOINED = 2**13
 
 
 class NotInStep(BaseException):
@@ -44,16 +52,39 @@ class _StepState(State):
         raise NotInStep("all of the state is read")
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["vector", "whole"], meta_fields=["shapes"])
+@dataclasses.dataclass
+class Joined:
+    """Named arrays, of which the small ones are in one vector."""
+
+    vector: Array | None
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    whole: dict[str, Array]
+
+    @staticmethod
+    def of(named: dict[str, Array]) -> "Joined":
+        may_join = keras.distribution.distribution() is None  # To join shards would move them.
+        small = {key: x for key, x in named.items() if may_join and x.dtype == "float32" and x.size <= _MAX_JOINED}
+        vector = jnp.concatenate([x.ravel() for x in small.values()]) if small else None
+        shapes = tuple((key, x.shape) for key, x in small.items())
+        return Joined(vector, shapes, {key: x for key, x in named.items() if key not in small})
+
+    def split(self) -> dict[str, Array]:
+        return self.whole | (_split(self.vector, self.shapes) if self.shapes else {})
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> dict[str, Array]:
+    parts = jnp.split(vector, list(itertools.accumulate(math.prod(shape) for _, shape in shapes[:-1])))
+    return {key: x.reshape(shape) for (key, shape), x in zip(shapes, parts, strict=True)}
+
+
 class LightStep:
-    """Decides when it pays, and makes it.
+    """Decides when it pays, and makes it. Its extras are the observed scalars, the results, and what it keeps.
 
     Args:
         step: The observed step.
         read: Gives the state entries from the batch, the step's extras and its new state.
-
-    Attributes:
-        function: The train function, once `suits` has said so.
-        has_all: Whether its results are all that the step last asked about needs.
     """
 
     def __init__(
@@ -64,43 +95,41 @@ class LightStep:
     ) -> None:
         self._model, self._step, self._read = model, step, read
         self._is_compiled = bool(model.jit_compile) and not model.run_eagerly
-        self.function: Callable[..., Tree] | None = None
-        self.has_all = False
+        self._function: Callable[..., Tree] | None = None
         self._entries: tuple[Entry, ...] = ()
+        self._keeps = False
         self._refused: tuple[Entry, ...] = ()
         self._layouts: list[Layout] = []  # Compiled code refers to them weakly.
         self._waited, self._wait = 0, _FIRST_WAIT
 
-    def suits(self, capture: Capture, every_step: EveryStep) -> bool:
-        """Returns whether it should take the next step. It is to be asked for each."""
-        entries = every_step.entries if self._is_compiled and every_step.entries != self._refused else ()
-        are_all = every_step.are_all and bool(entries)
-        if not capture:
-            self._waited = 0
-        if not (are_all or capture is Capture.SCALARS):
-            return False
-        if self.function is None or entries != self._entries:
-            self._waited += 1
-            if self._waited > self._wait:
-                self._entries, self._layouts, self._waited = entries, [], 0
-                self._wait *= _WAIT_GROWTH
-                self.function = _internals.train_function(
-                    self._model, train_step=lambda *args: self._trace(*args), steps_per_execution=1
-                )
-        self.has_all = are_all and entries == self._entries
-        return self.function is not None and (self.has_all or capture is Capture.SCALARS)
+    def function_for(self, wanted: EveryStep) -> Callable[..., Tree] | None:
+        """Returns the train function for such a step, once there have been enough of them."""
+        if self._function is not None and wanted.entries == self._entries and self._keeps >= wanted.keeps:
+            return self._function
+        self._waited += self._is_compiled and wanted.entries != self._refused
+        if self._waited <= self._wait:
+            return None
+        (self._entries, self._keeps), self._layouts = wanted, []
+        self._waited, self._wait = 0, self._wait * _WAIT_GROWTH
+        # JAX would take the bound method for the one that it has traced before.
+        step = functools.partial(self._trace)
+        function: Callable[..., Tree] = _internals.train_function(self._model, train_step=step, steps_per_execution=1)
+        self._function = function
+        return function
 
     def leave_to_host(self, why: NotInStep) -> None:
         """Gives up the measurements whose trace has ended."""
         logging.debug("%s are taken outside the step, after %s.", [entry.name for entry in self._entries], why)
-        self._refused, self._entries, self.function = self._entries, (), None
-        self._wait //= _WAIT_GROWTH
+        self._refused, self._entries, self._function = self._entries, (), None
 
     def _trace(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
         output, state = self._step(state, data)
-        scalars = {key: x for key, x in output[EXTRAS][0].items() if GRADS not in key}
-        results = self._measure(self._read(data, output[EXTRAS], state)) if self._entries else None
-        return {"logs": output["logs"], EXTRAS: (scalars, results)}, state
+        observed, updates = output[EXTRAS]
+        results = self._measure(self._read(data, output[EXTRAS], state))
+        grads = {key: x for key, x in observed.items() if GRADS in key}
+        kept = (Joined.of(grads), Joined.of(updates)) if self._keeps else None
+        scalars = {key: x for key, x in observed.items() if key not in grads}
+        return {"logs": output["logs"], EXTRAS: (scalars, results, kept)}, state
 
     def _measure(self, entries: Entries) -> Results:
         try:

@@ -31,25 +31,22 @@ def named_batch(data: Tree) -> dict[str, Tree]:
 
 
 class Capture(enum.IntEnum):
-    """How much of an execution is needed. On TensorFlow, `updates` costs two copies of the weights.
-
-    `SCALARS` also leaves out `grads`, which on JAX are as many further results as there are weights.
-    """
+    """How much of an execution is needed. On TensorFlow, `updates` costs two copies of the weights."""
 
     NOTHING = 0
-    SCALARS = 1
-    ALL_BUT_UPDATES = 2
-    ALL = 3
+    ALL_BUT_UPDATES = 1
+    ALL = 2
 
 
 class EveryStep(NamedTuple):
-    """The pure measurements that run on every step, and whether the next step needs nothing but their results."""
+    """The pure measurements that run on every step, for a step on which nothing else does.
 
-    entries: tuple[Entry, ...] = ()
-    are_all: bool = False
+    Attributes:
+        keeps: Whether others may read its gradients or updates afterwards, as when they are forced after Ctrl-C.
+    """
 
-
-NONE_EVERY_STEP = EveryStep()
+    entries: tuple[Entry, ...]
+    keeps: bool
 
 
 class Runner:
@@ -61,7 +58,7 @@ class Runner:
         logs: Those of the last batch.
         wanted: The measurements for which the next call of `run` is to capture activations.
         every_step: Those that it may take inside the step.
-        results: Theirs, if the last call of `run` has taken them in place of capturing.
+        results: Theirs, if the last call of `run` has taken them.
         recorders: What keeps the calls of the next `run` for a replay, each with the step before this runner's first.
         out_of_data: The exceptions that `run` may raise after it has counted batches.
     """
@@ -80,7 +77,7 @@ class Runner:
         self.optimizers = Optimizers(getattr(model, "optimizer", None))
         self.logs: Tree = {}
         self.wanted = NOTHING_WANTED
-        self.every_step = NONE_EVERY_STEP
+        self.every_step: EveryStep | None = None
         self.results: Computed | None = None
         self.recorders: Sequence[tuple[Any, int]] = ()
         self._trainable: dict[str, keras.Variable] = {}

@@ -1,5 +1,9 @@
 """Fits that measure on every step, for long enough that JAX takes the measurements into the step."""
 
+import functools
+import itertools
+
+import keras
 import numpy as np
 import pytest
 
@@ -7,6 +11,7 @@ import measurements
 import oscilloscope as osc
 from tests.adapters.keras.reference import X, Y, batches, norm, train
 from tests.adapters.keras.support import (
+    ON_JAX,
     OnBatch,
     assert_close,
     assert_recorded,
@@ -107,3 +112,32 @@ def test_another_scope_on_the_same_model_gets_its_own_values():
     fit(model, second, **DATA)
     assert_recorded(second, train(batches(2, X[:23], Y[:23]) * 8), range(49, 97), ["loss"], 1e-4)
     assert set(second.reporter.values) == {"loss"} and max(first.reporter.steps["loss"]) == 48
+
+
+@pytest.mark.parametrize("every_step", [measurements.value("loss"), measurements.norm("grads")])
+@pytest.mark.parametrize("trigger", [osc.at_end(), osc.never()])
+def test_after_an_interruption_the_last_gradients_and_updates_can_still_be_had(every_step, trigger):
+    keys = ["grads", "updates"] if ON_JAX else ["grads"]  # On TensorFlow, updates are kept only for a due reader.
+    scope = watch(trigger, keys)
+    scope.add_measurement("each", osc.every(1), every_step)
+
+    class Interrupt(keras.callbacks.Callback):
+        """Is as unforeseen as Ctrl-C."""
+
+        _never_stops_on_a_batch = True
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if scope.last_step == 30:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(network(), scope, before=[Interrupt()], **DATA)
+    scope.record(measurement_list=keys)
+    assert_recorded(scope, EXPECTED, [30], keys, 1e-4)
+
+
+def test_a_users_wrapper_around_a_built_in_still_runs_on_every_step():
+    loss, count, scope = measurements.value("loss"), itertools.count(1), watch(keys=[])
+    scope.add_measurement("scaled", osc.every(1), functools.wraps(loss)(lambda state: loss(state) * next(count)))
+    fit(network(), scope, **DATA)
+    assert_close(scope.reporter.values["scaled"], {step: step * x["loss"] for step, x in EXPECTED.items()}, 1e-4)
