@@ -5,8 +5,9 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 # Whole programs in processes of their own. The longest comes first, so that no core idles at the end.
-LONG := tests/adapters/keras/test_processes.py tests/real_world tests/cli/test_mlflow.py tests/project/test_faults.py \
-	$(addprefix tests/reporters/mlflow/test_,independence.py ending.py outage.py shared_store.py)
+LONG := tests/adapters/keras/test_processes.py tests/real_world tests/project/test_docs.py tests/cli/test_mlflow.py \
+	tests/project/test_faults.py tests/measurements/test_programs.py tests/adapters/keras/test_keras2.py \
+	$(patsubst %,tests/reporters/mlflow/test_%.py,independence ending outage shared_store resume media choices crowded)
 
 .PHONY: demo test test-quick test-long test-oldest test-hub test-s3 test-databases lint docs bench
 
@@ -20,7 +21,7 @@ test-long: .venv/dev.installed
 	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder $(LONG)
 
 test-quick: .venv/dev.installed
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow" -k "not jax"
 
 test-oldest: .venv/oldest/installed
 	.venv/oldest/bin/pytest -n 2 --dist loadscope -m "oldest or not slow"
