@@ -61,7 +61,7 @@ class Evidence:
             raise NotRecorded("the run has no description of its data and model, which auto records.")
         if key not in (latest := self._setups[-1]):
             gaps = "".join(f" Describing {what} failed with {error}." for what, error in latest.get("gaps", {}).items())
-            raise NotRecorded(f"auto could not tell the {key} of this loop.{gaps}")
+            raise NotRecorded(f"auto could not tell the {key.replace('_', ' ')} of this loop.{gaps}")
         return latest[key]
 
     def _family(self, *prefixes: str) -> list[str]:
