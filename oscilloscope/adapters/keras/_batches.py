@@ -11,7 +11,7 @@ from oscilloscope._scope.state import Unavailable
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tracing_driver import step_reached
 from oscilloscope.adapters.keras._callback import KerasCallback
-from oscilloscope.adapters.keras._fit import Fit
+from oscilloscope.adapters.keras._fit import Fit, count_interrupted
 from oscilloscope.arrays import Tree
 
 _NO_EPOCH = Unavailable("a loop over train_on_batch counts its own epochs.")
@@ -68,14 +68,19 @@ class _BatchLoop(KerasCallback):
             stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(shadowed(model, make_train_function=make_train_function))
-            result = train_on_batch()
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(shadowed(model, make_train_function=make_train_function))
+                result = train_on_batch()
+            for fit, before in begun:
+                if updates := fit.runner.counter.completed - before:
+                    fit.advance(updates)
+        except KeyboardInterrupt:
+            for fit, before in begun:
+                count_interrupted([fit], before)
+            raise
         if not begun:
             raise RuntimeError("This train_on_batch does not call model.make_train_function, so it cannot be watched.")
-        [(fit, before)] = begun
-        if updates := fit.runner.counter.completed - before:
-            fit.advance(updates)
         return result
 
     def _current(self, model: keras.Model) -> Fit:

@@ -40,7 +40,7 @@ class Fit:
         self._driver = TracingDriver(
             scope, step, static_state=self._functions, step_array=runner.step_array, only_own=True
         )
-        self.step = step
+        self.step = self._began = step
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
         # For each entry that is costly to capture, the measurements that are known not to read it.
@@ -76,7 +76,7 @@ class Fit:
     def wants_capture(self) -> Capture:
         """Returns how much of the next execution is needed, and sets `wanted` and `every_step`."""
         if self._capture is None:
-            self.every_step = None
+            self.every_step, self._began = None, self.step
             self._capture = self._decide()
         return self._capture
 
@@ -131,6 +131,11 @@ class Fit:
             is_kept = results is None or (steady is not None and steady.keeps)
             if is_kept and (captured is Capture.ALL or not driver.has_event_measurements):
                 self.runner.model.stop_training = True
+
+    def catch_up(self, updates: int) -> None:
+        """Comes after Ctrl-C in an execution that completed so many updates, whether or not `advance` has begun."""
+        if self._driver.step < self._began + updates:
+            self.advance(self._began + updates - self.step)
 
     def _measure(self, plan: Plan) -> None:
         self.runner.expose_variables()
@@ -233,14 +238,28 @@ class Execution:
         runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
         try:
-            result = runner.run(args, capture, max(0, self.fits[0].left))
-        except runner.out_of_data:
+            try:
+                result = runner.run(args, capture, max(0, self.fits[0].left))
+            except runner.out_of_data:
+                _advance(self.fits, runner.counter.completed - before)
+                raise
+            finally:
+                runner.recorders = ()
             _advance(self.fits, runner.counter.completed - before)
+            return result
+        except KeyboardInterrupt:
+            count_interrupted(self.fits, before)
             raise
-        finally:
-            runner.recorders = ()
-        _advance(self.fits, runner.counter.completed - before)
-        return result
+
+
+def count_interrupted(fits: list[Fit], completed_before: int) -> None:
+    """Ctrl-C mostly arrives as a step returns. Uncounted, its weights would pass for those of the step before."""
+    try:
+        (runner := fits[0].runner).count_interrupted()
+        for fit in fits:
+            fit.catch_up(runner.counter.completed - completed_before)
+    except Exception:
+        logging.exception("The interrupted step could not be recorded.")
 
 
 def _advance(fits: list[Fit], updates: int) -> None:

@@ -13,7 +13,7 @@ from absl import logging
 
 from oscilloscope import arrays
 from oscilloscope._replay.tape import Tape
-from oscilloscope._scope.state import Entries, Unavailable
+from oscilloscope._scope.state import Entries, MissingState, Unavailable
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tap_readers import Readers
 from oscilloscope.adapters.jax._recorder import CarryRecorder, Recorder
@@ -30,6 +30,7 @@ from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_tap import current_marking
 
 _NOT_KEPT = Unavailable(NOT_CAPTURED)
+_DONATED = "Keras gave the weights to a step that was interrupted, and so has lost them. Load a checkpoint."
 # The batch of a light step, and the gradients and updates that it kept.
 _NO_LIGHT_STEP: tuple[MicroBatch, tuple[Joined, Joined] | None] = (MicroBatch(), None)
 
@@ -99,6 +100,7 @@ class JaxRunner(Runner):
         self._per_execution = model.steps_per_execution
         self._stacked = _internals.JAX_STACKS_BATCHES and self._per_execution > 1
         self._state: Tree = None
+        self._called_at: object = None
         self._variables: list[Tree] = []
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
@@ -268,6 +270,7 @@ class JaxRunner(Runner):
             return self._replay(self.wanted.due, self._state, data)
 
     def _call(self, function: Callable[..., Tree], batches: Iterable[Tree]) -> None:
+        self._called_at = self.counter, self.counter.batches
         self.logs, self._state = function(self._state, iter(batches))
         _internals.publish_jax_state(self.model, self._state)
         for recorder, _ in self.recorders:
@@ -310,10 +313,18 @@ class JaxRunner(Runner):
         """Returns the values in the order of the model's weights, since JAX has sorted their keys."""
         return {key: values[key] for path in self.trainable if (key := prefix + path) in values} | values
 
+    def count_interrupted(self) -> None:
+        is_open = self._called_at == (self.counter, self.counter.batches)  # Otherwise the state may be an old one.
+        if is_open and not any(x.is_deleted() for x in jax.tree.leaves(self._state)):
+            _internals.publish_jax_state(self.model, self._state)
+            super().count_interrupted()
+
     def expose_variables(self) -> None:
         _internals.expose_jax_state(self.model, self._variables, self._state)
 
     def params(self, lasting: bool) -> dict[str, Tree]:
         params = {path: variable.value for path, variable in self.trainable.items()}
+        if lasting and any(x.is_deleted() for x in params.values() if isinstance(x, jax.Array)):
+            raise MissingState(f"The entry 'params' is not available: {_DONATED}", _DONATED)
         # `predict` and `evaluate` donate the weights.
         return arrays.snapshot(params) if lasting else params

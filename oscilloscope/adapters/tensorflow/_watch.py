@@ -143,6 +143,7 @@ class _WatchedStep:
         self._taken, self._withheld = _Parts(), _Parts()
         self._captures = False
         self._tape = self._driver.tape
+        self._first_step: int | None = None
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         if not tf.executing_eagerly():
@@ -150,6 +151,19 @@ class _WatchedStep:
                 "A watched step decides on the host what is due, so it cannot run inside a tf.function. Watch the "
                 "outermost function that the loop calls; for a whole loop in one function, use Probe."
             )
+        driver, step = self._driver, self._driver.step
+        if self._first_step is None:
+            self._first_step = step
+        try:
+            return self._call(args, kwargs)
+        except KeyboardInterrupt:
+            # It mostly arrives as the step returns. Uncounted, its weights would pass for those of the step before.
+            is_whole = self._observer.per_update == 1
+            if is_whole and driver.step == step and self._observer.has_applied_beyond(step - self._first_step):
+                driver.reach(step + 1, self._only_variables)
+            raise
+
+    def _call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         driver, observer = self._driver, self._observer
         if not (observer.is_mid_update and driver.continue_step()):
             self._begin_update()
