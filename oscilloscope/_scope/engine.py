@@ -203,20 +203,19 @@ class Engine:
         points, error = self.evaluator.run(plan, state, computed)
         safe = [entry.name for entry in computed.functions if entry.stateful is None]
         snapshot, copies = take_snapshot(list(itertools.chain(*points.values())), computed.vectors, safe, returns)
-        is_whole = len(points) == len(plan.selection.entries) and all(points.values())
+        has_all = len(points) == len(plan.selection.entries)
         # Another thread may be forcing a measurement just now, and only the loop's steps repeat.
-        form = (key, snapshot.form()) if is_whole and report and self.calls.open_plan is plan else None
+        is_loops = self.calls.open_plan is plan
+        form = (key, snapshot.form()) if is_loops and report and has_all and all(points.values()) else None
         if form is None or not self._repeats.send_if_alike(plan.step, form, snapshot.vectors):
             outcome = self._outcome(plan, points, snapshot, report, error is not None)
             if outcome.stored is not None:
                 self.reporter.report_snapshot(plan.step, outcome.stored)
             if outcome.judged is not None:
                 self.monitor.submit(plan.step, outcome.judged, outcome.stored_names)
-            if self.calls.open_plan is plan:
+            if is_loops:
                 self._repeats.note(None if snapshot.contents.held else form, outcome)
-            is_packed = (
-                points and len(points) == len(plan.selection.entries) and points.keys() <= computed.points.keys()
-            )
+            is_packed = has_all and points and points.keys() <= computed.points.keys()
             if outcomes is not None and is_packed and len(outcomes) < _MAX_OUTCOMES:
                 outcomes[key] = outcome
         if error is not None:

@@ -158,7 +158,7 @@ class Recorder:
 
 
 class CarryRecorder(Recorder):
-    """For calls `(carry, (batch,))` in a loop that changes no carry in place, so that it need not be opened."""
+    """A recorder that knows the carry by identity, for calls `(carry, (batch,))` that change none in place."""
 
     # That of the last batch, if all other inputs were carried.
     _batch_treedef: object = None

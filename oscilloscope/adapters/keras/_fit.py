@@ -133,7 +133,7 @@ class Fit:
                 self.runner.model.stop_training = True
 
     def catch_up(self, updates: int) -> None:
-        """Comes after Ctrl-C in an execution that completed so many updates, whether or not `advance` has begun."""
+        """Counts those of an interrupted execution's updates that `advance` has not, and measures what is due."""
         if self._driver.step < self._began + updates:
             self.advance(self._began + updates - self.step)
 
@@ -253,7 +253,7 @@ class Execution:
 
 
 def count_interrupted(fits: list[Fit], completed_before: int) -> None:
-    """Ctrl-C mostly arrives as a step returns. Uncounted, its weights would pass for those of the step before."""
+    """Counts a step that had run when Ctrl-C came, or its weights would pass for those of the step before."""
     try:
         (runner := fits[0].runner).count_interrupted()
         for fit in fits:

@@ -80,7 +80,9 @@ def _split(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> di
 
 
 class LightStep:
-    """Decides when it pays, and makes it. Its extras are the observed scalars, the results, and what it keeps.
+    """A train step that also computes the every-step measurements, compiled once enough steps have wanted it.
+
+    Its extras are the observed scalars, the measurements' results, and the gradients and updates if it keeps them.
 
     Args:
         step: The observed step.
