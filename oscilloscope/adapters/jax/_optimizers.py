@@ -224,7 +224,8 @@ def read_optimizers(taps: Sequence[Tapped], before: Paths, after: Paths) -> Opti
     free = {path: x for path, x in changed.items() if id(x) not in taken and not is_below(path, roots - {*old_weights})}
     for optimizer, old_root in zip(optimizers, old_weights, strict=True):
         shaped = like[optimizer.label].zeros("updates")
-        found = roots_like(shaped, free)
+        # The loss has the shape of a model with one weight.
+        found = [root for root in roots_like(shaped, free) if not root.endswith("/loss")]
         has_rival = sum(_shapes(like[x.label].zeros("updates")) == _shapes(shaped) for x in optimizers) > len(found)
         if not has_rival and (root := _best(found, old_root)) is not None:
             optimizer.params = _at(root, shaped, after)
