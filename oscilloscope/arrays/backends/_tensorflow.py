@@ -1,7 +1,6 @@
 """The TensorFlow backend."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -33,6 +32,11 @@ def _is_real(dtype: DType) -> bool:
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
 
 
+@functools.cache
+def _item_size(dtype_number: int) -> int:
+    return int(tf.as_dtype(dtype_number).size)
+
+
 class TensorFlowBackend(Backend):
     name = "TensorFlow"
     ops = TensorFlowOps()
@@ -60,7 +64,7 @@ class TensorFlowBackend(Backend):
             tf.test.experimental.sync_devices()
 
     def size_in_bytes(self, x: Array) -> int:
-        return int(math.prod(x._shape_tuple()) * x.dtype.size if type(x) is EAGER else 0)
+        return int(x._num_elements() * _item_size(x._datatype_enum()) if type(x) is EAGER else 0)
 
     def is_on_accelerator(self, x: Array) -> bool:
         return _on_accelerator(x)
