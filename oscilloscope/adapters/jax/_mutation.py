@@ -17,7 +17,8 @@ def _is_mutable(x: object) -> bool:
 
 def refuse_opaque_nnx(tree: Tree) -> None:
     """NNX objects that are not pytrees would be compiled in as constants."""
-    for node in filter(_is_mutable, jax.tree.leaves(tree)):
+    one_of_each_type = {type(x): x for x in jax.tree.leaves(tree)}.values()
+    for node in filter(_is_mutable, one_of_each_type):
         raise TypeError(
             f"The {type(node).__name__} is not a pytree in Flax {sys.modules['flax'].__version__}, so the step "
             "would never see it change. Pass the state from nnx.split, and use nnx.merge inside the step. Or use "
