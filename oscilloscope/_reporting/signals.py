@@ -1,7 +1,6 @@
 """Saves records when a signal arrives, and then lets the signal do what it would have done."""
 
 import contextlib
-import functools
 import os
 import signal
 import threading
@@ -10,42 +9,15 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import ctypes
+from oscilloscope._reporting.native_signals import c_api, native_handler, pythons_native_handler
+from oscilloscope._reporting.signal_hold import current_handler
 
+if TYPE_CHECKING:
     from oscilloscope._reporting.signal_watch import SignalWatch
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Supervisors often signal both a process and its group. A signal later than this means "hurry".
 _REPEAT_SECONDS = 1.0
-
-
-@functools.cache
-def _c_api() -> "ctypes.PyDLL":
-    """Loads CPython's own signal calls. `signal` neither sees native handlers nor works off the main thread."""
-    import ctypes
-
-    api = ctypes.PyDLL(None, handle=ctypes.pythonapi._handle) if os.name == "posix" else ctypes.pythonapi
-    api.PyOS_getsig.restype, api.PyOS_getsig.argtypes = ctypes.c_size_t, [ctypes.c_int]
-    api.PyOS_setsig.restype, api.PyOS_setsig.argtypes = ctypes.c_size_t, [ctypes.c_int, ctypes.c_size_t]
-    return api
-
-
-def _native_handler(number: int) -> int:
-    """Returns the address of the handler that the system would call. The default action is 0."""
-    return int(_c_api().PyOS_getsig(number))
-
-
-@functools.cache
-def _pythons_native_handler() -> int | None:
-    """Returns the address behind every handler written in Python, found by setting one on a free signal."""
-    for name in ("SIGURG", "SIGWINCH", "SIGCONT", "SIGBREAK"):
-        if (number := getattr(signal, name, None)) is not None and not _native_handler(number):
-            signal.signal(number, lambda *_: None)
-            address = _native_handler(number)
-            signal.signal(number, signal.SIG_DFL)
-            return address
-    return None
 
 
 class _Handler:
@@ -96,30 +68,30 @@ class Signals:
         from oscilloscope._reporting.signal_watch import SignalWatch
 
         for number in _NUMBERS:
-            previous, native = signal.getsignal(number), _native_handler(number)
-            if isinstance(previous, _Handler) and native == _pythons_native_handler():
+            previous, native = current_handler(number), native_handler(number)
+            if isinstance(previous, _Handler) and native == pythons_native_handler():
                 previous = previous.previous  # Someone set a handler for a while, which ended the watch.
                 native = native if callable(previous) else 0
             # For the first process of a container, the default action is to ignore the signal.
             is_fatal = previous is signal.SIG_DFL and not native and os.getpid() != 1
-            is_users = callable(previous) and not isinstance(previous, _Handler) and native == _pythons_native_handler()
+            is_users = callable(previous) and not isinstance(previous, _Handler) and native == pythons_native_handler()
             if is_fatal or is_users:
                 signal.signal(number, _Handler(self, previous))
                 self._stop_watching(number)
             if is_fatal and SignalWatch.is_supported():
                 self._watches[number] = SignalWatch(number, self.terminate)
-                self._watch_handler = _native_handler(number)
+                self._watch_handler = native_handler(number)
 
     def uninstall(self) -> None:
         """Puts back the handlers that were there, unless others have been set since."""
         if threading.current_thread() is not threading.main_thread() or self._terminating:
             return
         for number, handler in self._handlers():
-            if _native_handler(number) in (_pythons_native_handler(), self._watch_handler):
+            if native_handler(number) in (pythons_native_handler(), self._watch_handler):
                 self._stop_watching(number)
                 signal.signal(number, handler.previous)
         for number, watch in self._watches.items():
-            if _native_handler(number) == _pythons_native_handler():
+            if native_handler(number) == pythons_native_handler():
                 watch.unregister()
             watch.stop()
 
@@ -135,7 +107,7 @@ class Signals:
         try:
             self._close()
         finally:
-            _c_api().PyOS_setsig(number, 0)
+            c_api().PyOS_setsig(number, 0)
             os.kill(os.getpid(), number)
             time.sleep(1)
             os._exit(128 + number)  # Every thread blocks the signal.
@@ -148,7 +120,7 @@ class Signals:
 
     def _handlers(self) -> Iterator[tuple[int, _Handler]]:
         for number in _NUMBERS:
-            if isinstance(handler := signal.getsignal(number), _Handler):
+            if isinstance(handler := current_handler(number), _Handler):
                 yield number, handler
 
     def _stop_watching(self, number: int) -> None:

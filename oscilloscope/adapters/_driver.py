@@ -113,8 +113,8 @@ class Driver:
         elif step is not None and step != self._planned:
             self._plan_numbered(step)  # By the same clock, so that nothing falls due that the step did not prepare for.
         engine, plan = self._engine, self._plan
+        self._keep(read_state)  # Python handles no signal between its end and the count.
         engine.step = self._completed = self._planned
-        self._keep(read_state)
         self._planned = self._plan = self._now = None
         engine.calls.open_plan = plan
         engine.calls.in_step = False

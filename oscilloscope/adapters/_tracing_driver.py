@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 from oscilloscope._replay.tape import Tape
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
@@ -116,6 +117,10 @@ class TracingDriver(Driver):
         """What runs on the step that `plan` has begun."""
         return self._plan
 
+    def holding_signals(self, to_the_end: bool = False) -> SignalHold:
+        """Returns a context in which signals wait until a step has been counted, or else until it ends."""
+        return SignalHold(lambda: to_the_end or self._engine.step)
+
     def continue_step(self) -> bool:
         """Begins a further micro-batch of the planned step. False if the scope has been rewound or moved since."""
         engine = self._engine
@@ -171,8 +176,8 @@ class TracingDriver(Driver):
 
     def reach(self, step: int, read_state: Callable[[], Entries]) -> None:
         """Counts the steps up to this one, without recording anything."""
-        self._engine.step = step
         self._keep(read_state)
+        self._engine.step = step
         self._engine.calls.in_step = False
 
     def wait_for_alarms(self) -> None:

@@ -121,9 +121,15 @@ class _Step:
         self._tape, self._recorder = driver.tape, program.recorder()
 
     def __call__(self, carry: Tree, *args: Tree, **kwargs: Tree) -> Tree:
-        driver, program = self._driver, self._program
         if kwargs:
             args = (*args, Keywords(kwargs))
+        if self._micro_batches.per_update == 1:
+            return self._call(carry, args)
+        with self._driver.holding_signals():
+            return self._call(carry, args)
+
+    def _call(self, carry: Tree, args: tuple[Tree, ...]) -> Tree:
+        driver, program = self._driver, self._program
         if self._has_static is None:
             refuse_tracers((carry, args))
             refuse_opaque_nnx((carry, args))
@@ -145,6 +151,11 @@ class _Step:
         try:
             self._end_call(inputs, outputs, needs_state)
         except BaseException as error:
+            if self._micro_batches.per_update == 1 and driver.step < self._update.step:
+                # A signal came before the count, and the carry that is handed back is this update's.
+                self._update.args.clear()
+                self._keep_call(inputs, outputs)
+                driver.reach(self._update.step, functools.partial(self._state, self._update))
             if not program.donate and self._micro_batches.per_update == 1 and driver.step == self._update.step:
                 self._carry_of_failed_call = carry
             attach_carry(error, new_carry, driver.step)
@@ -190,13 +201,16 @@ class _Step:
         due = program.serving(readers) if readers else program
         return (due.measuring if is_complete else due.with_state)(*inputs, self._update.step, mask), not is_complete
 
-    def _end_call(self, inputs: tuple[Tree, Tree], outputs: Outputs, needs_state: bool) -> None:
-        """Counts a call that has run, and records if it completes a due update."""
-        update, driver = self._update, self._driver
-        self._carry = _freeze(outputs.carry)
+    def _keep_call(self, inputs: tuple[Tree, Tree], outputs: Outputs) -> None:
+        update, self._carry = self._update, _freeze(outputs.carry)
         if not self._program.donate:
             update.start = update.start or _freeze(inputs[0])
             update.args.append(_freeze(inputs[1]))
+
+    def _end_call(self, inputs: tuple[Tree, Tree], outputs: Outputs, needs_state: bool) -> None:
+        """Counts a call that has run, and records if it completes a due update."""
+        update, driver = self._update, self._driver
+        self._keep_call(inputs, outputs)
         if self._accumulating:
             self._add(self._accumulator, fill_from_carry(outputs.state.unpack(), outputs.carry), inputs[1])
         if not self._micro_batches.end():

@@ -1,5 +1,6 @@
 """Measuring in a JAX loop that is compiled whole."""
 
+import collections
 import functools
 import itertools
 import time
@@ -30,7 +31,7 @@ from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowed
 
 # A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
-_CHUNK_SECONDS = 0.1
+_CHUNK_SECONDS = 0.25
 _FIRST_LENGTH = 8
 # The longest chunk while an alarm is armed, and the fixed one where several processes must agree.
 _SHORT_LENGTH = 64
@@ -52,7 +53,7 @@ def scan(
 ) -> Tree:
     """Runs `train_step` over the first axis of `batches`, like `jax.lax.scan`, and returns the last carry.
 
-    The loop runs in compiled chunks of about 0.1 s, and each is reported while the next one runs. It ends early if
+    The loop runs in compiled chunks of about 0.25 s, and each is reported while the next one runs. It ends early if
     an alarm asks to stop; `scope.last_step` tells where. A step on which a host measurement is due runs alone.
 
     After an exception or Ctrl-C, the exception's `carry` is that of `scope.last_step`.
@@ -111,13 +112,14 @@ class _Scanner:
         self._chunks = Chunks(program)
         self._length = _FIRST_LENGTH
         self._shapes: dict[object, tuple[dict[Readers, int], Tree]] = {}
-        self._running: _Chunk | None = None
+        self._running: collections.deque[_Chunk] = collections.deque()
         self._busy_at = 0.0
         self._carry: Tree = None
 
     def run(self, carry: Tree, batches: Tree, start_step: int | None) -> Loop:
         self._driver.begin(start_step)
         self._carry = carry
+        self._running.clear()
         try:
             with transfers_allowed():  # Every chunk is sent its bounds, and sends back its results.
                 return self._run(carry, batches, self._driver.step)
@@ -156,13 +158,16 @@ class _Scanner:
                 for number, (readers, own) in enumerate(runs or [(NO_READERS, [])], start=1):
                     end = own[-1].step - taken if number < len(runs) else compiled_stop
                     if index < end:
-                        loop = self._dispatch(loop, batches, index, end, own, taken + 1, slots(readers))
+                        with self._driver.holding_signals(to_the_end=True):
+                            loop = self._dispatch(loop, batches, index, end, own, taken + 1, slots(readers))
                     index = end
                 if alone is not None:
                     loop = self._run_alone(loop, batches, compiled_stop, alone)
                 index = stop
+            with self._driver.holding_signals(to_the_end=True):
+                self._collect()
         finally:
-            self._collect(None)
+            self._collect()
         self._driver.wait_for_alarms()
         return loop if index == total else Loop(loop.carry, jax.tree.map(lambda x: x[:index], loop.kept))
 
@@ -219,9 +224,8 @@ class _Scanner:
             self._last_state, _copy_containers(before), batches, start, stop - 1, _copy_containers(loop.carry)
         )
         self._reach(offset + stop - 1, loop.carry, state)
-        self._collect(_Chunk(stop - start, loop.carry, plans, results))
-        if plans and plans[-1].reads_clock:
-            self._collect(None)
+        self._running.append(_Chunk(stop - start, loop.carry, plans, results))
+        self._collect(leave=0 if plans and plans[-1].reads_clock else 1)
         return loop
 
     def _run_alone(self, loop: Loop, batches: Tree, index: int, plan: Plan) -> Loop:
@@ -234,19 +238,29 @@ class _Scanner:
             own, carry, args, lambda readers: program.replay(carry, args, 0, readers).state.unpack()
         )
         state = per_member(own, program.population)
-        self._reach(plan.step, outputs.carry, lambda: state)
-        self._collect(None)
+        with self._driver.holding_signals(to_the_end=True):
+            self._reach(plan.step, outputs.carry, lambda: state)
+            self._collect()
         assert outputs.results is not None
         self._driver.record(plan, state, outputs.results.computed())
         self._busy_at = _busy_seconds()
         return Loop(outputs.carry, self._chunks.with_row(loop.kept, index, outputs.kept) if program.keep else loop.kept)
 
-    def _collect(self, following: _Chunk | None) -> None:
-        """Reports the chunk that was running, while the device goes on with the following one."""
-        done, self._running = self._running, following
-        if done is None:
-            return
-        jax.block_until_ready(done.carry)
+    def _collect(self, leave: int = 0) -> None:
+        """Reports the chunks that were running, while the device goes on with those that are left."""
+        while len(self._running) > leave:
+            try:
+                jax.block_until_ready(self._running[0].carry)
+            except Exception:  # A signal, unlike a failed step, leaves them to be reported on the way out.
+                self._running.clear()
+                raise
+            try:
+                self._report(self._running.popleft())
+            except Exception:
+                self._collect()
+                raise
+
+    def _report(self, done: _Chunk) -> None:
         before, self._busy_at = self._busy_at, _busy_seconds()
         fitting = int(done.length * _CHUNK_SECONDS / max(self._busy_at - before, 1e-6))
         self._length = max(1, min(fitting, 4 * self._length))
@@ -276,7 +290,8 @@ class _Scanner:
 
 def _copy_containers(tree: Tree) -> Tree:
     """The same arrays in new containers, since the caller may change those that it has."""
-    return jax.tree.map(lambda x: x, tree)
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef.unflatten(leaves)
 
 
 def _busy_seconds() -> float:

@@ -82,11 +82,10 @@ class _Watcher:
         self._step, self._driver, self._watched, self._size = step, driver, watched, size
         self._layout: Layout | None = None
         self._multi_steps: MultiSteps | None = None
-        # Whether every call is known to be one update.
-        self._is_simple = False
+        # Whether every call is known to be one update, and whether its results are all that such a call changes.
+        self._is_simple = self._is_functional = False
         self._last = Call(None, None)
         self._last_plan: Plan | None = None
-        self._read_last = self._last_state
         driver.offer_last_results(self._last_results)
         self._plain: Step = self._first_plain
         self._tape, self._recorder = driver.tape, watched.recorder()
@@ -106,10 +105,14 @@ class _Watcher:
                 "A watched step decides on the host what is due, so it cannot run inside jit, scan or vmap. Watch the "
                 "outermost function: `watch(jax.jit(step), scope)`. For a loop, use oscilloscope.adapters.jax.scan."
             )
-        self._last.inputs = None  # Or three sets of weights would be alive during the step.
-        if not self._is_simple:
-            return self._first_or_micro_batch(args, kwargs)
+        if self._is_functional:
+            return self._update(args, kwargs)
+        with self._driver.holding_signals():
+            return self._update(args, kwargs) if self._is_simple else self._first_or_micro_batch(args, kwargs)
+
+    def _update(self, args: Args, kwargs: Kwargs) -> Tree:
         driver = self._driver
+        self._last.inputs = None  # Or three sets of weights would be alive during the step.
         is_due = driver.plan()
         if self._tape.memory:
             self._keep(args, kwargs)
@@ -117,8 +120,8 @@ class _Watcher:
             return self._measure(args, kwargs)
         outputs = self._plain(*args, **kwargs)
         self._recorder.after(outputs)
-        self._last = Call((args, kwargs), outputs)
-        driver.advance(self._read_last)
+        self._last = call = Call((args, kwargs), outputs)
+        driver.advance(functools.partial(self._last_state, call))
         return outputs
 
     def _keep(self, args: Args, kwargs: Kwargs) -> None:
@@ -140,8 +143,8 @@ class _Watcher:
 
     def _complete(self, call: Call, outputs: Tree) -> None:
         """Counts a call that was a whole update, and records what is due."""
-        self._last = call
-        plan = self._last_plan = self._driver.advance(self._read_last)
+        self._last, self._last_plan = call, self._driver.planned
+        plan = self._driver.advance(functools.partial(self._last_state, call))
         if plan is None or (seen := call.seen) is None:
             return
         try:
@@ -161,10 +164,11 @@ class _Watcher:
 
     def _first_or_micro_batch(self, args: Args, kwargs: Kwargs) -> Tree:
         driver, watched = self._driver, self._watched
+        self._last.inputs = None
         if self._layout is None and (layout := watched.probe(args, kwargs)) is not None:
             self._learn(layout)
             if self._is_simple:
-                return self(*args, **kwargs)
+                return self._update(args, kwargs)
         multi_steps = self._multi_steps
         if multi_steps is None:  # Only by running a Python step can one tell what its optimizer is.
             driver.plan()
@@ -195,16 +199,17 @@ class _Watcher:
     def _learn(self, layout: Layout) -> None:
         if self._layout is None:
             self._is_simple = layout.calls_per_update == 1
+            self._is_functional = self._is_simple and not layout.is_in_place
             self._multi_steps = None if self._is_simple else MultiSteps(self._driver, self._watched, self._size)
         self._layout = layout
 
-    def _last_state(self) -> Entries:
+    def _last_state(self, call: Call) -> Entries:
         assert self._layout is not None
-        return self._watched.last_state(self._last, self._layout)
+        return self._watched.last_state(call, self._layout)
 
     def _last_results(self) -> Computed:
         """What an alarm measured on the last step, which donation may have made impossible to measure again."""
-        seen, plan = self._last.seen, self._last_plan
-        if plan is None or seen is None or seen.results is None:
+        plan, seen = self._last_plan, self._last.seen
+        if plan is None or plan.step != self._driver.step or seen is None or seen.results is None:
             return Computed()
         return seen.results.computed_for(plan.selection.entries)

@@ -57,6 +57,7 @@ class Layout:
         entries: The optimizer's entries, with a `Place` for each array. None for one that the step does not leave.
         roots: The paths of the weights and the optimizers' states.
         calls_per_update: How many calls make an update, or None if only `opt_state` can tell.
+        is_in_place: Whether it may change objects that outlive it, as an NNX step does its arguments.
         is_pure: Whether running it again would give the same, and change nothing.
         rates_left: Gives the learning rates' entries from `opt_state`, if they can be told from it.
     """
@@ -65,6 +66,7 @@ class Layout:
     roots: frozenset[str]
     calls_per_update: int | None
     flops: Lazy | Unavailable
+    is_in_place: bool
     is_pure: bool
     rates_left: Callable[[Tree], dict[str, Tree]] | None
 
@@ -236,6 +238,7 @@ class WatchedStep:
             roots,
             calls_per_update,
             flops_of_call(collected, compiler is not None),
+            is_in_place=changes or compiler is None,
             is_pure=compiler is not None and not (compiler.donates or changes or has_effects),
             rates_left=rates_left,
         )

@@ -11,10 +11,11 @@ from oscilloscope._scope.state import Unavailable
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tracing_driver import step_reached
 from oscilloscope.adapters.keras._callback import KerasCallback
-from oscilloscope.adapters.keras._fit import Fit, count_interrupted
+from oscilloscope.adapters.keras._fit import Fit
 from oscilloscope.arrays import Tree
 
 _NO_EPOCH = Unavailable("a loop over train_on_batch counts its own epochs.")
+_NOT_KERAS = "This train_on_batch does not call model.make_train_function, so it cannot be watched."
 
 
 def watch(
@@ -62,25 +63,22 @@ class _BatchLoop(KerasCallback):
             model.make_train_function(*args, **kwargs)
             fit = self._current(model)
             begun.append((fit, fit.runner.counter.completed))
+            until_counted.enter_context(fit.holding_signals())
             capture = fit.wants_capture()
             fit.runner.wanted, fit.runner.every_step = fit.wanted, fit.every_step
             stack.enter_context(shadowed(fit.runner, recorders=fit.recorders()))
             stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]
 
-        try:
+        with contextlib.ExitStack() as until_counted:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shadowed(model, make_train_function=make_train_function))
                 result = train_on_batch()
-            for fit, before in begun:
-                if updates := fit.runner.counter.completed - before:
-                    fit.advance(updates)
-        except KeyboardInterrupt:
-            for fit, before in begun:
-                count_interrupted([fit], before)
-            raise
-        if not begun:
-            raise RuntimeError("This train_on_batch does not call model.make_train_function, so it cannot be watched.")
+            if not begun:
+                raise RuntimeError(_NOT_KERAS)
+            [(fit, before)] = begun
+            if updates := fit.runner.counter.completed - before:
+                fit.advance(updates)
         return result
 
     def _current(self, model: keras.Model) -> Fit:

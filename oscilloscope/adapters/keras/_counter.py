@@ -1,10 +1,7 @@
 """Counts a model's optimizer updates, each of which may take several batches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import keras
-
-from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._update import MicroBatch, Update
 
 
@@ -17,7 +14,7 @@ class UpdateCounter:
         read_applied: Reads how many batches the optimizer has taken; given if loss scaling may withhold some.
 
     Attributes:
-        completed: The number of updates so far, and `batches` that of their batches.
+        completed: The number of updates so far.
         last: The latest of them.
         current: The one under way.
         applied: How many batches the optimizer had taken when it was last asked.
@@ -27,14 +24,13 @@ class UpdateCounter:
         self, per_update: int = 1, by_optimizer: bool = False, read_applied: Callable[[], int] | None = None
     ) -> None:
         self.per_update, self._by_optimizer, self.read_applied = per_update, by_optimizer, read_applied
-        self.completed = self.batches = self.applied = 0
+        self.completed = self.applied = 0
         self.last, self.current, self._withheld = Update(), Update(), Update()
 
     def add(self, batch: MicroBatch, captured: bool) -> None:
-        # It counts last, so that Ctrl-C in here leaves no count without its batch.
         if self.per_update == 1:
+            self.completed += 1
             self.last = Update(1, [batch])
-            self.completed, self.batches = self.completed + 1, self.batches + 1
             return
         update = self.current
         if self.read_applied is not None:
@@ -42,9 +38,9 @@ class UpdateCounter:
             # attempted updates of their own, so that steps go on even if every batch overflows.
             before, self.applied = self.applied, self.read_applied()
             update = self.current if self.applied != before else self._withheld
+        update.count += 1
         if captured:
             update.keep(batch, self.per_update, self._by_optimizer)
-        update.count, self.batches = update.count + 1, self.batches + 1
         if update.count == self.per_update:
             self.completed += 1
             self.last = update
@@ -56,23 +52,14 @@ class UpdateCounter:
     def skip(self, count: int) -> None:
         """Counts batches that were not observed."""
         done, left = divmod(self.current.count + count, self.per_update)
+        if count:
+            self.completed += done
+            self.current = Update(left)
         if done:
             self.last = Update(self.per_update)
-        if count:
-            self.current = Update(left)
-            self.completed, self.batches = self.completed + done, self.batches + count
 
     def align(self, applied: int) -> None:
         """Takes the optimizer's count of batches. Before Keras 3.16, TensorFlow adds one when the data runs out."""
         self.applied = applied
         if self._by_optimizer and applied % self.per_update != self.current.count:
             self.current = Update(applied % self.per_update, is_aligned=False)
-
-
-def uncounted(optimizers: Iterable[tuple[keras.Optimizer, int | None]], batches: int, most: int) -> int:
-    """Returns how many batches, up to `most`, have run beyond those counted, as when Ctrl-C comes just after one.
-
-    Each optimizer comes with how often it had been applied before. Only one that is applied once a batch can tell.
-    """
-    ahead = (_internals.times_applied(optimizer) - (before or 0) - batches for optimizer, before in optimizers)
-    return max((count for count in ahead if 0 <= count <= most), default=0)

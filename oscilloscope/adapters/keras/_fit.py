@@ -40,7 +40,7 @@ class Fit:
         self._driver = TracingDriver(
             scope, step, static_state=self._functions, step_array=runner.step_array, only_own=True
         )
-        self.step = self._began = step
+        self.step = step
         self.logs: Mapping[str, Any] | None = {}
         self._capture: Capture | None = None
         # For each entry that is costly to capture, the measurements that are known not to read it.
@@ -51,6 +51,7 @@ class Fit:
         self._version, self._steady = -1, EveryStep((), True)
         self._recorder: Any = None
         self._recorded_epoch: int | Unavailable = 0
+        self.holding_signals = self._driver.holding_signals
         self._driver.reach(step, self.state)
 
     def switch(self, runner: Runner) -> None:
@@ -76,7 +77,7 @@ class Fit:
     def wants_capture(self) -> Capture:
         """Returns how much of the next execution is needed, and sets `wanted` and `every_step`."""
         if self._capture is None:
-            self.every_step, self._began = None, self.step
+            self.every_step = None
             self._capture = self._decide()
         return self._capture
 
@@ -131,11 +132,6 @@ class Fit:
             is_kept = results is None or (steady is not None and steady.keeps)
             if is_kept and (captured is Capture.ALL or not driver.has_event_measurements):
                 self.runner.model.stop_training = True
-
-    def catch_up(self, updates: int) -> None:
-        """Counts those of an interrupted execution's updates that `advance` has not, and measures what is due."""
-        if self._driver.step < self._began + updates:
-            self.advance(self._began + updates - self.step)
 
     def _measure(self, plan: Plan) -> None:
         self.runner.expose_variables()
@@ -237,7 +233,7 @@ class Execution:
         runner.every_step = self.fits[0].every_step if len(self.fits) == 1 else None
         runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
-        try:
+        with self.fits[-1].holding_signals():
             try:
                 result = runner.run(args, capture, max(0, self.fits[0].left))
             except runner.out_of_data:
@@ -246,20 +242,8 @@ class Execution:
             finally:
                 runner.recorders = ()
             _advance(self.fits, runner.counter.completed - before)
-            return result
-        except KeyboardInterrupt:
-            count_interrupted(self.fits, before)
-            raise
-
-
-def count_interrupted(fits: list[Fit], completed_before: int) -> None:
-    """Counts a step that had run when Ctrl-C came, or its weights would pass for those of the step before."""
-    try:
-        (runner := fits[0].runner).count_interrupted()
-        for fit in fits:
-            fit.catch_up(runner.counter.completed - completed_before)
-    except Exception:
-        logging.exception("The interrupted step could not be recorded.")
+        runner.hand_back()
+        return result
 
 
 def _advance(fits: list[Fit], updates: int) -> None:

@@ -320,10 +320,25 @@ def publish_jax_state(model: keras.Model, state: Tree) -> None:
     vars(model)["_jax_state"] = dict(zip(_JAX_STATE, state, strict=True))
 
 
+def spare_jax_state_search(model: keras.Model) -> None:
+    """Comes just before `fit` stores a step's state on the model, which would search each array of it for layers."""
+    if _has_nnx() or not hasattr(tracker := vars(model).get("_tracker"), "track"):
+        return
+
+    def track(value: object) -> object:
+        del tracker.track
+        return value if type(value) is dict and tuple(value) == _JAX_STATE else tracker.track(value)
+
+    tracker.track = track
+
+
+def _has_nnx() -> bool:
+    return VERSION >= (3, 11) and keras.config.is_nnx_enabled()
+
+
 def expose_jax_state(model: keras.Model, variables: Sequence[Sequence[keras.Variable]], state: Tree) -> None:
     """Makes the variables readable until the next step, far more cheaply than `sync`."""
-    with_nnx = VERSION >= (3, 11) and keras.config.is_nnx_enabled()
-    if with_nnx or not all(hasattr(group[0], "_value") for group in variables if group):
+    if _has_nnx() or not all(hasattr(group[0], "_value") for group in variables if group):
         sync(model)
         return
     for group, values in zip(variables, state, strict=False):

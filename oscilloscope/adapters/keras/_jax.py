@@ -100,7 +100,6 @@ class JaxRunner(Runner):
         self._per_execution = model.steps_per_execution
         self._stacked = _internals.JAX_STACKS_BATCHES and self._per_execution > 1
         self._state: Tree = None
-        self._called_at: object = None
         self._variables: list[Tree] = []
         self._shardings: dict[str, Tree] = {}
         self._step = model.train_step
@@ -270,7 +269,6 @@ class JaxRunner(Runner):
             return self._replay(self.wanted.due, self._state, data)
 
     def _call(self, function: Callable[..., Tree], batches: Iterable[Tree]) -> None:
-        self._called_at = self.counter, self.counter.batches
         self.logs, self._state = function(self._state, iter(batches))
         _internals.publish_jax_state(self.model, self._state)
         for recorder, _ in self.recorders:
@@ -313,11 +311,8 @@ class JaxRunner(Runner):
         """Returns the values in the order of the model's weights, since JAX has sorted their keys."""
         return {key: values[key] for path in self.trainable if (key := prefix + path) in values} | values
 
-    def count_interrupted(self) -> None:
-        is_open = self._called_at == (self.counter, self.counter.batches)  # Otherwise the state may be an old one.
-        if is_open and not any(x.is_deleted() for x in jax.tree.leaves(self._state)):
-            _internals.publish_jax_state(self.model, self._state)
-            super().count_interrupted()
+    def hand_back(self) -> None:
+        _internals.spare_jax_state_search(self.model)
 
     def expose_variables(self) -> None:
         _internals.expose_jax_state(self.model, self._variables, self._state)

@@ -12,7 +12,7 @@ from oscilloscope._scope.state import Entries
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED
 from oscilloscope.adapters._tracing_driver import Computed, Entry
 from oscilloscope.adapters.keras import _internals, _paths
-from oscilloscope.adapters.keras._counter import UpdateCounter, uncounted
+from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._functions import functions_of
 from oscilloscope.adapters.keras._loss import NO_LOSS
 from oscilloscope.adapters.keras._optimizers import Optimizers
@@ -81,7 +81,6 @@ class Runner:
         self.results: Computed | None = None
         self.recorders: Sequence[tuple[Any, int]] = ()
         self._trainable: dict[str, keras.Variable] = {}
-        self._applied_before: list[tuple[keras.Optimizer, int]] = []
 
     @staticmethod
     def step_array(step: int) -> Array:
@@ -91,7 +90,6 @@ class Runner:
     def prepare(self) -> None:
         """Called before each `fit`, while the variables hold their values."""
         self._trainable = {}
-        self._applied_before = [(x, _internals.times_applied(x)) for x in _internals.held_optimizers(self.model)]
 
     @property
     def per_execution(self) -> int:
@@ -115,10 +113,8 @@ class Runner:
         """Stands in for the call of the train function that `train_on_batch` makes."""
         return self.run(args, capture, 1)
 
-    def count_interrupted(self) -> None:
-        """Counts the batches that an interrupted call of `run` has trained on without counting them."""
-        self.expose_variables()
-        self.counter.skip(uncounted(self._applied_before, self.counter.batches, self.per_execution))
+    def hand_back(self) -> None:
+        """Comes last before `fit` gets what `run` has returned."""
 
     def recorder(self, tape: Tape) -> Any:
         """Returns what keeps this runner's calls on the tape, or raises why nothing can."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope.adapters._tap_readers import TAP_KEYS
 from oscilloscope.adapters.keras import _internals, _tensorflow_internals
-from oscilloscope.adapters.keras._counter import UpdateCounter, uncounted
+from oscilloscope.adapters.keras._counter import UpdateCounter
 from oscilloscope.adapters.keras._graph_trace import GraphTrace, Slots
 from oscilloscope.adapters.keras._hooks import hooked, on_each_replica
 from oscilloscope.adapters.keras._optimizers import GradientFinder, Optimizers
@@ -131,10 +131,6 @@ class TapeObserver:
         self.was_withheld = counter.read_applied is not None and counter.applied == applied
         self.is_mid_update = counter.completed == completed
         return None if self.is_mid_update else functools.partial(self._entries, counter.last)
-
-    def has_applied_beyond(self, calls: int) -> bool:
-        """Returns whether the optimizers show that one more call than these has run."""
-        return bool(uncounted(self._applied.values(), calls, 1))
 
     def _first_counter(self, seen: Seen) -> UpdateCounter:
         """Returns a counter that is as far into an update as the optimizers were before the first call."""

@@ -141,6 +141,10 @@ class _Step:
                 "An instrumented step decides on the host what is due, so it cannot run inside a tf.function. It "
                 "compiles the step itself; for a whole loop in one function, use Probe."
             )
+        with self._driver.holding_signals():
+            return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> dict[str, Tree] | None:
         if self._micro_batches.begin():
             self._begin_update()
         if keeps := self._driver.tape.memory:

@@ -244,3 +244,18 @@ def test_the_step_is_traced_a_bounded_number_of_times():
 @only_jax
 def test_kerass_asynchronous_dispatch_stays_on():
     assert keras.callbacks.CallbackList([KerasCallback(watch())])._async_train
+
+
+@pytest.mark.oldest
+def test_a_model_still_tracks_the_layers_that_are_set_during_and_after_fit():
+    class Attaching(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            setattr(self.model, f"extra{batch}", {"layer": keras.layers.Identity(name=f"extra{batch}")})
+
+    model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="dense")]), np.ones((2, 1))
+    model.compile("sgd", "mse")
+    model._tracker.unlock()
+    model.fit(x, x, batch_size=1, verbose=0, callbacks=[KerasCallback(osc.MetricCallback()), Attaching()])
+    model.later = [keras.layers.Identity(name="later")]
+    assert [layer.name for layer in model._layers][-3:] == ["extra0", "extra1", "later"]
+    assert "track" not in vars(model._tracker)
