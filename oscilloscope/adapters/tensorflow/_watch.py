@@ -25,6 +25,7 @@ from oscilloscope.adapters._watching import (
     find_loss,
 )
 from oscilloscope.adapters._weighting import PartSize, UnknownWeights, size_of
+from oscilloscope.adapters.tensorflow._bundle import bundled, unbundled
 from oscilloscope.adapters.tensorflow._readers import UpdateReaders
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._tensorflow_graphs import (
@@ -133,7 +134,7 @@ class _WatchedStep:
             def observed(*args: Tree, **kwargs: Tree) -> Tree:
                 with observer.observing() as seen:
                     outputs = python_function(*args, **kwargs)
-                return AsReturned(outputs), seen
+                return AsReturned(outputs), (seen, None) if options["jit_compile"] else bundled(seen)
 
             self._graph = GraphFunction(observed, inspect.signature(python_function), **options)
             self._tapped_graph = TappedGraph(self._graph, self._describe, observer.paths)
@@ -143,7 +144,6 @@ class _WatchedStep:
         self._taken, self._withheld = _Parts(), _Parts()
         self._captures = False
         self._tape = self._driver.tape
-        self._first_step: int | None = None
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         if not tf.executing_eagerly():
@@ -151,17 +151,8 @@ class _WatchedStep:
                 "A watched step decides on the host what is due, so it cannot run inside a tf.function. Watch the "
                 "outermost function that the loop calls; for a whole loop in one function, use Probe."
             )
-        driver, step = self._driver, self._driver.step
-        if self._first_step is None:
-            self._first_step = step
-        try:
+        with self._driver.holding_signals():
             return self._call(args, kwargs)
-        except KeyboardInterrupt:
-            # It mostly arrives as the step returns. Uncounted, its weights would pass for those of the step before.
-            is_whole = self._observer.per_update == 1
-            if is_whole and driver.step == step and self._observer.has_applied_beyond(step - self._first_step):
-                driver.reach(step + 1, self._only_variables)
-            raise
 
     def _call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         driver, observer = self._driver, self._observer
@@ -179,7 +170,7 @@ class _WatchedStep:
             outputs, read_seen = observer.run(self._function, args, kwargs)
         else:
             tensors, skeleton, taps = self._tapped_graph.call_flat(wanted, args, kwargs)
-            outputs, read_seen = tensors[0], lambda: skeleton.fill(tensors)[1]
+            outputs, read_seen = tensors[0], lambda: unbundled(*skeleton.fill(tensors)[1])
         if keeps:
             self._recorder.after(driver.step + 1, args, kwargs, trace)
         read_own: Callable[[], Entries] = functools.partial(self._own_entries, as_returned(outputs), args, kwargs)

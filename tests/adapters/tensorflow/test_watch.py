@@ -448,3 +448,26 @@ def test_a_measurement_that_only_picks_a_scalar_needs_no_graph_after_its_first_s
         step(tf.constant(x))
     assert (memory.store["picked"], memory.store["doubled"]) == ([1, 4, 9, 16], [8, 32])
     assert (sum(calls["picked"]), sum(calls["doubled"])) == (3, 0)
+
+
+@modes("graph", "xla")
+@pytest.mark.oldest
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_each_of_many_gradients_keeps_its_name_and_value(compile_, accumulation):
+    weights = [keras.Variable(np.ones(size, "float32"), name=f"w{size}") for size in range(1, 41)]
+    optimizer, store = keras.optimizers.SGD(0.5, gradient_accumulation_steps=accumulation), {}
+
+    def train_step(batch):
+        with tf.GradientTape() as tape:
+            loss = sum(w.shape[0] * tf.reduce_sum(w) for w in weights) * tf.reduce_mean(batch)
+        optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    scope = osc.MetricCallback(reporter=reporters.MemoryReporter(store))
+    scope.add_measurement("grads", osc.at(2) | osc.at_end(), lambda s: {k: x[-1] for k, x in s["grads"].items()})
+    step = watch(compile_(train_step), scope)
+    for number in (1.0, 2.0, 3.0):
+        for _ in range(accumulation or 1):
+            step(tf.fill([2], number))
+    scope.finish()
+    assert store["grads"] == [{f"w{size}": size * number for size in range(1, 41)} for number in (2, 3)]
