@@ -1,4 +1,4 @@
-"""Makes Ctrl-C and SIGTERM wait until a step that changes the weights in place has been counted.
+"""Makes Ctrl-C and SIGTERM wait until a step that changes the weights in place has been counted and recorded.
 
 A signal that arrives during a compiled step is handled just as that returns. The new weights would then pass for those
 of the step before.
@@ -20,6 +20,8 @@ Handler = Callable[[int, FrameType | None], object]
 _NUMBERS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # A step may be stuck, as in a data loader, or be tracing for minutes.
 _MAX_SECONDS = 2.0
+# A reminder that is this late has waited for native code. A step may need that to compile, and then to run.
+_SLACK_SECONDS, _MAX_EXTENSIONS = 0.05, 2
 
 
 class _StandIn:
@@ -41,17 +43,13 @@ def current_handler(number: int) -> "signal._HANDLER":
 
 
 class SignalHold:
-    """A context for one call of a step. A signal that comes before the step is counted is handled at its end.
+    """A context for one call of a step, at whose end the signals that came during it are handled."""
 
-    Args:
-        read_count: Gives the number of steps that have been counted.
-    """
-
-    def __init__(self, read_count: Callable[[], object]) -> None:
-        self._read_count, self._count = read_count, read_count()
-        self._stand_ins: list[tuple[int, _StandIn]] = []
+    def __init__(self) -> None:
+        self._stand_ins: dict[int, _StandIn] = {}
         self._held: dict[int, tuple[Handler, FrameType | None]] = {}
         self._deadline: float | None = None
+        self._extensions = 0
         self._process: int | None = os.getpid()  # A child may be forked in the step.
 
     def __enter__(self) -> None:
@@ -59,10 +57,8 @@ class SignalHold:
             return
         try:
             for number in _NUMBERS:
-                handler = _signal.getsignal(number)
-                # To set a handler would also replace one that native code has put in front of Python's.
-                if callable(handler) and native_handler(number) == pythons_native_handler():
-                    self._stand_ins.append((number, stand_in := _StandIn(self, handler)))
+                if _can_stand_in_for(handler := _signal.getsignal(number), number):
+                    self._stand_ins[number] = stand_in = _StandIn(self, handler)
                     _signal.signal(number, stand_in)
         except BaseException:
             self._release()
@@ -72,31 +68,50 @@ class SignalHold:
         self._release()
 
     def take(self, handler: Handler, number: int, frame: FrameType | None) -> None:
-        """Notes a signal. It is handled now if the step has been counted, or has had its time."""
+        """Notes a signal, and handles it now if the step has had its time."""
         self._held[number] = handler, frame
-        is_late = self._deadline is not None and time.monotonic() >= self._deadline
-        if is_late or self._process != os.getpid() or self._read_count() != self._count:
+        if self._process != os.getpid():
             self._release()
         elif self._deadline is None:
-            self._deadline = time.monotonic() + _MAX_SECONDS
-            # `threading` takes a lock that the interrupted code may hold.
-            _thread.start_new_thread(self._remind, (number, threading.get_ident()))
+            self._wait(number)
+        elif (late := time.monotonic() - self._deadline) > _SLACK_SECONDS and self._extensions < _MAX_EXTENSIONS:
+            self._extensions += 1  # Native code has just returned, which may be the step itself.
+            self._wait(number)
+        elif late >= 0:
+            self._release()
+
+    def _wait(self, number: int) -> None:
+        self._deadline = time.monotonic() + _MAX_SECONDS
+        # `threading` takes a lock that the interrupted code may hold.
+        _thread.start_new_thread(self._remind, (number, threading.get_ident()))
 
     def _remind(self, number: int, main_thread: int) -> None:
         time.sleep(_MAX_SECONDS)
-        if self._held and hasattr(signal, "pthread_kill"):
+        if not self._held or _signal.getsignal(number) is not self._stand_ins.get(number):
+            return
+        if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(main_thread, number)
-        elif self._held:
+        else:
             _thread.interrupt_main(signal.Signals(number))
 
     def _release(self) -> None:
-        while self._stand_ins:
-            number, stand_in = self._stand_ins.pop()
-            if _signal.getsignal(number) is stand_in:
-                _signal.signal(number, stand_in.handler)
-        self._process = None  # Someone may have kept a stand-in, to call it or to put it back.
-        if held := self._held:
-            self._held = {}
-            with contextlib.ExitStack() as calls:  # One handler's exception does not cost the next its call.
-                for number, (handler, frame) in reversed(held.items()):
-                    calls.callback(handler, number, frame)
+        """A signal may make this begin again at any point."""
+        self._process = None
+        try:
+            for number, stand_in in reversed(self._stand_ins.items()):
+                if _signal.getsignal(number) is stand_in:
+                    _signal.signal(number, stand_in.handler)
+        finally:
+            held, self._held, self._stand_ins = self._held, {}, {}
+            if held:
+                with contextlib.ExitStack() as calls:  # One handler's exception does not cost the next its call.
+                    for number, (handler, frame) in reversed(held.items()):
+                        calls.callback(handler, number, frame)
+
+
+def _can_stand_in_for(handler: object, number: int) -> bool:
+    # An event loop acts between steps anyway, and would take a reminder for a second signal.
+    if not callable(handler) or getattr(handler, "__module__", None) == "asyncio.unix_events":
+        return False
+    # To set a handler would also replace one that native code has put in front of Python's.
+    return native_handler(number) == pythons_native_handler()

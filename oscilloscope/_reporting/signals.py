@@ -35,7 +35,7 @@ class _Handler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         signals = self._signals
         # A handler that replaced this one may call it, and then decides itself whether the process ends.
-        if not callable(self.previous) and signal.getsignal(number) is self:
+        if not callable(self.previous) and current_handler(number) is self:
             signals.terminate(number)
             return
         signals.flush()

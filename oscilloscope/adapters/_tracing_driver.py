@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 from oscilloscope._replay.tape import Tape
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
@@ -116,10 +115,6 @@ class TracingDriver(Driver):
     def planned(self) -> Plan | None:
         """What runs on the step that `plan` has begun."""
         return self._plan
-
-    def holding_signals(self, to_the_end: bool = False) -> SignalHold:
-        """Returns a context in which signals wait until a step has been counted, or else until it ends."""
-        return SignalHold(lambda: to_the_end or self._engine.step)
 
     def continue_step(self) -> bool:
         """Begins a further micro-batch of the planned step. False if the scope has been rewound or moved since."""

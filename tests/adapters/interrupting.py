@@ -11,9 +11,12 @@ import measurements
 import oscilloscope as osc
 import reporters
 
+_INTERRUPTED = ("oscilloscope.adapters", "oscilloscope._reporting.signal_hold")
+
 
 @contextlib.contextmanager
 def handled_by(number, handler):
+    """Also checks that no stand-in is left in the handler's place."""
     before = signal.signal(number, handler)
     try:
         yield
@@ -29,7 +32,7 @@ def interrupted(scope, count, number):
 
     def trace(frame, event, arg):
         module, flags = frame.f_globals.get("__name__", ""), frame.f_code.co_flags
-        if module.startswith("oscilloscope.adapters") and not inspect.CO_GENERATOR & flags:
+        if module.startswith(_INTERRUPTED) and not inspect.CO_GENERATOR & flags:
             entered.extend([None] * (bool(entered) or scope._engine.step >= first))
             if len(entered) == count:
                 sys.settrace(None)

@@ -1,6 +1,8 @@
+import asyncio
 import faulthandler
 import signal
 import threading
+import time
 
 import pytest
 
@@ -25,25 +27,42 @@ def seen():
 
 
 def test_each_signal_is_handled_once_at_the_end_of_the_step(seen):
-    with SignalHold(int):
+    with SignalHold():
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGTERM):
             signal.raise_signal(number)
         assert seen == []
     assert seen == [signal.SIGTERM, signal.SIGINT]
 
 
-def test_a_measurement_that_follows_the_count_delays_no_signal(seen):
-    steps = []
-    with SignalHold(steps.__len__):
-        steps.append(1)
-        signal.raise_signal(signal.SIGTERM)
-        assert seen == [signal.SIGTERM]
-    assert seen == [signal.SIGTERM]
+def test_a_wait_that_runs_out_in_native_code_begins_again(seen, monkeypatch):
+    monkeypatch.setattr(signal_hold, "_MAX_SECONDS", 0.5)
+    with SignalHold():
+        signal.raise_signal(signal.SIGINT)
+        # Blocked, the reminder waits as it would for a compiled step.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        time.sleep(0.8)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        assert seen == []
+    assert seen == [signal.SIGINT]
+
+
+def test_an_event_loop_gets_its_signal_once(seen, monkeypatch):
+    monkeypatch.setattr(signal_hold, "_MAX_SECONDS", 0.05)
+
+    async def train():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, seen.append, "hup")
+        with SignalHold():
+            signal.raise_signal(signal.SIGHUP)
+            time.sleep(0.2)
+        await asyncio.sleep(0.05)
+
+    asyncio.run(train())
+    assert seen == ["hup"]
 
 
 def test_a_step_inside_another_leaves_the_signal_to_the_outer_one(seen):
-    with SignalHold(int):
-        with SignalHold(int):
+    with SignalHold():
+        with SignalHold():
             signal.raise_signal(signal.SIGINT)
         assert seen == []
     assert seen == [signal.SIGINT]
@@ -52,7 +71,7 @@ def test_a_step_inside_another_leaves_the_signal_to_the_outer_one(seen):
 def test_a_stuck_step_is_interrupted(monkeypatch):
     monkeypatch.setattr(signal_hold, "_MAX_SECONDS", 0.05)
     woke = []
-    with handled_by(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt), SignalHold(int):
+    with handled_by(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt), SignalHold():
         signal.raise_signal(signal.SIGINT)
         woke.append(threading.Event().wait(60))
     assert woke == []
@@ -60,7 +79,7 @@ def test_a_stuck_step_is_interrupted(monkeypatch):
 
 def test_a_handler_that_the_step_sets_stays(seen):
     own = signal.getsignal(signal.SIGINT)
-    with SignalHold(int):
+    with SignalHold():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     assert signal.signal(signal.SIGINT, own) is signal.SIG_IGN
 
@@ -70,7 +89,7 @@ def test_a_native_handler_is_left_alone(seen):
         faulthandler.register(signal.SIGTERM, file, chain=True)
         try:
             native = native_handler(signal.SIGTERM)
-            with SignalHold(int):
+            with SignalHold():
                 pass
             assert native_handler(signal.SIGTERM) == native
         finally:
@@ -78,7 +97,7 @@ def test_a_native_handler_is_left_alone(seen):
 
 
 def test_a_run_that_opens_inside_a_step_puts_back_the_users_handler(seen):
-    with SignalHold(int):
+    with SignalHold():
         run = reporters.start_run(mlflow=False)
     signal.raise_signal(signal.SIGTERM)
     run.close()
@@ -87,13 +106,13 @@ def test_a_run_that_opens_inside_a_step_puts_back_the_users_handler(seen):
 
 def test_a_run_that_closes_inside_a_step_does_so_too(seen):
     own, run = signal.getsignal(signal.SIGTERM), reporters.start_run(mlflow=False)
-    with SignalHold(int):
+    with SignalHold():
         run.close()
     assert signal.getsignal(signal.SIGTERM) is own
 
 
 def test_a_step_on_another_thread_holds_nothing(seen):
-    thread = threading.Thread(target=SignalHold(int).__enter__)
+    thread = threading.Thread(target=SignalHold().__enter__)
     thread.start()
     thread.join()
     signal.raise_signal(signal.SIGINT)

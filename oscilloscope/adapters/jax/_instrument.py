@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, join_rows
@@ -115,6 +116,8 @@ class _Step:
         self._accumulator = Accumulator(averaged, self._join)
         self._accumulating = self._ran_plain = False
         self._has_static: bool | None = None
+        # Whether a call is a whole update, and changes nothing but through its results. The first call shows it.
+        self._is_functional: bool | None = None
         self._update = _Update(driver.step)
         self._carry = _freeze(None)
         self._carry_of_failed_call: Tree = _NONE
@@ -123,10 +126,17 @@ class _Step:
     def __call__(self, carry: Tree, *args: Tree, **kwargs: Tree) -> Tree:
         if kwargs:
             args = (*args, Keywords(kwargs))
-        if self._micro_batches.per_update == 1:
+        if self._is_functional:
             return self._call(carry, args)
-        with self._driver.holding_signals():
-            return self._call(carry, args)
+        returned = []
+        try:
+            with SignalHold():
+                returned.append(self._call(carry, args))
+        except BaseException as error:
+            if returned:  # A signal has waited for the call.
+                attach_carry(error, returned[0][0] if self._program.keep else returned[0], self._driver.step)
+            raise
+        return returned[0]
 
     def _call(self, carry: Tree, args: tuple[Tree, ...]) -> Tree:
         driver, program = self._driver, self._program
@@ -149,6 +159,8 @@ class _Step:
             self._recorder.after(outputs.carry)
         new_carry = unwrap_static(outputs.carry) if self._has_static else outputs.carry
         try:
+            if self._is_functional is None:
+                self._is_functional = self._micro_batches.per_update == 1 and program.can_run_twice(*inputs)
             self._end_call(inputs, outputs, needs_state)
         except BaseException as error:
             if self._micro_batches.per_update == 1 and driver.step < self._update.step:

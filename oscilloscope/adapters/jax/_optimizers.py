@@ -225,7 +225,8 @@ def read_optimizers(taps: Sequence[Tapped], before: Paths, after: Paths) -> Opti
     for optimizer, old_root in zip(optimizers, old_weights, strict=True):
         shaped = like[optimizer.label].zeros("updates")
         # The loss has the shape of a model with one weight.
-        found = [root for root in roots_like(shaped, free) if not root.endswith("/loss")]
+        is_own_name = (old_root or "").endswith("/loss")
+        found = [root for root in roots_like(shaped, free) if is_own_name or not root.endswith("/loss")]
         has_rival = sum(_shapes(like[x.label].zeros("updates")) == _shapes(shaped) for x in optimizers) > len(found)
         if not has_rival and (root := _best(found, old_root)) is not None:
             optimizer.params = _at(root, shaped, after)

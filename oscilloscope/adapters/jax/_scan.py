@@ -12,6 +12,7 @@ import numpy as np
 
 from oscilloscope import arrays
 from oscilloscope._reporting.processes import current_process
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_count
@@ -119,7 +120,6 @@ class _Scanner:
     def run(self, carry: Tree, batches: Tree, start_step: int | None) -> Loop:
         self._driver.begin(start_step)
         self._carry = carry
-        self._running.clear()
         try:
             with transfers_allowed():  # Every chunk is sent its bounds, and sends back its results.
                 return self._run(carry, batches, self._driver.step)
@@ -128,6 +128,7 @@ class _Scanner:
             raise
         finally:
             self._carry = None
+            self._running.clear()
             self._recorder.let_go()
 
     def _keep(self, carry: Tree, batches: Tree, start: int, stop: int, offset: int) -> None:
@@ -158,13 +159,14 @@ class _Scanner:
                 for number, (readers, own) in enumerate(runs or [(NO_READERS, [])], start=1):
                     end = own[-1].step - taken if number < len(runs) else compiled_stop
                     if index < end:
-                        with self._driver.holding_signals(to_the_end=True):
+                        with SignalHold():
                             loop = self._dispatch(loop, batches, index, end, own, taken + 1, slots(readers))
                     index = end
                 if alone is not None:
-                    loop = self._run_alone(loop, batches, compiled_stop, alone)
+                    with SignalHold():
+                        loop = self._run_alone(loop, batches, compiled_stop, alone)
                 index = stop
-            with self._driver.holding_signals(to_the_end=True):
+            with SignalHold():
                 self._collect()
         finally:
             self._collect()
@@ -238,9 +240,8 @@ class _Scanner:
             own, carry, args, lambda readers: program.replay(carry, args, 0, readers).state.unpack()
         )
         state = per_member(own, program.population)
-        with self._driver.holding_signals(to_the_end=True):
-            self._reach(plan.step, outputs.carry, lambda: state)
-            self._collect()
+        self._reach(plan.step, outputs.carry, lambda: state)
+        self._collect()
         assert outputs.results is not None
         self._driver.record(plan, state, outputs.results.computed())
         self._busy_at = _busy_seconds()

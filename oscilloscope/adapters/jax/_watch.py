@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope.adapters._tracing_driver import Computed, Plan, TracingDriver
@@ -107,8 +108,15 @@ class _Watcher:
             )
         if self._is_functional:
             return self._update(args, kwargs)
-        with self._driver.holding_signals():
-            return self._update(args, kwargs) if self._is_simple else self._first_or_micro_batch(args, kwargs)
+        returned = []
+        try:
+            with SignalHold():
+                returned.append((self._update if self._is_simple else self._first_or_micro_batch)(args, kwargs))
+        except BaseException as error:
+            if returned:  # A signal has waited for the call.
+                self._attach(error, returned[0])
+            raise
+        return returned[0]
 
     def _update(self, args: Args, kwargs: Kwargs) -> Tree:
         driver = self._driver

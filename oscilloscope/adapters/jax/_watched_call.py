@@ -238,7 +238,7 @@ class WatchedStep:
             roots,
             calls_per_update,
             flops_of_call(collected, compiler is not None),
-            is_in_place=changes or compiler is None,
+            is_in_place=changes or has_effects or compiler is None,
             is_pure=compiler is not None and not (compiler.donates or changes or has_effects),
             rates_left=rates_left,
         )

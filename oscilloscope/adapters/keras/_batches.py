@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import keras
 
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Unavailable
 from oscilloscope._util.patches import shadowed
@@ -63,14 +64,14 @@ class _BatchLoop(KerasCallback):
             model.make_train_function(*args, **kwargs)
             fit = self._current(model)
             begun.append((fit, fit.runner.counter.completed))
-            until_counted.enter_context(fit.holding_signals())
+            until_recorded.enter_context(SignalHold())
             capture = fit.wants_capture()
             fit.runner.wanted, fit.runner.every_step = fit.wanted, fit.every_step
             stack.enter_context(shadowed(fit.runner, recorders=fit.recorders()))
             stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]
 
-        with contextlib.ExitStack() as until_counted:
+        with contextlib.ExitStack() as until_recorded:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shadowed(model, make_train_function=make_train_function))
                 result = train_on_batch()

@@ -8,6 +8,7 @@ from typing import Any
 from absl import logging
 
 from oscilloscope._replay.contract import CannotReplay
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Lazy, MissingState, Unavailable, lazy
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wanted
@@ -51,7 +52,6 @@ class Fit:
         self._version, self._steady = -1, EveryStep((), True)
         self._recorder: Any = None
         self._recorded_epoch: int | Unavailable = 0
-        self.holding_signals = self._driver.holding_signals
         self._driver.reach(step, self.state)
 
     def switch(self, runner: Runner) -> None:
@@ -233,7 +233,7 @@ class Execution:
         runner.every_step = self.fits[0].every_step if len(self.fits) == 1 else None
         runner.recorders = [recorder for fit in self.fits for recorder in fit.recorders()]
         before = runner.counter.completed
-        with self.fits[-1].holding_signals():
+        with SignalHold():
             try:
                 result = runner.run(args, capture, max(0, self.fits[0].left))
             except runner.out_of_data:

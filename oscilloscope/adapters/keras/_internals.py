@@ -326,7 +326,7 @@ def spare_jax_state_search(model: keras.Model) -> None:
         return
 
     def track(value: object) -> object:
-        del tracker.track
+        vars(tracker).pop("track", None)  # A callback on another thread may have come first.
         return value if type(value) is dict and tuple(value) == _JAX_STATE else tracker.track(value)
 
     tracker.track = track

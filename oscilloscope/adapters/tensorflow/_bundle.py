@@ -18,6 +18,7 @@ class _Layout:
         self.skeleton, self.types, self.shapes = skeleton, [x.dtype for x in tensors], [x.shape for x in tensors]
 
 
+@tf.autograph.experimental.do_not_convert
 def bundled(tree: Tree) -> tuple[Tree, _Layout | None]:
     """Puts the tensors of a traced tree into one that refers to them. XLA cannot return such a tensor."""
     tensors, skeleton = split(tree, is_computed)

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._util.logging import logging
@@ -141,7 +142,7 @@ class _Step:
                 "An instrumented step decides on the host what is due, so it cannot run inside a tf.function. It "
                 "compiles the step itself; for a whole loop in one function, use Probe."
             )
-        with self._driver.holding_signals():
+        with SignalHold():
             return self._call(args, kwargs)
 
     def _call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> dict[str, Tree] | None:

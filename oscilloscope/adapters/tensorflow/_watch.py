@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._values.steps import as_count
@@ -151,7 +152,7 @@ class _WatchedStep:
                 "A watched step decides on the host what is due, so it cannot run inside a tf.function. Watch the "
                 "outermost function that the loop calls; for a whole loop in one function, use Probe."
             )
-        with self._driver.holding_signals():
+        with SignalHold():
             return self._call(args, kwargs)
 
     def _call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:

@@ -252,10 +252,18 @@ def test_a_model_still_tracks_the_layers_that_are_set_during_and_after_fit():
         def on_train_batch_end(self, batch, logs=None):
             setattr(self.model, f"extra{batch}", {"layer": keras.layers.Identity(name=f"extra{batch}")})
 
-    model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="dense")]), np.ones((2, 1))
+    class Scale(keras.Model):
+        def build(self, shape):
+            self.w = self.add_weight(())
+
+        def call(self, x):
+            return self.w * x
+
+    model, x = Scale(), np.ones((2, 1), "float32")
+    model(x)
     model.compile("sgd", "mse")
     model._tracker.unlock()
     model.fit(x, x, batch_size=1, verbose=0, callbacks=[KerasCallback(osc.MetricCallback()), Attaching()])
     model.later = [keras.layers.Identity(name="later")]
-    assert [layer.name for layer in model._layers][-3:] == ["extra0", "extra1", "later"]
+    assert [layer.name for layer in model.layers] == ["extra0", "extra1", "later"]
     assert "track" not in vars(model._tracker)

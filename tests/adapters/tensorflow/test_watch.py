@@ -470,4 +470,4 @@ def test_each_of_many_gradients_keeps_its_name_and_value(compile_, accumulation)
         for _ in range(accumulation or 1):
             step(tf.fill([2], number))
     scope.finish()
-    assert store["grads"] == [{f"w{size}": size * number for size in range(1, 41)} for number in (2, 3)]
+    assert store == {f"grads/w{size}": [2 * size, 3 * size] for size in range(1, 41)}
