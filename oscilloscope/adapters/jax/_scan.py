@@ -132,7 +132,7 @@ class _Scanner:
             self._recorder.let_go()
 
     def _keep(self, carry: Tree, batches: Tree, start: int, stop: int, offset: int) -> None:
-        """Keeps for a replay the steps that are about to run."""
+        """Keeps for a replay the steps that begin from this carry."""
         if self._driver.tape.memory:
             parts = [()] if self._per_update == 1 else [(part,) for part in range(self._per_update)]
             rows = [(offset + index, (index, *part)) for index in range(start, stop) for part in parts]
@@ -210,7 +210,6 @@ class _Scanner:
         self, loop: Loop, batches: Tree, start: int, stop: int, plans: list[Plan], offset: int, slots: int
     ) -> Loop:
         before, after_due, results = loop, start, None
-        self._keep(loop.carry, batches, start, stop, offset)
         if plans:
             due = np.zeros(slots, np.int32)
             masks = np.zeros((slots, self._program.inline.group_count), bool)
@@ -222,6 +221,7 @@ class _Scanner:
             after_due = plans[-1].step - offset + 1
         if after_due < stop:
             loop = self._chunks.advance(loop, batches, after_due, stop)
+        self._keep(before.carry, batches, start, stop, offset)  # Only now, so that the device does not wait for it.
         state = functools.partial(
             self._last_state, _copy_containers(before), batches, start, stop - 1, _copy_containers(loop.carry)
         )
