@@ -14,6 +14,7 @@ from reporters._log.reader import LogReader
 _SETUP = "training_setup"
 # Of a longer family, the first and last members and some between are read.
 _MOST_LAYERS = 400
+_SETUP_WORDS = {"loss": "loss function", "linear_fit": "relation between the inputs and the targets"}
 
 
 class NotRecorded(Exception):
@@ -61,7 +62,8 @@ class Evidence:
             raise NotRecorded("the run has no description of its data and model, which auto records.")
         if key not in (latest := self._setups[-1]):
             gaps = "".join(f" Describing {what} failed with {error}." for what, error in latest.get("gaps", {}).items())
-            raise NotRecorded(f"auto could not tell the {key.replace('_', ' ')} of this loop.{gaps}")
+            what = _SETUP_WORDS.get(key, key.replace("_", " "))
+            raise NotRecorded(f"auto could not tell the {what} of this loop.{gaps}")
         return latest[key]
 
     def _family(self, *prefixes: str) -> list[str]:

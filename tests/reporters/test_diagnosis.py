@@ -182,6 +182,14 @@ def test_a_fault_is_found_first(rule):
     assert list(json.loads(json.dumps(first))) == ["symptom", "step", "evidence", "causes", "advice"]
 
 
+@pytest.mark.parametrize(("least", "width", "count"), [(-2.0, 1, 0), (0.1, 1, 1), (-2.0, 16, 1)])
+def test_an_output_that_was_seen_below_zero_is_not_blamed_on_a_relu(least, width, count):
+    _, _, setup, series = FAULTS["bounded_output"]
+    seen = {"last_activation/min": curve(least), "last_activation/max": curve(2.0)}
+    diagnosis = diagnosed(setup | {"last_activation": {"path": "net", "shape": [width]}}, series | seen)
+    assert sum("seems unable" in x["symptom"] for x in diagnosis) == count
+
+
 def test_a_healthy_run_is_checked_by_every_rule_and_has_no_finding():
     diagnosis = diagnosed()
     assert (diagnosis, diagnosis.unchecked, str(diagnosis)) == ([], {}, "No findings.")

@@ -1,6 +1,9 @@
 """Rules about whether the last activation, the loss and the targets suit each other."""
 
 import math
+from typing import Any
+
+from numpy.typing import NDArray
 
 from reporters._diagnosis.evidence import Evidence, NotRecorded
 from reporters._diagnosis.finding import Finding, finding, may_follow, unless_explained
@@ -67,8 +70,8 @@ def _has_stalled(evidence: Evidence) -> bool:
     return progress_of(evidence).broke_at is None and progress_of(evidence).is_poor
 
 
-def _seen_range(evidence: Evidence) -> tuple[str, float, float] | None:
-    """Returns the bounds that the last activation kept to, if it has the targets' shape and seems to have bounds."""
+def _output_ends(evidence: Evidence) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns the least and the greatest last activation of each sample, if that has the targets' shape."""
     last = evidence.setup("last_activation")
     shape = last["shape"]
     if shape == [None]:  # A TensorFlow graph may not know it.
@@ -76,9 +79,24 @@ def _seen_range(evidence: Evidence) -> tuple[str, float, float] | None:
     if None in shape or math.prod(shape) != math.prod(only_targets(evidence)["shape"]):
         raise NotRecorded("the last activation is not known to have the targets' shape, and so may not be the output.")
     low, high = (evidence.series(f"last_activation/{end}").values for end in ("min", "max"))
+    return low, high
+
+
+def _seen_range(evidence: Evidence) -> tuple[str, float, float] | None:
+    """Returns the bounds that the output kept to, if it seems to have any."""
+    (low, high), path = _output_ends(evidence), repr(evidence.setup("last_activation")["path"])
     if low.min() >= -1 and high.max() <= 1 and max(high[-1], -low[-1]) > 0.99:
-        return repr(last["path"]), -1.0 if low.min() < 0 else 0.0, 1.0
-    return (repr(last["path"]), 0.0, math.inf) if low.min() == 0 == low[-1] else None
+        return path, -1.0 if low.min() < 0 else 0.0, 1.0
+    return (path, 0.0, math.inf) if low.min() == 0 == low[-1] else None
+
+
+def _may_end_in(evidence: Evidence, activation: str) -> bool:
+    """Returns False if the output has been seen outside that activation's range."""
+    try:
+        low, high = _output_ends(evidence)
+    except NotRecorded:
+        return True
+    return not (low.min() < _RANGES[activation][0] or high.max() > _RANGES[activation][1])
 
 
 @may_follow
@@ -119,7 +137,9 @@ def bounded_output(evidence: Evidence) -> Finding | None:
     if progress.guess is None or progress.broke_at or progress.is_falling_fast or progress.steps < 200:
         return None
     share, error = progress.end.mean / progress.guess.loss, 2 * progress.end.error / progress.guess.loss
-    floors = {key: x / targets["variance"] for key, x in targets.get("floors", {}).items()}
+    floors = {
+        key: x / targets["variance"] for key, x in targets.get("floors", {}).items() if _may_end_in(evidence, key)
+    }
     near = [
         key for key, x in floors.items() if x > 0.1 and 0.95 * x - error <= share <= 1.05 * x + error + (1 - fit) / 2
     ]
