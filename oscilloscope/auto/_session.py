@@ -142,7 +142,7 @@ class Session:
             # To stop early is no bad end, and another fit may follow.
             if symptoms := {x["symptom"] for x in findings if x["causes"][0] != "too_few_steps"} - self._printed:
                 self._printed |= symptoms
-                print(f"Oscilloscope's diagnosis of this run:\n\n{findings}", file=sys.stderr, flush=True)
+                print(f"Oscilloscope's diagnosis of {run.directory}:\n\n{findings}", file=sys.stderr, flush=True)
         except Exception as error:
             logging.warning("auto could not diagnose the run: %r.", error)
 
