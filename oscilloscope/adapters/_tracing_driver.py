@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 from oscilloscope._replay.tape import Tape
+from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
@@ -22,6 +23,7 @@ __all__ = [
     "Places",
     "Plan",
     "Selection",
+    "SignalHold",
     "TracingDriver",
     "cache_of",
     "pack_scalars",

@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator, join_rows
 from oscilloscope.adapters._loop import NOT_ACCUMULATED, MicroBatches, as_keys
-from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
+from oscilloscope.adapters._tracing_driver import Plan, SignalHold, TracingDriver
 from oscilloscope.adapters._weighting import PartSize, Size, as_weight, batch_of, check_size, size_of
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._inline import until_readers_are_known

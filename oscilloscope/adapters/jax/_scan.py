@@ -12,13 +12,12 @@ import numpy as np
 
 from oscilloscope import arrays
 from oscilloscope._reporting.processes import current_process
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import AVERAGED
 from oscilloscope.adapters._loop import as_keys
-from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver, cache_of
+from oscilloscope.adapters._tracing_driver import Entry, Plan, SignalHold, TracingDriver, cache_of
 from oscilloscope.adapters._weighting import Size, check_size
 from oscilloscope.adapters.jax._carry import attach_carry, fill_from_carry
 from oscilloscope.adapters.jax._chunks import Chunks, Loop, as_one_update, empty_rows

@@ -5,10 +5,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Entries
-from oscilloscope.adapters._tracing_driver import Computed, Plan, TracingDriver
+from oscilloscope.adapters._tracing_driver import Computed, Plan, SignalHold, TracingDriver
 from oscilloscope.adapters._watching import BatchOption, FunctionOrMethod, LossOption, Step, check_loss_option
 from oscilloscope.adapters._weighting import Size, check_size
 from oscilloscope.adapters.jax._jitted import Args, Kwargs

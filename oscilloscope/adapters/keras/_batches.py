@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import keras
 
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Unavailable
 from oscilloscope._util.patches import shadowed
-from oscilloscope.adapters._tracing_driver import step_reached
+from oscilloscope.adapters._tracing_driver import SignalHold, step_reached
 from oscilloscope.adapters.keras._callback import KerasCallback
 from oscilloscope.adapters.keras._fit import Fit
 from oscilloscope.arrays import Tree

@@ -8,11 +8,10 @@ from typing import Any
 from absl import logging
 
 from oscilloscope._replay.contract import CannotReplay
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import NO_STATE, Lazy, MissingState, Unavailable, lazy
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TapReaders, Wanted
-from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
+from oscilloscope.adapters._tracing_driver import Entry, Plan, SignalHold, TracingDriver
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._evaluate import isolated_evaluation
 from oscilloscope.adapters.keras._runner import Capture, EveryStep, Runner

@@ -7,14 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED, MicroBatches, as_keys, as_state
 from oscilloscope.adapters._tap_readers import NOT_ASKED, NOTHING_WANTED, TAP_KEYS, TapReaders
-from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters._tracing_driver import SignalHold, TracingDriver
 from oscilloscope.adapters._watching import Arguments, FunctionOrMethod
 from oscilloscope.adapters._weighting import PartSize, Size, UnknownWeights, batch_of, check_size, size_of
 from oscilloscope.adapters.tensorflow._names import naming_weights

@@ -7,14 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TAP_KEYS, TapReaders
-from oscilloscope.adapters._tracing_driver import TracingDriver
+from oscilloscope.adapters._tracing_driver import SignalHold, TracingDriver
 from oscilloscope.adapters._watching import (
     Arguments,
     BatchOption,

@@ -24,7 +24,7 @@ def test_an_nnx_model_has_the_weights_of_the_last_step():
     @nnx.jit
     def train_step(model, optimizer):
         loss, grads = nnx.value_and_grad(lambda model: -model(jnp.zeros(1))[0])(model)
-        optimizer.update(model, grads)
+        optimizer.update(*([] if hasattr(optimizer, "model") else [model]), grads)  # Flax 0.10 holds the model.
         return loss
 
     def loop(scope):
