@@ -63,14 +63,13 @@ class _BatchLoop(KerasCallback):
             model.make_train_function(*args, **kwargs)
             fit = self._current(model)
             begun.append((fit, fit.runner.counter.completed))
-            until_recorded.enter_context(SignalHold())
             capture = fit.wants_capture()
             fit.runner.wanted, fit.runner.every_step = fit.wanted, fit.every_step
             stack.enter_context(shadowed(fit.runner, recorders=fit.recorders()))
             stack.enter_context(shadowed(model, train_function=lambda *xs: fit.runner.run_batch(xs, capture)))
             return model.train_function  # type: ignore[no-any-return]
 
-        with contextlib.ExitStack() as until_recorded:
+        with SignalHold():
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shadowed(model, make_train_function=make_train_function))
                 result = train_on_batch()

@@ -241,7 +241,7 @@ class Execution:
             finally:
                 runner.recorders = ()
             _advance(self.fits, runner.counter.completed - before)
-        runner.hand_back()
+        runner.before_return_to_fit()
         return result
 
 

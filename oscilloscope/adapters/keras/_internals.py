@@ -320,8 +320,8 @@ def publish_jax_state(model: keras.Model, state: Tree) -> None:
     vars(model)["_jax_state"] = dict(zip(_JAX_STATE, state, strict=True))
 
 
-def spare_jax_state_search(model: keras.Model) -> None:
-    """Comes just before `fit` stores a step's state on the model, which would search each array of it for layers."""
+def skip_tracking_jax_state(model: keras.Model) -> None:
+    """Keeps Keras from searching every array for layers when `fit` next stores a step's state on the model."""
     if _has_nnx() or not hasattr(tracker := vars(model).get("_tracker"), "track"):
         return
 

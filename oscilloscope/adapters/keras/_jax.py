@@ -311,8 +311,8 @@ class JaxRunner(Runner):
         """Returns the values in the order of the model's weights, since JAX has sorted their keys."""
         return {key: values[key] for path in self.trainable if (key := prefix + path) in values} | values
 
-    def hand_back(self) -> None:
-        _internals.spare_jax_state_search(self.model)
+    def before_return_to_fit(self) -> None:
+        _internals.skip_tracking_jax_state(self.model)
 
     def expose_variables(self) -> None:
         _internals.expose_jax_state(self.model, self._variables, self._state)

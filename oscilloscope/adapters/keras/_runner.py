@@ -113,8 +113,8 @@ class Runner:
         """Stands in for the call of the train function that `train_on_batch` makes."""
         return self.run(args, capture, 1)
 
-    def hand_back(self) -> None:
-        """Comes last before `fit` gets what `run` has returned."""
+    def before_return_to_fit(self) -> None:
+        """Is called after the measurements, just before `fit` gets what `run` has returned."""
 
     def recorder(self, tape: Tape) -> Any:
         """Returns what keeps this runner's calls on the tape, or raises why nothing can."""

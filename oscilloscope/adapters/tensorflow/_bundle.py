@@ -30,6 +30,7 @@ def bundled(tree: Tree) -> tuple[Tree, _Layout | None]:
 
 
 def unbundled(bundle: Tree, layout: _Layout | None) -> Tree:
+    """Returns the tree that `bundled` was given, from what the graph has returned for it."""
     if layout is None:
         return bundle
     tensors = tf.raw_ops.OptionalGetValue(optional=bundle, output_types=layout.types, output_shapes=layout.shapes)
