@@ -27,12 +27,15 @@ class Choice(NamedTuple):
 
     Attributes:
         readers: Its measurements that read activations. A step is compiled for each such set.
+        steady: If only the group that runs on every step is on, the choice for a step that holds no other. Gradients
+            that a group might read have to be stored, even while it is off.
     """
 
     mask: Array
     sent_mask: Array
     is_complete: bool
     readers: frozenset[Entry]
+    steady: "Choice | None" = None
 
 
 class _ReadsTaps(BaseException):
@@ -50,6 +53,20 @@ def until_readers_are_known(call: Callable[..., _Result], *args: object) -> _Res
             return call(*args)
         except _NewReaders:
             continue
+
+
+class Variant:
+    """A compiled step. It is made anew if its trace is given up, since JAX would dispatch it in Python ever after."""
+
+    def __init__(self, make: Callable[[], Callable[..., Tree]]) -> None:
+        self._make, self.function = make, make()
+
+    def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
+        try:
+            return self.function(*args, **kwargs)
+        except _NewReaders:
+            self.function = self._make()
+            raise
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,7 +95,7 @@ class Inline:
         for entry in driver.entries:
             if entry.can_run_in_step:
                 groups.setdefault(entry.run_key, []).append(entry)
-        self._groups = list(groups.values())
+        self._groups = sorted(groups.values(), key=lambda group: not group[0].runs_on_every_step)
         self._readers: set[Entry] = set()
         self._served = NO_READERS
         self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups, self._readers))
@@ -101,13 +118,13 @@ class Inline:
         return choice._replace(is_complete=False) if plan is not None and plan.serves_calls else choice
 
     def trace(self, state: Packed, step: Array, mask: Array, some_due: bool) -> Results:
-        """Returns the results of all entries. Those that the mask turns off are zeros."""
+        """Returns the results of as many groups as the mask has entries. Those that it turns off are zeros."""
         results: list[Packed] = []
-        known = len(self._readers)
-        for index, group in enumerate(self._groups):
+        known, groups = len(self._readers), self._groups[: len(mask)]
+        for index, group in enumerate(groups):
             measure = jax.jit(functools.partial(self._measure_group, group), inline=True)
             # A condition keeps XLA from fusing the measurement into the step, so go without where one can.
-            if some_due and self.group_count == 1:
+            if some_due and len(groups) == 1:
                 results += measure(state, step)
                 continue
             shapes = jax.eval_shape(measure, state, step)
@@ -116,7 +133,7 @@ class Inline:
         if len(self._readers) > known:
             self._choose.cache_clear()
             raise _NewReaders
-        entries = [entry for group in self._groups for entry in group]
+        entries = [entry for group in groups for entry in group]
         packed = pack_results(dict(zip(entries, results, strict=True)), functools.partial(_value, self._population))
         self._layouts.append(packed.layout)
         return packed
@@ -174,7 +191,9 @@ def _choice(groups: list[list[Entry]], readers: set[Entry], selection: Selection
     mask = np.array([not needed.isdisjoint(group) for group in groups], bool)
     with arrays.transfers_allowed(), jax.ensure_compile_time_eval():
         sent = jax.device_put(mask) if jax.device_count() == 1 else mask  # Among several, the step decides where.
-    return Choice(mask, sent, not needed.difference(*groups), frozenset(needed & readers))
+    is_steady = len(groups) > 1 and groups[0][0].runs_on_every_step and mask[0] and not mask[1:].any()
+    steady = _choice(groups[:1], readers, selection) if is_steady else None
+    return Choice(mask, sent, not needed.difference(*groups), frozenset(needed & readers), steady)
 
 
 def _value(population: Population, result: Packed) -> Tree:

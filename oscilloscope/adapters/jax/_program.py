@@ -15,7 +15,7 @@ from oscilloscope.adapters._watching import Arguments
 from oscilloscope.adapters.jax._carry import CarryLeaf, fill_from_carry
 from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import first_outputs, flops_of
-from oscilloscope.adapters.jax._inline import Inline, until_readers_are_known
+from oscilloscope.adapters.jax._inline import Inline, Variant, until_readers_are_known
 from oscilloscope.adapters.jax._inside import (
     NO_POPULATION,
     NO_READERS,
@@ -116,7 +116,8 @@ def _refuse_pmap(key: str) -> None:
 class Program:
     """The step compiled as `plain`, as `measuring` with a mask of what is due, and as `with_state`, which returns both.
 
-    Each takes the carry and a tuple of the step's other arguments, and gives `Outputs`.
+    `steady` is `measuring` for the mask of a `Choice.steady`. Each takes the carry and a tuple of the step's other
+    arguments, and gives `Outputs`.
 
     Args:
         calls_per_update: How many of its calls make an update.
@@ -160,8 +161,10 @@ class Program:
 
     def _set_measurements(self, inline: Inline) -> None:
         self.inline = inline
-        self.measuring = self._variant(functools.partial(self.trace_measuring, False), self._donate_when_due)
-        self.with_state = self._variant(functools.partial(self.trace_measuring, True), self._donate_when_due)
+        self.measuring, self.steady, self.with_state = (
+            Variant(functools.partial(self._variant, functools.partial(self.trace_measuring, x), self._donate_when_due))
+            for x in (False, False, True)
+        )
 
     def refresh(self) -> None:
         """Follows a change in the scope's measurements."""
@@ -288,7 +291,7 @@ class Program:
 
     def trace_measuring(self, with_state: bool, carry: Tree, args: Tree, step: Array, mask: Array) -> Outputs:
         outputs, state = self._outputs(carry, args, with_state)
-        if self.inline.group_count == 1 and not with_state:
+        if len(mask) == 1 and not with_state:
             state = self._with_copies(carry, args, state, outputs.carry, mask[0])
         return outputs._replace(results=self.inline.trace(state, step, mask, some_due=not with_state))
 

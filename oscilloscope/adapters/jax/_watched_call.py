@@ -15,7 +15,7 @@ from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
 from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, as_returned, find_loss
 from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import GIVEN, flops_of_call
-from oscilloscope.adapters.jax._inline import Inline, until_readers_are_known
+from oscilloscope.adapters.jax._inline import Inline, Variant, until_readers_are_known
 from oscilloscope.adapters.jax._inside import NO_READERS, NOT_CAPTURED, Readers, as_entries, with_taps_on_demand
 from oscilloscope.adapters.jax._jitted import Args, Callee, Compiler, Function, Kwargs
 from oscilloscope.adapters.jax._observe import optimizers_observed
@@ -176,7 +176,7 @@ class WatchedStep:
     def _current_inline(self) -> Inline:
         if self._version != self._driver.version:
             self._version, self._inline = self._driver.version, Inline(self._driver, None)
-            self._variants: dict[tuple[bool, Readers], Function] = {}
+            self._variants: dict[tuple[bool, Readers, int], Variant] = {}
         return self._inline
 
     def _call(
@@ -184,15 +184,17 @@ class WatchedStep:
     ) -> tuple[Tree, Seen]:
         compiler, choice = self.callee.compiler, self._current_inline().choose(plan)
         assert compiler is not None
-        if (keep, readers) not in self._variants:
-            self._variants[keep, readers] = compiler.jit(self._variant(compiler, keep, readers))
+        if choice.steady is not None and not keep:
+            choice = choice.steady
+        if (key := (keep, readers, len(choice.mask))) not in self._variants:
+            self._variants[key] = Variant(lambda: compiler.jit(self._variant(compiler, keep, readers)))
         args, kwargs = self.callee.arguments(args, kwargs)
         if compiler.is_filtered:
             kwargs = {**kwargs, _STEP: np.asarray(step, np.int32), _MASK: choice.mask}
         else:
             kwargs = {**kwargs, _STEP: step, _MASK: choice.sent_mask}
         with transfers_allowed():
-            return self._variants[keep, readers](*args, **kwargs)  # type: ignore[no-any-return]
+            return self._variants[key](*args, **kwargs)  # type: ignore[no-any-return]
 
     def _replay(self, call: Call, is_late: bool, readers: Readers = NO_READERS) -> dict[str, Tree]:
         """Makes a pure call again, and returns what it keeps. If late, its arguments may have been changed."""

@@ -11,9 +11,9 @@ import pytest
 
 import measurements
 import oscilloscope as osc
-from oscilloscope.adapters.jax import instrument, scan
+from oscilloscope.adapters.jax import instrument, scan, watch
 from tests.adapters.jax.steps import by_instrument, train_step
-from tests.support import Clock, Recorded, descend, problem
+from tests.support import RATE, Clock, Recorded, descend, problem
 
 pytestmark = pytest.mark.slow
 W, XS, YS = problem(steps=220)
@@ -36,6 +36,58 @@ def test_instrument_compiles_twice_however_triggers_overlap(compilations):
     assert recorded.steps("norm7") == list(range(7, 221, 7))
 
 
+def tapped_loss(params, batch):
+    return jnp.mean((osc.tap("output", batch[0] @ params["w"]) - batch[1]) ** 2)
+
+
+def instrumented(scope):
+    def step(params, batch):
+        loss, grads = jax.value_and_grad(tapped_loss)(params, batch)
+        params = {"w": params["w"] - RATE * grads["w"]}
+        return params, {"loss": loss, "grads": grads, "params": params}
+
+    return instrument(step, scope)
+
+
+def watched(scope):
+    def step(params, batch):
+        optimizer = optax.sgd(RATE)
+        loss, grads = jax.value_and_grad(tapped_loss)(params, batch)
+        return optax.apply_updates(params, optimizer.update(grads, optimizer.init(params), params)[0]), loss
+
+    step = watch(jax.jit(step), scope)
+    return lambda params, batch: step(params, batch)[0]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("attach", [instrumented, watched])
+def test_a_step_with_only_every_step_measurements_holds_no_others(attach, compilations):
+    recorded, traced = Recorded(), []
+    recorded.add("weight_norm", osc.every(4), measurements.norm("params"))
+    recorded.add("grad_norm", osc.every(3), lambda s: traced.append(1) or jnp.linalg.norm(s["grads"]["w"]), compiled=True)
+    recorded.add("loss", osc.every(1), measurements.value("loss"))
+    step, carry = attach(recorded.scope), jax.device_put({"w": W})
+    for index in range(13):
+        assert bool(traced) == (index >= 3)
+        carry = step(carry, (XS[index], YS[index]))
+    assert len(compilations) == 2
+    for name, n in (("loss", 1), ("grad_norm", 3), ("weight_norm", 4)):
+        recorded.assert_matches(descend(W, XS, YS), range(n, 14, n), [name])
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("attach", [instrumented, watched])
+def test_finding_a_reader_of_activations_leaves_later_steps_on_jaxs_fast_path(attach):
+    recorded = Recorded().add_usual(osc.every(2))
+    recorded.add("rms", osc.at(2), lambda s: jnp.sqrt(jnp.mean(s["activations"]["output"] ** 2)), compiled=True)
+    step, carry = attach(recorded.scope), jax.device_put({"w": W})
+    for index in range(8):
+        with jax.no_tracing(index >= 4):  # It refuses any call that is dispatched in Python.
+            carry = step(carry, (XS[index], YS[index]))
+    recorded.assert_matches(descend(W, XS, YS), [2, 4, 6, 8])
+    assert recorded.steps("rms") == [2]
+
+
 def test_a_second_scan_compiles_nothing(compilations):
     recorded = overlapping()
     batches = (XS[:211], YS[:211])  # The last step is plain, so both loops are needed wherever the chunks end.
@@ -49,7 +101,7 @@ def test_a_second_scan_compiles_nothing(compilations):
 def test_no_variant_holds_a_host_callback():
     program = instrument(train_step, overlapping().scope)._program
     inputs = ({"w": W}, ((XS[0], YS[0]),))
-    texts = [program.plain.lower(*inputs), program.measuring.lower(*inputs, 1, np.ones(4, bool))]
+    texts = [program.plain.lower(*inputs), program.measuring.function.lower(*inputs, 1, np.ones(4, bool))]
     assert ["callback" in lowered.as_text(debug_info=False) for lowered in texts] == [False, False]
 
 
