@@ -87,7 +87,7 @@ class EpochClock(keras.callbacks.Callback):
     Before that, TensorFlow may wait a second or two as it replaces the iterator, with or without this library.
     """
 
-    _never_stops_on_a_batch = True
+    _never_stops = True
 
     def __init__(self, after: Callable[[], object] = lambda: None) -> None:
         super().__init__()

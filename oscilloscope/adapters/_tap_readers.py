@@ -89,6 +89,8 @@ class TapReaders:
         """Returns those of a step. `with_events` says that an epoch or training may end after it."""
         if not (registered := self._registered()):
             return NOTHING_WANTED
+        if plan is None and not (with_events or may_be_last):
+            return self._idle
         due = [
             reader
             for reader in registered

@@ -95,6 +95,11 @@ class TracingDriver(Driver):
         return bool(self._engine.monitor.alarms)
 
     @property
+    def may_stop(self) -> bool:
+        """Whether some alarm ends training when it fires."""
+        return any("stop" in alarm.actions for alarm in self._engine.monitor.alarms)
+
+    @property
     def should_stop(self) -> bool:
         return self._engine.should_stop
 

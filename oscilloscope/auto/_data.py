@@ -100,10 +100,12 @@ class Sample:
 
 def _scale(x: _Rows) -> Facts:
     """Describes the finite entries. A feature is an index of the last axis."""
-    if not (finite := x[np.isfinite(x)]).size:
+    is_finite = np.isfinite(x)
+    if not (finite := x if is_finite.all() else x[is_finite]).size:
         return {}
-    table = np.where(np.isfinite(x), x, np.median(finite)).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
-    sizes = np.sqrt(np.mean(table**2, 0))
+    filled = x if finite is x else np.where(is_finite, x, np.median(finite))
+    table = filled.reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
+    sizes = np.sqrt(np.einsum("ij,ij->j", table, table) / len(table))
     return {
         **{name: float(getattr(finite, name)()) for name in ("mean", "std", "min", "max")},
         "is_whole": bool((finite == np.rint(finite)).all()),
@@ -148,15 +150,14 @@ def _relation(x: _Rows, y: _Rows, targets: Facts) -> Facts:
     if len(x) != len(y) or not (np.isfinite(x).all() and np.isfinite(y).all()):
         return {}
     # An example that came in several batches would be its own neighbour.
-    rows = list({a.tobytes() + b.tobytes(): row for row, (a, b) in enumerate(zip(x, y, strict=True))}.values())
-    if len(rows) < 32:
+    rows = list({hash((a.tobytes(), b.tobytes())): row for row, (a, b) in enumerate(zip(x, y, strict=True))}.values())
+    if len(rows) < 32 or x.shape[1] == y.shape[1] > 1:  # To restore its own input, a model is kept from copying it.
         return {}
-    x, y = x[rows], y[rows]
-    if x.shape[1] == y.shape[1] > 1:  # To restore its own input, a model is kept from copying it.
-        return {}
+    y = y[rows]
     if y.shape[1] == 1 and 2 < targets.get("classes", 0) <= 20:
         y = (y == np.unique(y)).astype(np.float64)
     x, y = (table[:, :: math.ceil(table.shape[1] / _MOST_FEATURES)] for table in (x, y))
+    x = x[rows]
     x, y = x - x.mean(0), y - y.mean(0)
     x = x / np.maximum(x.std(0), 0.1 * np.median(x.std(0)) + 1e-30)
     if not (total := np.sum(y**2)) or not np.isfinite(x.T @ x).all():

@@ -36,7 +36,7 @@ def _autolog_is_on() -> bool:
 class AutoCallback(KerasCallback):
     """Records the standard panel during `fit`, with Keras's own metrics, the settings and the model's summary."""
 
-    _never_stops_on_a_batch = True
+    _never_stops = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session.scope)

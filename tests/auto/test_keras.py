@@ -276,3 +276,31 @@ def test_two_fits_with_the_same_settings_have_the_same_params():
         fit(model, callback, 1)
     first, second = (reporters.read_run(callback.run.directory).params["optimizer"] for callback in callbacks)
     assert first == second and first["name"] == "adam"
+
+
+@pytest.mark.parametrize("stopper", [None, "callback", "alarm"])
+def test_activations_are_taken_at_an_epochs_end_only_if_training_may_end_there(stopper, monkeypatch):
+    import keras
+
+    from oscilloscope.adapters.keras._fit import Fit
+
+    callback, x, tapped, advance = auto.keras_callback(mlflow=False), np.ones((7, 1), "float32"), [], Fit.advance
+
+    def noting(fit, updates):
+        tapped.extend([fit.step + 1] * bool(fit.wanted.due))
+        advance(fit, updates)
+
+    def stop_second(epoch, logs):
+        model.stop_training = epoch == 1
+
+    monkeypatch.setattr(Fit, "advance", noting)
+    model, others = line(), [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate)]
+    if stopper == "callback":
+        others.append(keras.callbacks.LambdaCallback(on_epoch_end=stop_second))
+    elif stopper == "alarm":
+        callback.scope.add_alarm("loss", lambda loss: loss > 9, action="stop")
+    model.fit(x, 0 * x, batch_size=1, epochs=3, verbose=0, callbacks=[callback, *others])
+    ends = {None: [21], "callback": [7, 14], "alarm": [7, 14, 21]}[stopper]
+    assert [step for step in tapped if step % 7 == 0] == ends
+    recorded = series(reporters.read_run(callback.run.directory), "layer_activation_rms/line/only")
+    assert recorded[ends[-1]] == pytest.approx(loops.weight(ends[-1] - 1), rel=1e-4)

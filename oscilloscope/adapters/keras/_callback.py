@@ -19,6 +19,10 @@ from oscilloscope.adapters.keras._runner import Runner
 from oscilloscope.adapters.keras._update import Update
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_NEVER_STOP = (
+    *("History", "ProgbarLogger", "CSVLogger", "TensorBoard", "ModelCheckpoint", "BackupAndRestore"),
+    *("LearningRateScheduler", "ReduceLROnPlateau"),
+)
 # How far into an update a model that accumulates by itself was left. A new `compile` does not reset that.
 _PHASES: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
@@ -99,7 +103,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._positions = BackupPositions(self._peers, ours.index(self) if self in ours else 0)
 
     def on_epoch_begin(self, epoch: int, logs: Entries | None = None) -> None:
-        self._started(epoch).epoch = epoch
+        fit = self._started(epoch)
+        is_last = epoch + 1 >= ((self.params or {}).get("epochs") or 0)
+        others = [peer for peer in self._peers if peer is not self or type(peer) is not KerasCallback]
+        fit.epoch, fit.may_be_last_epoch = epoch, is_last or not (others and all(map(_never_stops, others)))
 
     def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         # Not self.model, which on JAX would copy the state into the variables on every batch.
@@ -234,9 +241,12 @@ class _RunLast(keras.callbacks.Callback):  # type: ignore[misc]
             call()
 
 
+def _never_stops(callback: object) -> bool:
+    return type(callback) in _internals.callback_types(*_NEVER_STOP) or "_never_stops" in vars(type(callback))
+
+
 def _may_stop_on_a_batch(callback: object) -> bool:
-    harmless = _internals.callback_types("ProgbarLogger", "ModelCheckpoint", "BackupAndRestore", "TensorBoard")
-    if type(callback) in harmless or vars(type(callback)).get("_never_stops_on_a_batch"):
+    if _never_stops(callback):
         return False
     bases = (*_internals.callback_types("Callback"), KerasCallback)
     defaults = [getattr(base, hook) for base in bases for hook in _BATCH_HOOKS]

@@ -32,6 +32,7 @@ class Fit:
     def __init__(self, scope: MetricCallback, runner: Runner, step: int, batches: int | None, may_stop: bool) -> None:
         self.runner = runner
         self.epoch: int | Unavailable = 0
+        self.may_be_last_epoch = True
         self.left = 0
         self.batches = batches
         self._ends_unforeseen = may_stop or not batches
@@ -88,8 +89,10 @@ class Fit:
             return Capture.NOTHING
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
         left_after = self.left - (count * counter.per_update - counter.current.count)
-        may_be_last = bool(self.batches and left_after < counter.per_update) or driver.should_stop
-        may_end = may_be_last or (self._ends_unforeseen and driver.has_event_measurements)
+        ends_epoch = bool(self.batches and left_after < counter.per_update)
+        may_end = ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements)
+        # Activations may take a second pass, which is too much for every one of many short epochs.
+        may_be_last = driver.should_stop or (ends_epoch and (self.may_be_last_epoch or driver.may_stop))
         if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
             # Which batches will make up the measured update cannot be told yet.
             self.wanted = self._tap_readers.of_next_steps(count + 1, True, may_be_last)

@@ -64,7 +64,9 @@ def watched(scope):
 def test_a_step_with_only_every_step_measurements_holds_no_others(attach, compilations):
     recorded, traced = Recorded(), []
     recorded.add("weight_norm", osc.every(4), measurements.norm("params"))
-    recorded.add("grad_norm", osc.every(3), lambda s: traced.append(1) or jnp.linalg.norm(s["grads"]["w"]), compiled=True)
+    recorded.add(
+        "grad_norm", osc.every(3), lambda s: traced.append(1) or jnp.linalg.norm(s["grads"]["w"]), compiled=True
+    )
     recorded.add("loss", osc.every(1), measurements.value("loss"))
     step, carry = attach(recorded.scope), jax.device_put({"w": W})
     for index in range(13):

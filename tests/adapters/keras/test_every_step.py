@@ -124,7 +124,7 @@ def test_after_an_interruption_the_last_gradients_and_updates_can_still_be_had(e
     class Interrupt(keras.callbacks.Callback):
         """Is as unforeseen as Ctrl-C."""
 
-        _never_stops_on_a_batch = True
+        _never_stops = True
 
         def on_train_batch_begin(self, batch, logs=None):
             if scope.last_step == 30:
