@@ -82,6 +82,8 @@ def _direct(trace: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Cal
     specs = tf.nest.flatten(trace.structured_input_signature)
     if [spec.dtype for spec in specs if isinstance(spec, tf.TensorSpec)] != [x.dtype for x in args]:
         return trace  # type: ignore[no-any-return]
+    if set(map(type, getattr(trace, "_captured_inputs", [None]))) <= {EAGER}:  # So none is computed for each call.
+        return lambda *tensors: trace._call_flat(list(tensors), trace._captured_inputs)
     return lambda *tensors: trace._call_flat(list(tensors), trace.captured_inputs)
 
 
