@@ -20,6 +20,8 @@ from oscilloscope.arrays.backends._wrappers import is_wrapper
 # The skeleton of the arguments, and the identity of each that is a variable.
 _Key = tuple[Skeleton, tuple[int | None, ...]]
 _MAX_SIGNATURES = 256
+# By how many of its last calls TensorFlow judges whether a function is traced too often.
+_RETRACING_HISTORY = 10
 # From this many variables on, one compiled call reads them sooner than a call for each.
 _MIN_READ_TOGETHER = 12
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
@@ -87,6 +89,13 @@ def _direct(trace: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Cal
     return lambda *tensors: trace._call_flat(list(tensors), trace.captured_inputs)
 
 
+def _report_call(function: Tree) -> None:
+    """Tells TensorFlow of a direct call. If it saw only those that trace, it would warn of retracing in a sweep."""
+    detectors = getattr(inspect.getmodule(type(function)), "_frequent_tracing_detector_manager", None)
+    if detectors is not None and hasattr(function, "_key_for_call_stats"):
+        detectors.called_without_tracing(function._key_for_call_stats)
+
+
 class KnownTraces:
     """Calls a `tf.function`'s traces directly. To find one takes it a fifth of a small step's time, or more.
 
@@ -97,17 +106,21 @@ class KnownTraces:
     def __init__(self, function: Tree, usual: Callable[..., Tree] | None = None) -> None:
         self._function, self._usual = function, usual or function
         self._traces: dict[object, Callable[..., Tree]] = {}
-        self._count = 0
+        self._count = self._calls_to_report = 0
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         is_plain = tf.executing_eagerly() and not (tf.config.functions_run_eagerly() or tf.distribute.has_strategy())
         signature = _signature((args, kwargs)) if is_plain else None
         if self._count == self._function.experimental_get_tracing_count() and signature in self._traces:
+            if self._calls_to_report:
+                self._calls_to_report -= 1
+                _report_call(self._function)
             return self._traces[signature](*args, **kwargs)
         result = self._usual(*args, **kwargs)
         if self._count != (count := self._function.experimental_get_tracing_count()):
             self._count = count  # The new trace may suit some known arguments better.
             self._traces.clear()
+            self._calls_to_report = _RETRACING_HISTORY
         elif signature is not None and len(self._traces) < _MAX_SIGNATURES:
             self._traces[signature] = _direct(self._function.get_concrete_function(*args, **kwargs), args, kwargs)
         return result

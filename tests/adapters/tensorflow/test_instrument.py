@@ -276,3 +276,12 @@ def test_a_measurement_that_changes_a_container_of_the_state_changes_no_other():
     recorded.add("norm", osc.every(1), measurements.norm("grads"))
     instrument(lambda x: {"grads": {"body": 3 * x, "head": 4 * x}}, recorded.scope)(tf.constant(1.0))
     assert (recorded.series("head"), recorded.series("norm")) == ({1: 4}, {1: 5})
+
+
+@pytest.mark.oldest
+def test_rare_traces_are_not_taken_for_frequent_retracing(caplog):
+    step = instrument(tf.function(lambda x: {"loss": tf.reduce_sum(x)}, autograph=False), Recorded().scope)
+    for rank in range(8):
+        for _ in range(12):
+            step(tf.ones([1] * rank))
+    assert "retracing" not in caplog.text
