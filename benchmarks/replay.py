@@ -12,6 +12,7 @@ import measurements
 import oscilloscope as osc
 import reporters
 from benchmarks import harness, workloads
+from oscilloscope import auto
 
 STEPS, PAIRS = 200, 24
 # Makes a trial that is watched by a scope, or with None the plain one.
@@ -71,6 +72,12 @@ def under_jax() -> None:
     compare("JAX `watch`, donating", watched)
     compare("JAX `instrument`, donating", instrumented)
     compare("`scan`", scanned)
+    with reporters.start_run(mlflow=False):
+        step = auto.jax_step(jax.jit(with_loss, donate_argnums=0))
+        step.scope.add_alarm("loss", osc.alarms.nonfinite(), replay=True)
+        trial = stepping(lambda carry, batch: step(carry, batch)[0])
+        harness.compare("Armed replay, with all of `auto.jax_step`", watched(None), trial, pairs=PAIRS)
+        assert step.scope._engine.replayer.tape.memory, "The tape has given up."
 
 
 def under_tensorflow() -> None:
