@@ -140,6 +140,7 @@ class Session:
                 BackgroundReporter.flush(run)  # The run's own would wait for its bucket too.
             findings = read_run(run.directory).diagnose()
             # To stop early is no bad end, and another fit may follow.
+            findings.unchecked.pop("stopped_early", None)
             if symptoms := {x["symptom"] for x in findings if x["causes"][0] != "too_few_steps"} - self._printed:
                 self._printed |= symptoms
                 print(f"Oscilloscope's diagnosis of {run.directory}:\n\n{findings}", file=sys.stderr, flush=True)

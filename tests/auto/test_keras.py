@@ -278,10 +278,11 @@ def test_two_fits_with_the_same_settings_have_the_same_params():
     assert first == second and first["name"] == "adam"
 
 
-@pytest.mark.parametrize("stopper", [None, "callback", "alarm"])
+@pytest.mark.parametrize("stopper", [None, "callback", "alarm", "other scope", "data"])
 def test_activations_are_taken_at_an_epochs_end_only_if_training_may_end_there(stopper, monkeypatch):
     import keras
 
+    from oscilloscope.adapters.keras import KerasCallback
     from oscilloscope.adapters.keras._fit import Fit
 
     callback, x, tapped, advance = auto.keras_callback(mlflow=False), np.ones((7, 1), "float32"), [], Fit.advance
@@ -299,8 +300,34 @@ def test_activations_are_taken_at_an_epochs_end_only_if_training_may_end_there(s
         others.append(keras.callbacks.LambdaCallback(on_epoch_end=stop_second))
     elif stopper == "alarm":
         callback.scope.add_alarm("loss", lambda loss: loss > 9, action="stop")
-    model.fit(x, 0 * x, batch_size=1, epochs=3, verbose=0, callbacks=[callback, *others])
-    ends = {None: [21], "callback": [7, 14], "alarm": [7, 14, 21]}[stopper]
+    elif stopper == "other scope":
+        others.append(KerasCallback(osc.MetricCallback()))
+    data = {"x": x, "y": 0 * x, "batch_size": 1}
+    if stopper == "data":
+        data = {"x": ((x[:1], 0 * x[:1]) for _ in range(14)), "steps_per_epoch": 7, "shuffle": False}
+    model.fit(**data, epochs=3, verbose=0, callbacks=[callback, *others])
+    ends = {None: [21], "callback": [7, 14], "data": [7, 14]}.get(stopper, [7, 14, 21])
     assert [step for step in tapped if step % 7 == 0] == ends
     recorded = series(reporters.read_run(callback.run.directory), "layer_activation_rms/line/only")
     assert recorded[ends[-1]] == pytest.approx(loops.weight(ends[-1] - 1), rel=1e-4)
+
+
+def test_a_last_update_that_began_in_an_earlier_epoch_has_its_activations():
+    import keras
+
+    model, callback = line(), auto.keras_callback(mlflow=False)
+    model.compile(keras.optimizers.SGD(1 - loops.DECAY, gradient_accumulation_steps=2), model.loss)
+    fit(model, callback, 1, epochs=8)
+    recorded = series(reporters.read_run(callback.run.directory), "layer_activation_rms/line/only")
+    assert recorded[4] == pytest.approx(loops.weight(3), rel=1e-4)
+
+
+def test_the_closing_diagnosis_does_not_say_that_an_enclosing_run_goes_on(capsys):
+    import keras
+
+    model = line()
+    model.compile(keras.optimizers.SGD(0.0), model.loss)
+    with reporters.start_run(mlflow=False):
+        fit(model, auto.keras_callback(), 120)
+    printed = capsys.readouterr().err
+    assert "Oscilloscope's diagnosis" in printed and "has not ended" not in printed

@@ -65,6 +65,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._fit: Fit | None = None
         self._per_update_of_fit = self._per_update
         self._peers: Sequence[keras.callbacks.Callback] = ()
+        self._runs_all_epochs = False
         self._positions = BackupPositions((), 0)
         self._applied_before: int | None = None
 
@@ -101,12 +102,17 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(f"The KerasCallbacks of one model disagree on accumulation_steps: {given}.")
         self._per_update_of_fit = self._per_update or next(iter(given), None)
         self._positions = BackupPositions(self._peers, ours.index(self) if self in ours else 0)
+        # Another scope's alarm may stop training, and data that is cut into epochs may run out.
+        self._runs_all_epochs = (
+            ours == [self]
+            and all(type(peer) is KerasCallback or _never_stops(peer) for peer in self._peers)
+            and _internals.fit_arguments(("steps_per_epoch",)) == {"steps_per_epoch": None}
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Entries | None = None) -> None:
         fit = self._started(epoch)
-        is_last = epoch + 1 >= ((self.params or {}).get("epochs") or 0)
-        others = [peer for peer in self._peers if peer is not self or type(peer) is not KerasCallback]
-        fit.epoch, fit.may_be_last_epoch = epoch, is_last or not (others and all(map(_never_stops, others)))
+        fit.epoch = epoch
+        fit.may_be_last_epoch = not self._runs_all_epochs or epoch + 1 >= ((self.params or {}).get("epochs") or 0)
 
     def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         # Not self.model, which on JAX would copy the state into the variables on every batch.

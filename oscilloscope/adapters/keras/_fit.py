@@ -92,7 +92,8 @@ class Fit:
         ends_epoch = bool(self.batches and left_after < counter.per_update)
         may_end = ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements)
         # Activations may take a second pass, which is too much for every one of many short epochs.
-        may_be_last = driver.should_stop or (ends_epoch and (self.may_be_last_epoch or driver.may_stop))
+        goes_on = not (self.may_be_last_epoch or driver.may_stop or counter.per_update > 1)
+        may_be_last = driver.should_stop or (ends_epoch and not goes_on)
         if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
             # Which batches will make up the measured update cannot be told yet.
             self.wanted = self._tap_readers.of_next_steps(count + 1, True, may_be_last)
