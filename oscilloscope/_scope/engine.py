@@ -223,7 +223,7 @@ class Engine:
             raise error
         if not plan.selection.due.issuperset(points):
             copies = [point for point in copies if point[1][0] in plan.selection.due_names]
-        return (nest(settled(copies)) or None) if copies else None
+        return (nest(settled(copies, computed.vectors)) or None) if copies else None
 
     def _outcome(
         self, plan: Plan, points: dict[Entry, list[Point]], snapshot: Snapshot, report: bool, has_failed: bool

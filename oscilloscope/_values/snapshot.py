@@ -302,9 +302,17 @@ def _in_one_vector(keys: tuple[Keys, ...], vector: int) -> Contents:
     return Contents([("/".join(own), own, Cell(vector, position)) for position, own in enumerate(keys)])
 
 
-def settled(points: list[Point]) -> list[Point]:
-    """Returns the points with each `Conditional` left out or replaced by its value, waiting for its condition."""
-    return [(name, keys, _unconditional(x)) for name, keys, x in points if type(x) is not Conditional or _holds(x)]
+def settled(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:
+    """Returns the points with each `Cell` read, and each `Conditional` left out or replaced by its value.
+
+    Both wait for the device.
+    """
+    hosts = list(map(to_numpy, vectors))
+    return [
+        (name, keys, hosts[x.vector][x.position] if type(x) is Cell else _unconditional(x))
+        for name, keys, x in points
+        if type(x) is not Conditional or _holds(x)
+    ]
 
 
 def fetch_points(points: list[Point], vectors: Sequence[Array] = ()) -> list[Point]:

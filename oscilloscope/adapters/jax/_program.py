@@ -322,7 +322,8 @@ class Program:
         """Runs a step for its state alone."""
         self.refresh()
         mask = self.inline.choose(None).mask
-        return until_readers_are_known(lambda: self.serving(readers).with_state(carry, args, step, mask))
+        outputs: Outputs = until_readers_are_known(lambda: self.serving(readers).with_state(carry, args, step, mask))
+        return outputs
 
     def with_taps(
         self, state: dict[str, Tree], carry: Tree, args: Tree, replay: Callable[[Readers], dict[str, Tree]] | None

@@ -35,7 +35,7 @@ from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
 _NOT_KEPT = Unavailable(
     "the step did not keep it, and cannot be run again, since it donates or changes its arguments, has side effects or "
-    "is not jitted. Use a trigger that fires during training."
+    "is not jitted. Use a trigger that fires during training, such as at(n) for a last step n."
 )
 _NOT_JITTED = Unavailable(
     "the step is plain Python, and would have to be run twice. Put it under jax.jit, nnx.jit or eqx.filter_jit, or "

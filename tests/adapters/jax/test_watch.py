@@ -421,3 +421,17 @@ def test_a_python_step_may_set_a_mesh():
     reads = Reads("grads")
     watch(step, reads.scope)(start())
     assert reads.steps[1] == {"grads/w": [3, 4]}
+
+
+@pytest.mark.parametrize("donate", [(), (0, 1)])
+def test_a_forced_measurement_that_the_last_step_took_returns_its_numbers(donate):
+    recorded, optimizer, params = Recorded(), optax.sgd(0.5), start()
+    recorded.add("loss", osc.every(1), measurements.value("loss"))
+    recorded.add("norms", osc.every(2) | osc.at_end(), measurements.norm("grads", per_layer=True))
+    step, opt_state = watch(jax.jit(step_of(optimizer), donate_argnums=donate), recorded.scope), optimizer.init(params)
+    for _ in range(2):
+        params, opt_state, _ = step(params, opt_state, ONES)
+    expected = {"loss": 2.5**2 / 2, "norms": {"w": 2.5}}
+    assert recorded.scope.measure(measurement_list=["loss", "norms"]) == expected
+    assert recorded.scope.record(measurement_list=["loss", "norms"]) == expected
+    assert recorded.scope.finish() == {"norms": {"w": 2.5}}
