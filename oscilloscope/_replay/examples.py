@@ -29,10 +29,14 @@ Harm = Callable[[list[Array]], float]
 
 
 class Examples(NamedTuple):
-    """`rows` is empty if the step goes wrong on healthy rows too. If it is None, `why` says why they are unknown."""
+    """`rows` is empty if the step goes wrong on healthy rows too. If it is None, `why` says why they are unknown.
+
+    `worst` is the row that does far more harm than all the others together, if one does.
+    """
 
     rows: list[int] | None
     why: str = ""
+    worst: int | None = None
 
 
 def tell_examples(
@@ -44,7 +48,8 @@ def tell_examples(
         raise CannotReplay("no argument of the step is a dense batch with a row for each example.")
     alike = [at for at in range(index) if len(calls[at].links) == len(inputs) and calls[at].kept.keys() >= set(batch)]
     healthy = sorted(set(healthy).intersection(alike), reverse=True)
-    rows, why = Search(inputs, batch, harm, noise).find({i: calls[at].given(i) for i in batch} for at in healthy)
+    earlier = ({i: calls[at].given(i) for i in batch} for at in healthy)
+    rows, why, worst = Search(inputs, batch, harm, noise).find(earlier)
     if not rows and healthy and (line := _number_to_blame(rerun, index, healthy[0], harm)):
         findings.examples = []
         findings.tell(line)
@@ -52,7 +57,7 @@ def tell_examples(
         findings.tell(f"No examples are named: {why}")
     else:
         before = sum(calls[at].given(batch[0]).shape[0] for at in alike if calls[at].step == calls[index].step)
-        findings.tell_examples([before + row for row in rows], is_optimizer)
+        findings.tell_examples([before + row for row in rows], is_optimizer, None if worst is None else before + worst)
 
 
 def numbers_given(rerun: Rerun, index: int) -> list[int]:
@@ -152,15 +157,17 @@ class Search:
         else:
             return Examples([]) if earlier else Examples(None, "there is no healthy example to compare it with.")
         least = max(_MIN_SHARE, min(self._noise, 0.5)) * (1 - base)
-        found, groups = list[int](), [list(range(self._count))]
+        found, groups = dict[int, float](), [(list(range(self._count)), 1 - base)]
         while groups:
             if self._runs > MAX_RUNS:
                 return Examples(None, f"more than {len(found):,} of its {self._count:,} rows cause it.")
-            if len(group := groups.pop()) == 1:
-                found += group
+            group, harm = groups.pop()
+            if len(group) == 1:
+                found[group[0]] = harm
                 continue
             halves = (group[len(group) // 2 :], group[: len(group) // 2])
-            groups += [half for half in halves if self._harm_of(half) - base > least]
+            groups += [(half, own) for half in halves if (own := self._harm_of(half) - base) > least]
         if not found or self._harm_of(sorted(set(range(self._count)) - set(found))) - base > 0.5 * (1 - base):
             return Examples(None, "the batch causes it as a whole, and no rows of it do on their own.")
-        return Examples(found)
+        worst = max(found, key=found.__getitem__)
+        return Examples(list(found), worst=worst if found[worst] > 0.75 * sum(found.values()) else None)

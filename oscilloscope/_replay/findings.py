@@ -28,7 +28,7 @@ class Findings:
     def tell(self, line: str) -> None:
         self.story.append(line)
 
-    def tell_examples(self, rows: list[int], is_optimizer: bool) -> None:
+    def tell_examples(self, rows: list[int], is_optimizer: bool, worst: int | None = None) -> None:
         self.examples = rows
         if not rows:
             culprit = "optimizer" if is_optimizer else "weights or the optimizer"
@@ -37,7 +37,8 @@ class Findings:
             self.tell(f"Row {rows[0]} of its batch causes it.")
         else:
             more = f" and {len(rows) - _MAX_TOLD:,} more" if len(rows) > _MAX_TOLD else ""
-            self.tell(f"Rows {', '.join(map(str, rows[:_MAX_TOLD]))}{more} of its batch cause it.")
+            most = "" if worst is None else f", row {worst} most of all"
+            self.tell(f"Rows {', '.join(map(str, rows[:_MAX_TOLD]))}{more} of its batch cause it{most}.")
 
     def tell_input(self, fault: Fault, path: str) -> None:
         self.layer, self.direction = fault.reaches or fault.meets or fault.after, "forward"

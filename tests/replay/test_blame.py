@@ -44,6 +44,15 @@ def test_a_skipped_step_is_not_the_start_of_a_spike():
     assert (found["step"], found["examples"]) == (STEP, [ROW])
 
 
+@pytest.mark.parametrize(("share", "ending"), [(0.35, f"cause it, row {ROW} most of all."), (1.0, "cause it.")])
+def test_of_two_wrong_labels_a_far_worse_one_is_singled_out(share, ending):
+    batches = batches_of("label")
+    labels = batches[STEP - 1][1]
+    labels[ROW + 1] = share * labels[ROW]
+    found = replayed(functools.partial(train, batches), "label")
+    assert f"Rows {ROW}, {ROW + 1} of its batch {ending}" in found["story"]
+
+
 def test_a_skipped_step_does_not_explain_a_later_nan_on_the_host():
     def with_own_function(scope):
         scope.add_measurement("loss", osc.every(10), lambda s: np.nan if s["step"] == STEP else -1.0, replace=True)
