@@ -440,3 +440,14 @@ def test_a_held_out_loss_that_is_high_but_still_falls_is_given_as_it_ends():
     [found] = diagnosed({}, {"loss": falling(1.5, 0.02), "val_loss": curve(1.9 - STEPS / 1000)})
     assert found["evidence"].startswith("'val_loss' ends at 0.9, while")
     assert "Stop" not in found["advice"]
+
+
+def test_gradients_that_collapse_after_the_first_step_do_not_explode():
+    diagnosis = diagnosed(series=STUCK | {"grad_norm": curve(np.where(STEPS == 5, 40.0, 0.0))})
+    assert diagnosis and not any("explode" in found["symptom"] for found in diagnosis)
+
+
+@pytest.mark.parametrize(("held_out", "causes"), [([1.0, 1.1, 1.2], []), ([1.2, 1.1, 1.0], ["too_few_steps"])])
+def test_early_stopping_after_a_few_epochs_is_not_too_early(held_out, causes):
+    series = {"loss": curve(2 - STEPS / 1000), "val_loss": dict(zip((330, 660, 1000), held_out, strict=True))}
+    assert [found["causes"][0] for found in logged("run", series).diagnose()] == causes

@@ -93,14 +93,16 @@ def overfitting(evidence: Evidence) -> Finding | None:
     return finding("The model overfits", step, why, ["overfitting"], f"Stop at that step, get {advice}")
 
 
-def _has_stopped_falling_on_held_out_data(evidence: Evidence) -> bool:
+def _has_stopped_falling_on_held_out_data(evidence: Evidence, is_brief: bool) -> bool:
     progress = progress_of(evidence)
     try:
         held_out = finite(since(held_out_loss(evidence)[1], progress.first_step))
     except NotRecorded:
         return False
     half = since(held_out, progress.first_step + progress.steps // 2).values
-    return len(half) >= 4 and half[: len(half) // 2].mean() - half[len(half) // 2 :].mean() < 0.5 * progress.late_drop
+    if len(half) < 4 or is_brief:  # Too little for a trend, but not for what early stopping goes by.
+        return len(held_out.values) > 2 and held_out.values[-2:].min() > held_out.values.min()
+    return bool(half[: len(half) // 2].mean() - half[len(half) // 2 :].mean() < 0.5 * progress.late_drop)
 
 
 @unless_explained
@@ -116,7 +118,7 @@ def stopped_early(evidence: Evidence) -> Finding | None:
     )
     if progress.broke_at or not (progress.is_falling_fast or is_brief):
         return None
-    if not is_brief and _has_stopped_falling_on_held_out_data(evidence):
+    if _has_stopped_falling_on_held_out_data(evidence, is_brief):
         return None
     late = f" It fell by {progress.late_drop:.3g} from the quarter before." if progress.late_drop else ""
     return finding(

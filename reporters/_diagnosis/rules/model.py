@@ -235,7 +235,8 @@ def exploding_gradients(evidence: Evidence) -> Finding | None:
     progress = progress_of(evidence)
     if (norm := progress.optional("grad_norm")) is None:
         return None
-    usual, peak = np.median(norm.values[: 1 + len(norm.values) // 4][:3]), norm.values.max()
+    # A norm that collapses after the first step has not grown to that step's.
+    usual, peak = max(norm.values[0], np.median(norm.values[: 1 + len(norm.values) // 4][:3])), norm.values.max()
     # The gradient of a sound model is of the order of its loss, or of the root of that for a squared error.
     if norm.values[0] > 1e3 * max(1, abs(progress.first)):
         step, why = norm.steps[0], f"Their norm is {norm.values[0]:.3g} on the first step."
