@@ -42,7 +42,8 @@ class Findings:
 
     def tell_input(self, fault: Fault, path: str) -> None:
         self.layer, self.direction = fault.reaches or fault.meets or fault.after, "forward"
-        reaches = f" The first layer that it reaches is {self.layer!r}." if self.layer else ""
+        way = "The first layer that it reaches is" if fault.reaches or fault.meets else "It comes in after the layer"
+        reaches = f" {way} {self.layer!r}." if self.layer else ""
         self.tell(f"{path!r} already holds {_kind(fault)} when the step begins.{reaches}")
 
     def tell_operation(self, fault: Fault, direction: str | None, step: int) -> None:

@@ -220,7 +220,9 @@ class Progress:
             f", where {self.guess.name} gives {self.guess.loss:.3g}" if self.guess and self.skill is not None else ""
         )
         start, end = self.start.mean, self.end.mean
-        return f"The loss went from about {start:.3g} to a mean of {end:.3g} in the last quarter{against}."
+        step, peak = (column[self.loss.values.argmax()] for column in self.loss)
+        by = f", by way of {peak:.3g} at step {step:,}," if peak > 10 * max(abs(start), abs(end)) else ""
+        return f"The loss went from about {start:.3g}{by} to a mean of {end:.3g} in the last quarter{against}."
 
 
 def broke_at(series: Series) -> int | None:

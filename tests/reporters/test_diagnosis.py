@@ -451,3 +451,21 @@ def test_gradients_that_collapse_after_the_first_step_do_not_explode():
 def test_early_stopping_after_a_few_epochs_is_not_too_early(held_out, causes):
     series = {"loss": curve(2 - STEPS / 1000), "val_loss": dict(zip((330, 660, 1000), held_out, strict=True))}
     assert [found["causes"][0] for found in logged("run", series).diagnose()] == causes
+
+
+def test_overfitting_names_the_best_value_that_was_recorded():
+    held_out = curve(np.where(STEPS == 5, 0.5, 1 + STEPS / 1000))
+    [found] = diagnosed(series={"val_loss": held_out})
+    assert found["step"] == 5 and "was lowest at step 5, with 0.5," in found["evidence"]
+
+
+def test_the_evidence_tells_of_a_leap_between_start_and_end():
+    [found, *_] = diagnosed(series=STUCK | {"loss": STUCK["loss"] | {20: 8e4}, "update_ratio": curve(0.9)})
+    assert "by way of 8e+04 at step 20," in found["evidence"]
+
+
+def test_a_bare_model_with_one_output_is_suspected_of_broadcasting():
+    weights = {"w": {"shape": [16, 1], "mean": 0.0, "std": 0.25}}
+    setup = {"loss": None, "layers": None, "output": None, "targets": scale(-3, 3, 0, 1, shape=[]), "weights": weights}
+    [found] = diagnosed(setup, AT_MEAN)
+    assert found["causes"][0] == "loss" and "reshape" in found["advice"]

@@ -89,7 +89,10 @@ def overfitting(evidence: Evidence) -> Finding | None:
     advice = "more data, or add weight decay, dropout or augmentation."
     if not is_rising:
         return finding("The model overfits", progress.last_step, f"{name!r} {why}.", ["overfitting"], f"Get {advice}")
-    why = f"{name!r} was about {low:.3g} at step {step:,} and {why}, down from {then:.3g}."
+    step = steps[values.argmin()]
+    place = (step - progress.first_step) / progress.steps
+    then = progress.level(place, place).mean
+    why = f"{name!r} was lowest at step {step:,}, with {values.min():.3g}, and {why}, down from {then:.3g}."
     return finding("The model overfits", step, why, ["overfitting"], f"Stop at that step, get {advice}")
 
 
@@ -134,7 +137,9 @@ def _may_broadcast(evidence: Evidence) -> bool:
     """Keras's losses match the shapes, and one written by hand does not."""
     [targets, *_], guess = noted(evidence, "targets", [{}]), progress_of(evidence).guess
     is_by_hand = loss_kind(evidence) is None and guess is not None and guess.name == "predicting the mean"
-    return is_by_hand and targets.get("shape") == [] and output_units(evidence) == 1
+    # A model without layers shows its output's width only in its kernels.
+    widths = [output_units(evidence) or x["shape"][-1] for x in noted(evidence, "weights", {}).values()]
+    return is_by_hand and targets.get("shape") == [] and 1 in (output_units(evidence), *widths)
 
 
 def wrong_sign(evidence: Evidence) -> Finding | None:
