@@ -83,7 +83,7 @@ def is_below(path: str, roots: Collection[str]) -> bool:
     return any(path == root or path.startswith(f"{root}/") for root in roots)
 
 
-def _is_floating_scalar(x: Array) -> bool:
+def is_floating_scalar(x: Array) -> bool:
     return isinstance(x, float) or (is_array(x) and x.shape == () and "float" in x.dtype.name)
 
 
@@ -106,7 +106,7 @@ def find_loss(outputs: Tree, option: LossOption, state_roots: Collection[str] = 
     """Returns the loss among a step's outputs. `state_roots` are paths below "outputs" that hold training state."""
     if callable(option):
         return option(outputs)
-    if option is None and not state_roots and _is_floating_scalar(outputs):
+    if option is None and not state_roots and is_floating_scalar(outputs):
         return unwrap(outputs)
     parts = {path.removeprefix("outputs").lstrip("/"): x for path, x in _returned(outputs, "outputs", state_roots)}
     if option is not None:
@@ -119,7 +119,7 @@ def find_loss(outputs: Tree, option: LossOption, state_roots: Collection[str] = 
         return Unavailable(f"loss={option!r} does not name one of the step's outputs. {hint}")
     named = [path for path, x in parts.items() if path.rpartition("/")[2] == "loss" and open_container(x) is None]
     named = [path for path in named if path.count("/") == named[0].count("/") and parts[path] is not None]
-    found = named or [path for path, x in parts.items() if _is_floating_scalar(x)]
+    found = named or [path for path, x in parts.items() if is_floating_scalar(x)]
     if len(found) == 1 and "loss" not in found[0].lower() and _NO_LOSS.search(found[0].rpartition("/")[2]):
         return Unavailable(
             f"the step's only floating scalar is {found[0]!r}, which by its name is no loss. Return the loss too, or "

@@ -6,6 +6,7 @@ import jax
 
 from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
+from oscilloscope.adapters._returned_metrics import ReturnedMetrics
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._weighting import PartSize, Size, size_of
 from oscilloscope.adapters.jax._inside import TAP_KEYS
@@ -30,7 +31,7 @@ class MultiSteps:
 
     def __init__(self, driver: TracingDriver, watched: WatchedStep, size: Size) -> None:
         self._driver, self._watched, self._size = driver, watched, size
-        self._accumulator = Accumulator(AVERAGED)
+        self._accumulator, self._metrics = Accumulator(AVERAGED), ReturnedMetrics()
         # The optimizer's own counts, of the calls in this update and of updates; None until they have been read.
         self._counts: tuple[int, int] | None = None
         self._can_read_counts = True
@@ -53,6 +54,7 @@ class MultiSteps:
         self._driver.plan()
         self._parts, self._is_whole = [], True
         self._accumulator.clear()
+        self._metrics.clear()
 
     def end_call(self, call: Call, layout: Layout) -> None:
         driver = self._driver
@@ -60,6 +62,7 @@ class MultiSteps:
         is_first = not self._parts
         batch = self._weighed(state, layout)
         self._parts.append((state["loss"], batch))
+        self._metrics.add(call.outputs, functools.partial(self._size_of, batch), layout.roots)
         if driver.planned is not None:
             given = {
                 key: state[key] for key in (*_JOINED, *TAP_KEYS) if key in state and type(state[key]) is not Unavailable
@@ -70,6 +73,7 @@ class MultiSteps:
         if not is_done:
             return
         parts, self._parts = self._parts, []
+        state["outputs"] = self._metrics.entry(call.outputs, self._is_whole)
         if not self._is_whole:
             state |= dict.fromkeys((*_JOINED, *TAP_KEYS), _PARTIAL)
         elif driver.planned is not None:

@@ -36,7 +36,7 @@ _SEEDED = (
 _ELSEWHERE = "runs on replicas that are not all in this process. Use `instrument` with strategy=."
 _NOT_KEPT = Unavailable(
     "nothing was due on that step, or it is part of an update that began before `watch`, so this was not kept. Let the "
-    "measurement fire on steps too, as with `every(100) | at_end()`, or add it with compiled=True."
+    "measurement's trigger select that step, as `every(100) | at_end()` does the last."
 )
 _OF_A_CALL = ("grads", "learning_rate", "learning_rates")
 

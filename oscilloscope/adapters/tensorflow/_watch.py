@@ -12,6 +12,7 @@ from oscilloscope._scope.state import Entries, Lazy, Unavailable
 from oscilloscope._values.steps import as_count
 from oscilloscope.adapters._accumulate import Accumulator
 from oscilloscope.adapters._loop import FREED, NOT_ACCUMULATED
+from oscilloscope.adapters._returned_metrics import ReturnedMetrics
 from oscilloscope.adapters._tap_readers import NOTHING_WANTED, TAP_KEYS, TapReaders
 from oscilloscope.adapters._tracing_driver import SignalHold, TracingDriver
 from oscilloscope.adapters._watching import (
@@ -92,13 +93,15 @@ def watch(
 
 
 class _Parts(Accumulator):
-    """The losses and batches of the calls of one update."""
+    """The losses, batches and returned metrics of the calls of one update."""
 
     def __init__(self) -> None:
+        self.metrics = ReturnedMetrics()
         super().__init__(("loss",))
 
     def clear(self) -> None:
         super().clear()
+        self.metrics.clear()
         self.count = 0
 
     def add(self, state: Entries, read_size: Callable[[], PartSize]) -> None:
@@ -249,8 +252,11 @@ class _WatchedStep:
         """Adds a micro-batch, and returns what gives the entries of its update."""
         parts = {key: own[key] for key in ("loss", "batch") if type(own[key]) is not Unavailable}
         update = self._withheld if self._observer.was_withheld else self._taken
+        read_size = functools.partial(_size, parts.get("batch", own["args"]))
+        update.metrics.add(own["outputs"], read_size)
+        own = {**own, "outputs": update.metrics.entry(own["outputs"], len(update.metrics) == self._observer.per_update)}
         if self._captures:
-            update.add(parts, functools.partial(_size, parts.get("batch", own["args"])))
+            update.add(parts, read_size)
         if completes and update.count == self._observer.per_update and self._observer.is_whole:
             own = update.result(own)
         else:

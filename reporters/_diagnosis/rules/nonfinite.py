@@ -24,7 +24,9 @@ def _with_replay(evidence: Evidence, found: Finding, healthy: int, has_grown: bo
     at = f" at {details['source']}" if details.get("source") else ""
     if details.get("examples"):
         why, causes = f"A replay traced it to examples of step {step:,}", ["data", "loss"]
-        advice = "Look at the rows that the replay names" + (f", and at the operation {operation}{at}" if operation else "")
+        advice = "Look at the rows that the replay names" + (
+            f", and at the operation {operation}{at}" if operation else ""
+        )
         advice += ". Its incident has the batch."
     elif details.get("examples") == [] and not has_grown:
         why, causes = f"A replay of step {step:,} found no example at fault", ["loss", "optimizer", "learning_rate"]

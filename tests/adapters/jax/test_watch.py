@@ -435,3 +435,25 @@ def test_a_forced_measurement_that_the_last_step_took_returns_its_numbers(donate
     assert recorded.scope.measure(measurement_list=["loss", "norms"]) == expected
     assert recorded.scope.record(measurement_list=["loss", "norms"]) == expected
     assert recorded.scope.finish() == {"norms": {"w": 2.5}}
+
+
+@pytest.mark.parametrize("donate", [(), (0, 1, 2)])
+def test_under_multi_steps_returned_metrics_are_averaged(donate):
+    optimizer, recorded, params = optax.MultiSteps(optax.sgd(0.1), 2), Recorded(), {"w": jnp.array(3.0)}
+
+    def train_step(params, opt_state, running, batch):
+        params, opt_state, loss = step_of(optimizer)(params, opt_state, batch)
+        return params, opt_state, {"total": running["total"] + 1}, {"loss": loss, "hits": batch.mean(), "n": len(batch)}
+
+    keys = {"hits": "3/hits", "n": "3/n", "w": "0/w"} | ({"total": "2/total"} if donate else {})
+    for name, key in keys.items():
+        recorded.add(name, osc.at(1) | osc.at_end(), measurements.value(f"outputs/{key}"))
+    step = watch(jax.jit(train_step, donate_argnums=donate), recorded.scope)
+    state = params, optimizer.init(params), {"total": jnp.zeros(())}
+    for batch in [ONES, np.zeros(6, "float32"), np.zeros(2, "float32"), ONES]:
+        *state, _ = step(*state, batch)
+    recorded.scope.finish()
+    assert recorded.series("hits") == pytest.approx({1: 2 / 8, 2: 2 / 4})
+    assert recorded.series("n") == {1: 6, 2: 2}
+    assert recorded.series("w") == pytest.approx({1: 3 * 0.95, 2: 3 * 0.95**2})
+    assert not donate or recorded.series("total") == {1: 2, 2: 4}

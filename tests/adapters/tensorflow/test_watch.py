@@ -471,3 +471,15 @@ def test_each_of_many_gradients_keeps_its_name_and_value(compile_, accumulation)
             step(tf.fill([2], number))
     scope.finish()
     assert store == {f"grads/w{size}": [2 * size, 3 * size] for size in range(1, 41)}
+
+
+@modes("eager", "graph")
+def test_under_accumulation_returned_metrics_are_averaged(compile_):
+    inner, store = tape_step(keras.optimizers.SGD(RATE, gradient_accumulation_steps=2)), {}
+    scope = osc.MetricCallback(reporter=reporters.MemoryReporter(store))
+    scope.add_measurement("hits", osc.at(1) | osc.at_last_step(), measurements.value("outputs/hits"))
+    step = watch(compile_(lambda x, y: {"loss": inner(x, y), "hits": tf.reduce_mean(y)}), scope, batch=["x", "y"])
+    for rows, hit in [(2, 1.0), (6, 0.0), (2, 0.0), (2, 1.0)]:
+        step(tf.ones((rows, 3)), tf.fill((rows, 2), hit))
+    scope.finish()
+    assert store["hits"] == pytest.approx([2 / 8, 2 / 4])
