@@ -182,6 +182,10 @@ class TracingDriver(Driver):
         self._engine.step = step
         self._engine.calls.in_step = False
 
+    def wait_until_judged(self) -> None:
+        if self.has_alarms:
+            self._engine.monitor.drain()
+
     def wait_for_alarms(self) -> None:
         """Returns once all samples are judged, and the alarms that have fired are replayed."""
         self._engine.replayer.settle(waits=True)

@@ -33,8 +33,10 @@ from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowe
 # A chunk aims to last this long: short enough to report promptly, long enough to hide the host's work.
 _CHUNK_SECONDS = 0.25
 _FIRST_LENGTH = 8
-# The longest chunk while an alarm is armed, and the fixed one where several processes must agree.
-_SHORT_LENGTH = 64
+# The longest chunk while an alarm is armed. Each is judged while the next runs, so an alarm is at most two chunks late.
+_ALARM_LENGTH = 128
+# Several processes must agree on their chunks, and so cannot go by the clock.
+_FIXED_LENGTH = 64
 _MAX_CACHED = 4
 
 
@@ -193,9 +195,9 @@ class _Scanner:
 
     def _plan(self, offset: int, start: int, total: int, slots: Callable[[Readers], int]) -> tuple[list[Plan], int]:
         """Returns the plans of the next chunk, and the index at which it stops."""
-        length = min(self._length, _SHORT_LENGTH) if self._driver.has_alarms else self._length
+        length = min(self._length, _ALARM_LENGTH) if self._driver.has_alarms else self._length
         if current_process().world_size > 1:
-            length = _SHORT_LENGTH
+            length = _FIXED_LENGTH
         plans, stop, room = [], min(total, start + length), slots(NO_READERS)
         for plan in self._driver.plan_ahead(offset + start, offset + stop):
             plans.append(plan)
@@ -227,6 +229,7 @@ class _Scanner:
         self._reach(offset + stop - 1, loop.carry, state)
         self._running.append(_Chunk(stop - start, loop.carry, plans, results))
         self._collect(leave=0 if plans and plans[-1].reads_clock else 1)
+        self._driver.wait_until_judged()
         return loop
 
     def _run_alone(self, loop: Loop, batches: Tree, index: int, plan: Plan) -> Loop:

@@ -1,6 +1,7 @@
 """What `instrument` and `scan` have in common."""
 
 import itertools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import measurements
 import oscilloscope as osc
+from oscilloscope.adapters.jax import scan
 from tests.adapters.jax.steps import loss_fun, train_step
 from tests.support import RATE, Recorded, descend, problem
 
@@ -208,3 +210,19 @@ def test_flax_trees(loop, flavour):
 def test_a_step_of_the_wrong_form_is_refused(loop, step, message):
     with pytest.raises(TypeError, match=message):
         loop(step, osc.MetricCallback(), {"w": W}, (XS, YS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [41, 169, 297])
+def test_a_slow_alarm_stops_a_scan_within_its_bound(step):
+    def slowly(loss):
+        time.sleep(0.001)
+        return np.isnan(loss)
+
+    w, xs, ys = problem(steps=900)
+    xs[step - 1] = np.nan
+    recorded = Recorded()
+    recorded.add("loss", osc.every(100), measurements.value("loss"))
+    recorded.scope.add_alarm("loss", slowly, action="stop")
+    scan(train_step, recorded.scope, {"w": w}, (xs, ys))
+    assert step <= recorded.scope.last_step <= step + 256
