@@ -183,6 +183,7 @@ class TracingDriver(Driver):
         self._engine.calls.in_step = False
 
     def wait_until_judged(self) -> None:
+        """Returns once the alarms have seen every sample so far. It replays nothing."""
         if self.has_alarms:
             self._engine.monitor.drain()
 

@@ -124,6 +124,11 @@ class Progress:
         noise = float(np.sqrt(np.mean(np.diff(near, 2) ** 2) / 6)) if len(near) > 2 else 0.0
         return Level(float(values[rows].mean()), noise / math.sqrt(len(rows)))
 
+    def level_at(self, step: int) -> float:
+        """Returns the mean of the points nearest to a step."""
+        place = (step - self.first_step) / self.steps
+        return self.level(place, place).mean
+
     @functools.cached_property
     def start(self) -> Level:
         """The level of the first few steps, which is that of the first alone if the loss changes at once."""

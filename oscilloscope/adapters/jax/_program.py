@@ -33,6 +33,7 @@ from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.adapters.jax._static import unwrap_static, wrap_like, wrap_static
 from oscilloscope.adapters.jax._tapped_step import call_tapped
 from oscilloscope.arrays import Array, Taps, Tree
+from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
@@ -364,7 +365,7 @@ def step_array(step: int) -> Array:
 
 
 def refuse_tracers(tree: Tree) -> None:
-    if any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, jax.tree.leaves(tree)))):
+    if any(map(is_traced, jax.tree.leaves(tree))):
         raise TypeError(
             "An instrumented step decides on the host what is due, so it cannot run inside jit, scan or vmap. "
             "It compiles the step itself. For a loop use oscilloscope.adapters.jax.scan; for many seeds pass "

@@ -30,8 +30,7 @@ def _flatten(tree: Tree) -> tuple[list[Tree], list[bool], Tree]:
 
 def has_static(tree: Tree) -> bool:
     """Whether the tree has leaves that plain `jax.jit` would refuse, or should not trace."""
-    one_of_each_type = {type(x): x for x in jax.tree.leaves(tree)}.values()
-    return not all(isinstance(x, jax.Array) for x in one_of_each_type) and any(_flatten(tree)[1])
+    return not all(isinstance(x, jax.Array) for x in jax.tree.leaves(tree)) and any(_flatten(tree)[1])
 
 
 def wrap_static(tree: Tree) -> _WithStatic:

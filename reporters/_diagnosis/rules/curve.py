@@ -76,8 +76,7 @@ def overfitting(evidence: Evidence) -> Finding | None:
     smooth = smoothed(Series(steps, values))
     low, step = smooth.values.min(), smooth.steps[smooth.values.argmin()]
     end = float(np.median(values[-max(3, len(values) // 10) :]))
-    place = (step - progress.first_step) / progress.steps
-    then, noise = progress.level(place, place).mean, np.median(np.abs(np.diff(values[len(values) // 2 :])))
+    then, noise = progress.level_at(step), np.median(np.abs(np.diff(values[len(values) // 2 :])))
     # Beside the loss at the start, so that a rise from nearly nothing to twice that does not count.
     least = max(0.15 * abs(low), 0.06 * abs(progress.start.mean), 3 * noise)
     # With few examples it may never fall far enough to rise.
@@ -90,8 +89,7 @@ def overfitting(evidence: Evidence) -> Finding | None:
     if not is_rising:
         return finding("The model overfits", progress.last_step, f"{name!r} {why}.", ["overfitting"], f"Get {advice}")
     step = steps[values.argmin()]
-    place = (step - progress.first_step) / progress.steps
-    then = progress.level(place, place).mean
+    then = progress.level_at(step)
     why = f"{name!r} was lowest at step {step:,}, with {values.min():.3g}, and {why}, down from {then:.3g}."
     return finding("The model overfits", step, why, ["overfitting"], f"Stop at that step, get {advice}")
 
@@ -137,9 +135,10 @@ def _may_broadcast(evidence: Evidence) -> bool:
     """Keras's losses match the shapes, and one written by hand does not."""
     [targets, *_], guess = noted(evidence, "targets", [{}]), progress_of(evidence).guess
     is_by_hand = loss_kind(evidence) is None and guess is not None and guess.name == "predicting the mean"
+    units = output_units(evidence)
     # A model without layers shows its output's width only in its kernels.
-    widths = [output_units(evidence) or x["shape"][-1] for x in noted(evidence, "weights", {}).values()]
-    return is_by_hand and targets.get("shape") == [] and 1 in (output_units(evidence), *widths)
+    widths = [units] if units else [x["shape"][-1] for x in noted(evidence, "weights", {}).values()]
+    return is_by_hand and targets.get("shape") == [] and 1 in widths
 
 
 def wrong_sign(evidence: Evidence) -> Finding | None:
