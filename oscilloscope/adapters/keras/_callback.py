@@ -110,9 +110,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
     def on_epoch_begin(self, epoch: int, logs: Entries | None = None) -> None:
-        fit = self._started(epoch)
-        fit.epoch = epoch
-        fit.may_be_last_epoch = not self._runs_all_epochs or epoch + 1 >= ((self.params or {}).get("epochs") or 0)
+        may_be_last = not self._runs_all_epochs or epoch + 1 >= ((self.params or {}).get("epochs") or 0)
+        self._started(epoch).begin_epoch(epoch, may_be_last)
 
     def on_train_batch_begin(self, batch: int, logs: Entries | None = None) -> None:
         # Not self.model, which on JAX would copy the state into the variables on every batch.

@@ -18,6 +18,7 @@ class UpdateCounter:
         last: The latest of them.
         current: The one under way.
         applied: How many batches the optimizer had taken when it was last asked.
+        keeps_scalars: Whether every update is to leave its loss and its rates, in case it turns out to be the last.
     """
 
     def __init__(
@@ -25,9 +26,11 @@ class UpdateCounter:
     ) -> None:
         self.per_update, self._by_optimizer, self.read_applied = per_update, by_optimizer, read_applied
         self.completed = self.applied = 0
+        self.keeps_scalars = False
         self.last, self.current, self._withheld = Update(), Update(), Update()
 
     def add(self, batch: MicroBatch, captured: bool) -> None:
+        """Counts a batch. Under accumulation, at most the scalars are kept of one that is not `captured`."""
         if self.per_update == 1:
             self.completed += 1
             self.last = Update(1, [batch])
@@ -41,6 +44,8 @@ class UpdateCounter:
         update.count += 1
         if captured:
             update.keep(batch, self.per_update, self._by_optimizer)
+        elif self.keeps_scalars and batch.observed:
+            update.batches.append(batch.without_gradients()._replace(counts_gradients=False))
         if update.count == self.per_update:
             self.completed += 1
             self.last = update

@@ -32,7 +32,8 @@ class Fit:
     def __init__(self, scope: MetricCallback, runner: Runner, step: int, batches: int | None, may_stop: bool) -> None:
         self.runner = runner
         self.epoch: int | Unavailable = 0
-        self.may_be_last_epoch = True
+        self._may_be_last_epoch = True
+        self._epoch_began = self._likely_end = step
         self.left = 0
         self.batches = batches
         self._ends_unforeseen = may_stop or not batches
@@ -50,9 +51,15 @@ class Fit:
         self.wanted = NOTHING_WANTED
         self.every_step: EveryStep | None = None
         self._version, self._steady = -1, EveryStep((), True)
+        self._completes_curves = False
         self._recorder: Any = None
         self._recorded_epoch: int | Unavailable = 0
         self._driver.reach(step, self.state)
+
+    def begin_epoch(self, epoch: int, may_be_last: bool) -> None:
+        self.epoch, self._may_be_last_epoch = epoch, may_be_last
+        # Data of unknown length is likely to be as long as it was in the epoch before.
+        self._epoch_began, self._likely_end = self.step, 2 * self.step - self._epoch_began
 
     def switch(self, runner: Runner) -> None:
         """Goes on with a model that was compiled anew."""
@@ -87,12 +94,16 @@ class Fit:
         if not driver.entries:
             self.wanted = NOTHING_WANTED
             return Capture.NOTHING
+        if self._version != driver.version:
+            self._version, self._steady = driver.version, self._every_step()
+            self._completes_curves = any(entry.fires_on_last_step for entry in driver.entries)
+        counter.keeps_scalars |= self._completes_curves
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
         left_after = self.left - (count * counter.per_update - counter.current.count)
-        ends_epoch = bool(self.batches and left_after < counter.per_update)
+        ends_epoch = left_after < counter.per_update if self.batches else 0 < self._likely_end - self.step <= count
         may_end = ends_epoch or driver.should_stop or (self._ends_unforeseen and driver.has_event_measurements)
         # Activations may take a second pass, which is too much for every one of many short epochs.
-        goes_on = not (self.may_be_last_epoch or driver.may_stop or counter.per_update > 1)
+        goes_on = not (self._may_be_last_epoch or driver.may_stop or counter.per_update > 1)
         may_be_last = driver.should_stop or (ends_epoch and not goes_on)
         if counter.per_update > 1 and (count > 1 or counter.read_applied is not None):
             # Which batches will make up the measured update cannot be told yet.
@@ -105,8 +116,6 @@ class Fit:
             return Capture.ALL
         if (plan := driver.planned) is None:
             return Capture.NOTHING
-        if self._version != driver.version:
-            self._version, self._steady = driver.version, self._every_step()
         if plan.serves_calls:
             return Capture.ALL
         if plan.selection.entries == self._steady.entries:

@@ -1,4 +1,7 @@
-"""On JAX, a step with nothing due is Keras's own; a captured one is a second compilation that returns more."""
+"""On JAX, a captured step is a second compilation that returns more.
+
+A step with nothing due is Keras's own, or for the sake of `at_last_step()` one that also returns its loss and rates.
+"""
 
 import functools
 import inspect
@@ -13,7 +16,7 @@ from absl import logging
 
 from oscilloscope import arrays
 from oscilloscope._replay.tape import Tape
-from oscilloscope._scope.state import Entries, MissingState, Unavailable
+from oscilloscope._scope.state import Entries, MissingState
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters._tap_readers import Readers
 from oscilloscope.adapters.jax._recorder import CarryRecorder, Recorder
@@ -23,13 +26,12 @@ from oscilloscope.adapters.keras._hooks import TAPS, hooked, refusing_draws
 from oscilloscope.adapters.keras._jax_light import Joined, LightStep, NotInStep
 from oscilloscope.adapters.keras._observe import observe
 from oscilloscope.adapters.keras._runner import EXTRAS, Capture, Runner, named_batch
-from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed
+from oscilloscope.adapters.keras._trace import APPLIED, GRADS, INNER_MEANS, LOSS_WEIGHTS, TRACKED, Observed, scalars_of
 from oscilloscope.adapters.keras._trackers import is_plain_mean
-from oscilloscope.adapters.keras._update import NOT_CAPTURED, MicroBatch
+from oscilloscope.adapters.keras._update import MicroBatch
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_tap import current_marking
 
-_NOT_KEPT = Unavailable(NOT_CAPTURED)
 _DONATED = "Keras gave the weights to a step that was interrupted, and so has lost them. Load a checkpoint."
 # The batch of a light step, and the gradients and updates that it kept.
 _NO_LIGHT_STEP: tuple[MicroBatch, tuple[Joined, Joined] | None] = (MicroBatch(), None)
@@ -108,6 +110,7 @@ class JaxRunner(Runner):
         self._replay: Callable[[Readers, Tree, Tree], list[Entries]] | None = None
         if reason is None:
             self._capturing = _internals.train_function(model, train_step=self._observed_step, steps_per_execution=1)
+            self._with_scalars = _internals.train_function(model, train_step=self._scalar_step)
             if self._stacked and self._per_execution > 2:
                 self._all_but_last = _internals.train_function(model, steps_per_execution=self._per_execution - 1)
 
@@ -122,15 +125,23 @@ class JaxRunner(Runner):
         optimizer = getattr(model.optimizer, "variables", [])
         self._variables = [model.trainable_variables, model.non_trainable_variables, optimizer, model.metrics_variables]
 
-    def _observed_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
-        before = dict(zip(self.trainable, state[0], strict=True))
+    def _observe(self, state: Tree, data: Tree) -> tuple[Tree, Observed]:
+        weights = dict(zip(self.trainable, state[0], strict=True))
         # The step may change the lists that it is given.
-        trace = _Trace(self.model, [list(group) for group in state], self._written_by_inner_traces(before))
+        trace = _Trace(self.model, [list(group) for group in state], self._written_by_inner_traces(weights))
         with shadowed(self.model, **self._shardings):
             step = functools.partial(self._step, state, data)
-            (logs, state), observed = observe(self.model, step, data, trace, self.optimizers, self.reasons)
-        updates = {path: new - old for (path, old), new in zip(before.items(), state[0], strict=True)}
+            return observe(self.model, step, data, trace, self.optimizers, self.reasons)
+
+    def _observed_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
+        before = list(state[0])
+        (logs, state), observed = self._observe(state, data)
+        updates = {path: new - old for path, old, new in zip(self.trainable, before, state[0], strict=True)}
         return {"logs": logs, EXTRAS: (observed, updates)}, state
+
+    def _scalar_step(self, state: Tree, data: Tree) -> tuple[Tree, Tree]:
+        (logs, state), observed = self._observe(state, data)
+        return {"logs": logs, EXTRAS: (scalars_of(observed),)}, state
 
     def _entries_in_step(self, data: Tree, extras: Tree, state: Tree) -> Entries:
         observed, updates = extras
@@ -139,11 +150,8 @@ class JaxRunner(Runner):
 
     def entries(self) -> Entries:
         batches, (light, kept) = self.counter.last.batches, self._last_light
-        if not batches or batches[-1] is not light:
-            return super().entries()
-        if kept is None:
-            return {**super().entries(), "grads": _NOT_KEPT, "updates": _NOT_KEPT}
-        batches[-1] = self._captured(light.data[0], light.observed[0] | kept[0].split(), kept[1].split, ())
+        if kept is not None and batches and batches[-1] is light:
+            batches[-1] = self._captured(light.data[0], light.observed[0] | kept[0].split(), kept[1].split, ())
         return super().entries()
 
     def _captured(
@@ -188,7 +196,7 @@ class JaxRunner(Runner):
 
     def _run_in_turn(self, iterator: Iterator[Tree], captures: bool) -> None:
         """Runs an execution whose batches are drawn one by one, and may run out before it is full."""
-        if self.recorders and not captures:
+        if (self.recorders or self.counter.keeps_scalars) and not captures:
             for data in itertools.chain([next(iterator)], itertools.islice(iterator, self._per_execution - 1)):
                 self._run_batch(data, False)
             return
@@ -209,8 +217,10 @@ class JaxRunner(Runner):
         count = len(jax.tree.leaves(execution)[0]) if batches is None else len(batches)
         if not captures and (batches is None or not self.recorders):
             self._keep_stacked(execution, count)
-            self._call(self.function, [execution])
-            self.counter.skip(count)
+            scalars = self._run_uncaptured(execution)
+            self.counter.skip(count - bool(scalars))
+            if scalars:
+                self.counter.add(MicroBatch((), scalars, counts_gradients=False), False)
             return
         if batches is None and count > 2 and self.counter.per_update == 1:
             head, last = _split_off_last(execution)
@@ -231,8 +241,8 @@ class JaxRunner(Runner):
         for recorder, offset in self.recorders:
             recorder.before(offset + self._step_of(0), (self._state, (data,)), {})
         if not captures or "all" in self.reasons:
-            self._call(self.function, [jax.tree.map(lambda x: x[None], data) if self._stacked else data])
-            self.counter.add(MicroBatch([data]), "all" in self.reasons)
+            scalars = self._run_uncaptured(jax.tree.map(lambda x: x[None], data) if self._stacked else data)
+            self.counter.add(MicroBatch([data], scalars, counts_gradients=False), "all" in self.reasons)
             return
         taps = self._taps(data) if self.wanted.due else []
         wanted = self.every_step if may_be_light and not self.wanted.due and self.counter.per_update == 1 else None
@@ -244,20 +254,38 @@ class JaxRunner(Runner):
             self._run_batch(data, True)
             return
         except Exception as error:
-            if any(x.is_deleted() for x in jax.tree.leaves(self._state)):
-                raise
-            self._run_batch(data, False)  # If the fault is the model's own, this raises it as Keras would have.
-            self.reasons["all"] = f"capturing the model's train_step failed with {error!r}."
-            logging.warning("Training goes on, but %s", self.reasons["all"], exc_info=error)
+            self._fall_back(error, lambda: self._run_batch(data, False))
             return
         self.logs, extras = self._split_output(self.logs)
         batch = MicroBatch([data])
         if extras and light is not None:
-            batch = MicroBatch([data], [extras[0]])
+            batch = MicroBatch([data], [extras[0]], counts_gradients=False)
             self._last_light, self.results = (batch, extras[2]), extras[1].computed()
         elif extras:
             batch = self._captured(data, extras[0], lambda: extras[1], taps)
         self.counter.add(batch, True)
+
+    def _run_uncaptured(self, item: Tree) -> Sequence[Observed]:
+        """Runs what Keras's train function would draw. Returns the last batch's scalars, if they are kept."""
+        if not self.counter.keeps_scalars or "all" in self.reasons:
+            self._call(self.function, [item])
+            return ()
+        try:
+            self._call(self._with_scalars, [item])
+        except Exception as error:
+            self._fall_back(error, lambda: self._call(self.function, [item]))
+            return ()
+        self.logs, scalars = self._split_output(self.logs)
+        return scalars
+
+    def _fall_back(self, error: Exception, run_plain: Callable[[], None]) -> None:
+        """Gives up capturing after a step that failed."""
+        if any(x.is_deleted() for x in jax.tree.leaves(self._state)):
+            raise error
+        with shadowed(self.counter, keeps_scalars=False):
+            run_plain()  # If the fault is the model's own, this raises it as Keras would have.
+        self.reasons["all"] = f"capturing the model's train_step failed with {error!r}."
+        logging.warning("Training goes on, but %s", self.reasons["all"], exc_info=error)
 
     def _taps(self, data: Tree) -> list[Entries]:
         if self._replay is None:

@@ -20,7 +20,7 @@ from oscilloscope.adapters._tracing_driver import Entry, pack_scalars
 from oscilloscope.adapters.jax._results import Layout, Results
 from oscilloscope.adapters.keras import _internals
 from oscilloscope.adapters.keras._runner import EXTRAS, EveryStep
-from oscilloscope.adapters.keras._trace import GRADS
+from oscilloscope.adapters.keras._trace import scalars_of
 from oscilloscope.arrays import Array, Tree
 
 # How many steps must have wanted it before it is compiled. Each further compilation waits so many times longer.
@@ -128,9 +128,9 @@ class LightStep:
         output, state = self._step(state, data)
         observed, updates = output[EXTRAS]
         results = self._measure(self._read(data, output[EXTRAS], state))
-        grads = {key: x for key, x in observed.items() if GRADS in key}
+        scalars = scalars_of(observed)
+        grads = {key: x for key, x in observed.items() if key not in scalars}
         kept = (Joined.of(grads), Joined.of(updates)) if self._keeps else None
-        scalars = {key: x for key, x in observed.items() if key not in grads}
         return {"logs": output["logs"], EXTRAS: (scalars, results, kept)}, state
 
     def _measure(self, entries: Entries) -> Results:

@@ -69,3 +69,10 @@ class Trace(Protocol):
 
     def is_of_this_batch(self, value: Array, result: Tree, losses: Sequence[Array]) -> bool:
         """Returns whether a logged value can be no running mean. `losses` are those that the step computed."""
+
+
+def scalars_of(observed: Observed) -> Observed:
+    """Returns what a step showed, less its gradients."""
+    return {
+        key: x for key, x in observed.items() if not (key.partition("/")[2] if key[0] == "@" else key).startswith(GRADS)
+    }

@@ -27,6 +27,7 @@ from oscilloscope.adapters.keras._trace import (
     Observed,
     accumulation_of_group,
     by_group,
+    scalars_of,
 )
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays._arithmetic import add, map_values, scaled
@@ -56,12 +57,20 @@ _UNWEIGHTED = (
 
 
 class MicroBatch(NamedTuple):
-    """One run of `train_step`. The sequences have an item for each replica, or none if they were not had."""
+    """One run of `train_step`. The sequences have an item for each replica, or none if they were not had.
+
+    Attributes:
+        counts_gradients: False if only its scalars were kept, so that its update's gradients are unknown.
+    """
 
     data: Sequence[Tree] = ()
     observed: Sequence[Observed] = ()
     updates: Callable[[], Tree] | None = None
     taps: Sequence[Entries] = ()
+    counts_gradients: bool = True
+
+    def without_gradients(self) -> "MicroBatch":
+        return self._replace(observed=list(map(scalars_of, self.observed)), updates=None)
 
 
 @dataclasses.dataclass
@@ -95,7 +104,7 @@ class Update:
         if any(map(_gradients, averaged)):
             self.grads = _add_gradients(self.grads or {}, averaged, 1 / per_update)
         # Only the last batch's arrays of the model's size are needed, so memory does not grow with their number.
-        self.batches[-1:] = [*map(_without_gradients, self.batches[-1:]), batch]
+        self.batches[-1:] = [*map(MicroBatch.without_gradients, self.batches[-1:]), batch]
 
     def entries(
         self, model: keras.Model, optimizers: Optimizers, reasons: Mapping[str, str], shares: bool
@@ -111,8 +120,11 @@ class Update:
                 "batch_logs": lazy(lambda: self._batch_logs(read_loss)) if has_means else _NO_MEANS,
                 **self.optimizer_entries(optimizers, Unavailable(reasons["grads"])),
                 "updates": lazy(batches[-1].updates) if batches[-1].updates else Unavailable(NOT_CAPTURED),
+                "batch": Unavailable(NOT_CAPTURED),
                 **self.tap_entries(shares),
             }
+            if not all(batch.counts_gradients for batch in batches):
+                found["grads"] = Unavailable(NOT_CAPTURED)
         else:
             reason = reasons.get("all", NOT_CAPTURED) if self.count else "no update has been made yet."
             found = dict.fromkeys(_KEYS, Unavailable(reason))
@@ -257,14 +269,6 @@ def _means(terms: dict[str, list[Array]]) -> dict[str, Array]:
 
 def _gradients(observed: Observed) -> dict[str, Array]:
     return {key.removeprefix(GRADS): x for key, x in observed.items() if key.startswith(GRADS)}
-
-
-def _without_gradients(batch: MicroBatch) -> MicroBatch:
-    def is_gradient(key: str) -> bool:
-        return (key.partition("/")[2] if key[0] == "@" else key).startswith(GRADS)
-
-    observed = [{key: x for key, x in one.items() if not is_gradient(key)} for one in batch.observed]
-    return MicroBatch(batch.data, observed, taps=batch.taps)
 
 
 @arrays.jit
