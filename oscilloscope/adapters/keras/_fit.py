@@ -97,7 +97,7 @@ class Fit:
         if self._version != driver.version:
             self._version, self._steady = driver.version, self._every_step()
             self._completes_curves = any(entry.fires_on_last_step for entry in driver.entries)
-        counter.keeps_scalars |= self._completes_curves
+        counter.keeps_scalars |= self._completes_curves and self.runner.can_keep_scalars
         # An update that may be the last of the epoch or of the fit can be measured after the fact.
         left_after = self.left - (count * counter.per_update - counter.current.count)
         ends_epoch = left_after < counter.per_update if self.batches else 0 < self._likely_end - self.step <= count
@@ -114,13 +114,19 @@ class Fit:
         self.wanted = self._tap_readers.of_plan(driver.planned, may_end, may_be_last)
         if may_end:
             return Capture.ALL
-        if (plan := driver.planned) is None:
-            return Capture.NOTHING
+        return Capture.NOTHING if driver.planned is None else self._capture_for(driver.planned, count)
+
+    def _capture_for(self, plan: Plan, count: int) -> Capture:
         if plan.serves_calls:
             return Capture.ALL
         if plan.selection.entries == self._steady.entries:
             self.every_step = self._steady
-        return Capture.ALL_BUT_UPDATES if self._ignore["updates"].issuperset(plan.selection.entries) else Capture.ALL
+        if not self._ignore["updates"].issuperset(plan.selection.entries):
+            return Capture.ALL
+        # What every step leaves anyway is enough for a loss curve.
+        is_left = self.runner.counter.keeps_scalars and count == 1 and self.every_step is None
+        reads_more = self._steady.keeps or self.wanted.due or not self._ignore["grads"] >= set(plan.selection.entries)
+        return Capture.NOTHING if is_left and not reads_more else Capture.ALL_BUT_UPDATES
 
     def _every_step(self) -> EveryStep:
         entries, ignoring = self._driver.entries, self._ignore["grads"] & self._ignore["updates"]

@@ -95,6 +95,7 @@ def _unstack(stacked: Tree) -> list[Tree]:
 
 
 class JaxRunner(Runner):
+    can_keep_scalars = True
     _taps_need_shares = False
 
     def __init__(self, model: keras.Model, function: Callable[..., Tree], reason: str | None) -> None:

@@ -61,9 +61,11 @@ class Runner:
         results: Theirs, if the last call of `run` has taken them.
         recorders: What keeps the calls of the next `run` for a replay, each with the step before this runner's first.
         out_of_data: The exceptions that `run` may raise after it has counted batches.
+        can_keep_scalars: Whether a step that is not captured can still leave its loss and rates, at next to no cost.
     """
 
     out_of_data: tuple[type[Exception], ...] = ()
+    can_keep_scalars = False
     # Whether the gradients of a batch's activations are yet to be multiplied by its share in the update.
     _taps_need_shares = True
 

@@ -94,6 +94,8 @@ class _Step(NamedTuple):
 
 
 class TensorFlowRunner(PlainRunner):
+    can_keep_scalars = True
+
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model, self._plain_function())
         self._strategy = model.distribute_strategy
