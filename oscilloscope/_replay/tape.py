@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from oscilloscope._replay.contract import CannotReplay, Form, Row
@@ -23,6 +23,8 @@ _TINY = 1024
 
 # For each input, the result of the call before that it is; or None.
 Links = tuple[int | None, ...]
+# For each call of a compiled loop, its step and its row in the stacks of batches.
+Rows = Sequence[tuple[int, tuple[int, ...]]]
 
 
 class _Parked(NamedTuple):
@@ -55,9 +57,22 @@ def _restored(x: object) -> Array:
 
 @dataclasses.dataclass
 class _Stretch:
+    """`rows` has, by the index of a call, the further calls of its compiled loop. `count` includes them."""
+
     calls: list[Call] = dataclasses.field(default_factory=list)
+    rows: dict[int, Rows] = dataclasses.field(default_factory=dict)
+    count: int = 0
     size: int = 0
     on_accelerator: int = 0
+
+    def __iter__(self) -> Iterator[Call]:
+        for number, call in enumerate(self.calls):
+            yield call
+            if rows := self.rows.get(number):
+                stacks = {index: x.stack for index, x in call.kept.items() if type(x) is Row}
+                links = (*range(len(call.links) - len(stacks)), *[None] * len(stacks))
+                for step, row in rows:
+                    yield Call(step, call.form, links, {index: Row(x, row) for index, x in stacks.items()})
 
 
 def size_of(x: object) -> int:
@@ -101,7 +116,7 @@ class Tape:
         return sum(stretch.size for stretch in self._stretches)
 
     def __iter__(self) -> Iterator[Call]:
-        return (call for stretch in self._stretches for call in stretch.calls)
+        return (call for stretch in self._stretches for call in stretch)
 
     def clear(self) -> None:
         """Any thread may, so what the loop is using is replaced and not changed."""
@@ -116,25 +131,24 @@ class Tape:
         self.clear()
         logging.error("No step will be replayed: %s", self.refusal, exc_info=None if is_known else error)
 
-    def begin(self, source: object) -> bool:
-        """Comes between two steps, and returns whether the next call has to be kept whole."""
-        judged = self.judged  # An alarm that fires after this still finds its steps.
-        self._settle(False)
+    def begin(self, source: object, anew: bool = False) -> bool:
+        """Comes between two steps, and returns whether the next call has to be kept whole. `anew` insists on that."""
+        self.drop_old()
         stretches, last, self.was_used = self._stretches, self._stretch, True
-        if stretches and not stretches[-1].calls:  # Its step raised.
-            stretches.pop()
-        while len(stretches) > 1 and stretches[1].calls[0].step <= judged - LOOK_BACK:
-            stretches.popleft()
         # Until this call is committed, no other can follow on.
         follows, self._source, self._caller = source is self._source and bool(stretches), None, source
-        self._begins = not follows or len(last.calls) >= SPACING or 2 * (last.size + self._last_size) > self.memory
+        is_full = last.count >= SPACING or 2 * (last.size + self._last_size) > self.memory
+        self._begins = anew or is_full or not follows
         return self._begins
 
-    def keep(self, step: int, form: Form, links: Links, inputs: Mapping[int, object], copies: bool) -> None:
+    def keep(
+        self, step: int, form: Form, links: Links, inputs: Mapping[int, object], copies: bool, borrows: bool = False
+    ) -> None:
         """Keeps some inputs of a call: those that are not carried, or all.
 
         Args:
             copies: Whether the step may delete them. NumPy's are always copied, since a loader may fill them again.
+            borrows: Whether a whole state may stay uncopied until `give_back`, since nobody can delete it before.
         """
         begins, last = self._begins, {} if self._begins else self._last
         kept: dict[int, object] = {}
@@ -155,7 +169,7 @@ class Tape:
                 size += (own := backend.size_in_bytes(x))
                 if own > _TINY and backend.is_on_accelerator(x):
                     remote[index] = own
-                if backend is NUMPY or ((copies or begins) and index not in rows):
+                if backend is NUMPY or ((copies or (begins and not borrows)) and index not in rows):
                     unsafe.append(index)
             if links[index] is None:
                 given[index] = x
@@ -174,16 +188,35 @@ class Tape:
             kept[index] = Row(kept[index], row)
         self._open = Call(step, form, links, kept)
 
-    def commit(self) -> Call | None:
-        call, self._open = self._open, None
+    def drop_old(self) -> None:
+        """Replays for the alarms that have fired, and then forgets the calls that no alarm can need any more."""
+        judged = self.judged  # An alarm that fires after this still finds its steps.
+        self._settle(False)
+        stretches = self._stretches
+        if stretches and not stretches[-1].calls:  # Its step raised.
+            stretches.pop()
+        while len(stretches) > 1 and stretches[1].calls[0].step <= judged - LOOK_BACK:
+            stretches.popleft()
+
+    def give_back(self, arrays: Iterable[object]) -> None:
+        """Copies those of these arrays that were borrowed, since their owner may now delete them."""
+        ids = set(map(id, arrays))
+        for calls in [stretch.calls for stretch in self._stretches]:
+            for number, call in enumerate(calls):
+                if shared := {index: x for index, x in call.kept.items() if id(x) in ids and backend_of(x)}:
+                    copies = dict(zip(shared, copy_each(list(shared.values())), strict=True))
+                    calls[number] = call._replace(kept={**call.kept, **copies})
+
+    def commit(self, further: Rows = ()) -> Call | None:
+        """Adds the call that was kept, and any `further` ones, which take its results and other rows of its stacks."""
+        call, self._open, stretch = self._open, None, self._stretch
         if call is not None:
             self._source = self._caller
-            self.add(call)
+            if further:
+                stretch.rows[len(stretch.calls)] = further
+            stretch.calls.append(call)
+            stretch.count += 1 + len(further)
         return call
-
-    def add(self, call: Call) -> None:
-        """Adds a call whose inputs are kept already."""
-        self._stretch.calls.append(call)
 
     def _make_room(self, size: int, begins: bool) -> None:
         stretches = self._stretches

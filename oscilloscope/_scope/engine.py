@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from oscilloscope._replay.replayer import Replayer
@@ -26,6 +26,7 @@ from oscilloscope._util.logging import logging
 from oscilloscope._values.points import Point, nest
 from oscilloscope._values.snapshot import Snapshot, settled, take_snapshot
 from oscilloscope.alarms._monitor import Monitor
+from oscilloscope.arrays import Array
 
 # The values of one call by measurement, or None if there are none.
 Measured = dict[str, Any] | None
@@ -152,6 +153,17 @@ class Engine:
         finally:
             if calls.open_plan is plan:
                 calls.end_step()
+
+    def repeat(self, plan: Plan, computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
+        """Reports the steps after one that has just run, which select the same and differ only in their vectors.
+
+        Returns False, having done nothing, if each has to be run.
+        """
+        outcome = (computed.outcomes or {}).get((plan.selection, self.schedule.version))
+        if outcome is None or self._remote.worker is not None:
+            return False
+        self._repeats.send_following(plan.step, outcome, rows)
+        return True
 
     def state_at(self, step: int) -> tuple[Entries, Computed] | None:
         """Returns an adapter's state and what its step has measured, if this is the last step."""

@@ -47,3 +47,13 @@ class Repeats:
             self._monitor.submit(step, judged.with_vectors(vectors), names)
             if follows and not judged.is_empty:
                 self._to_judge = self._monitor.open_block(judged, step, names)
+
+    def send_following(self, step: int, outcome: Outcome, rows: Sequence[Sequence[Array]]) -> None:
+        """Sends the steps after one that was just sent, given the vectors of each."""
+        _, names, judged = outcome
+        if judged is not None and not judged.is_empty:
+            self._monitor.open_block(judged, step, names, rows)
+            outcome = outcome._replace(judged=None)
+        if outcome.stored is not None or outcome.judged is not None:
+            for later, vectors in enumerate(rows, step + 1):
+                self.send(later, outcome, vectors)

@@ -138,10 +138,10 @@ class Worker:
         """Returns whether a step may be added to queued values: nothing is behind them, and there is room."""
         return self._newest == id(values) and self._pid == os.getpid() and not (self._stopped or self._is_filling())
 
-    def count_added(self, size: int) -> None:
-        """Counts such a step as one more call."""
-        self._extra_in += 1
-        self._bytes_in += size
+    def count_added(self, steps: int, size: int) -> None:
+        """Counts each such step as one more call."""
+        self._extra_in += steps
+        self._bytes_in += steps * size
 
     def count_removed(self, steps: int, size: int) -> None:
         self._extra_out += steps

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -26,15 +27,26 @@ class Block:
         step: Its step.
         worker: The queue, which it joins at once.
         store: Is called on the worker's thread, with some of the steps each time.
+        following: The vectors of the next steps, if they are known already. They join whether or not there is room.
     """
 
-    def __init__(self, like: Snapshot, step: int, worker: Worker, store: Callable[[list[Row]], None]) -> None:
-        self.like, self.step, self.time = like, step, time.time()
+    def __init__(
+        self,
+        like: Snapshot,
+        step: int,
+        worker: Worker,
+        store: Callable[[list[Row]], None],
+        following: Sequence[Sequence[Array]] = (),
+    ) -> None:
+        self.like, self.step, self.time = like, step + len(following), time.time()
         self._worker = worker
         self._step_size = like.size()
-        self._rows: collections.deque[_Waiting] = collections.deque()
+        self._rows: collections.deque[_Waiting] = collections.deque(
+            zip(itertools.count(step + 1), itertools.repeat(self.time), following)
+        )
         self._is_closed = False
         worker.submit(lambda block: block._hand_to(store), self, step)
+        worker.count_added(len(following), self._step_size)
 
     def add(self, step: int, vectors: Sequence[Array]) -> bool:
         """Adds a later step, or returns False if that must take the usual way."""
@@ -45,7 +57,7 @@ class Block:
         if self._is_closed and self._take_back():  # It was closed just now, so the step may have come too late.
             return False
         self.step = step
-        self._worker.count_added(self._step_size)
+        self._worker.count_added(1, self._step_size)
         return True
 
     def _take_back(self) -> bool:

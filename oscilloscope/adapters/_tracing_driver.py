@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from oscilloscope._replay.tape import Tape
@@ -181,6 +181,10 @@ class TracingDriver(Driver):
         self._keep(read_state)
         self._engine.step = step
         self._engine.calls.in_step = False
+
+    def repeat(self, plan: Plan, computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
+        """Follows `record` with the vectors of the next steps, which select the same. False if each needs `record`."""
+        return self._engine.repeat(plan, computed, rows)
 
     def wait_until_judged(self) -> None:
         """Returns once the alarms have seen every sample so far. It replays nothing."""

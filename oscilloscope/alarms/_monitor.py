@@ -22,6 +22,7 @@ from oscilloscope._values.snapshot import Snapshot
 from oscilloscope.alarms._alarm import MAX_ENTRIES, Alarm, Detector, entries_of
 from oscilloscope.alarms._blame import first_wrong
 from oscilloscope.alarms._checks import AlarmChecks
+from oscilloscope.arrays import Array
 
 # How many samples may wait to be judged, which bounds how late an alarm acts.
 MAX_LAG = 128
@@ -134,15 +135,17 @@ class Monitor:
         """Queues a step's values. `stored` names the measurements among them that were reported."""
         self._worker.submit(functools.partial(self._judge_snapshot, self._histories, step, stored), snapshot)
 
-    def open_block(self, like: Snapshot, step: int, stored: frozenset[str]) -> Block:
-        """Returns a block for the steps after one that was just submitted."""
+    def open_block(
+        self, like: Snapshot, step: int, stored: frozenset[str], following: Sequence[Sequence[Array]] = ()
+    ) -> Block:
+        """Returns a block for the steps after one that was just submitted. It begins with those `following`."""
         histories, keys = self._histories, {name: keys for name, keys, _ in like.contents.points}
 
         def judge(rows: list[Row]) -> None:
             samples = [_Sample(step, at, [(x, keys[x], flat[x]) for x in flat], stored) for step, at, flat in rows]
             self._judge_all(histories, samples)
 
-        return Block(like, step, self._worker, judge)
+        return Block(like, step, self._worker, judge, following)
 
     def drain(self) -> None:
         """Waits until all that was submitted is judged."""

@@ -140,6 +140,31 @@ def test_batches_too_large_to_keep_are_borrowed_while_a_scan_runs():
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize("length", [5, 30, 300])
+def test_the_carries_of_an_earlier_scan_may_be_deleted(length):
+    def with_frozen(carry, batch):
+        own, state = step(carry[0], batch)
+        return (own, carry[1]), state
+
+    def loop(scope):
+        carry = (jnp.asarray(w), jnp.zeros(1)), jnp.full(3, 7.0)
+        for start in range(0, 3 * length, length):
+            result = scan(with_frozen, scope, carry, (xs[start : start + length], ys[start : start + length]))
+            seen, carry = (carry, result), jax.tree.map(jnp.copy, result)
+            for x in {id(x): x for x in jax.tree.leaves(seen)}.values():
+                x.delete()
+
+    w, xs, ys = problem(3 * length)
+    xs[2 * length + 2, 3, 1] = np.nan
+    found = replayed(loop)
+    assert (found["step"], found["examples"]) == (2 * length + 3, [3])
+    (weights, count), frozen = reporters.read_run("run").incident().arguments()["carry"]
+    np.testing.assert_allclose(weights, descend(w, xs, ys)["weights"][2 * length + 2], rtol=1e-4)
+    assert (count, list(frozen)) == (2 * length + 2, [7, 7, 7])
+
+
+@pytest.mark.slow
 def test_an_alarm_is_replayed_three_times():
     with reporters.start_run("run", mlflow=False) as run:
         train(armed(run), bad=(10, 80, 150, 220, 290), steps=300, after_step=run.flush)

@@ -8,14 +8,17 @@ import jax
 import numpy as np
 
 from oscilloscope._replay.contract import Row
-from oscilloscope._replay.tape import Call, Links, Tape, size_of
+from oscilloscope._replay.tape import Links, Rows, Tape, size_of
+from oscilloscope._util.classes import cached_by_type
 from oscilloscope.adapters.jax._flat import Flattener
 from oscilloscope.adapters.jax._jitted import Args, Compiler, Kwargs
 from oscilloscope.adapters.jax._replayed import JaxForm, JaxStep
+from oscilloscope.adapters.jax._results import is_jax_array
 from oscilloscope.arrays import Array, Tree
 
 # A stack of batches that takes more of the memory than this is only borrowed, for as long as its loop runs.
 _MAX_STACK_SHARE = 1 / 8
+_is_jax_array = cached_by_type(is_jax_array)
 _flatten = jax.tree_util.default_registry.flatten
 
 
@@ -57,8 +60,10 @@ class Recorder:
         self._form: JaxForm | None = None
         self._set_links((), 0)
         self._is_settled = False
-        self._rows: Sequence[tuple[int, tuple[int, ...]]] = ()
+        self._rows: Rows = ()
         self._is_open = self._has_borrowed = False
+        # How many calls a loop that lends its carry has kept, and whether the last was kept whole.
+        self._loop_calls, self._began_whole = 0, False
         self._copied: list[object] | None = None
 
     def _set_links(self, links: Links, result_count: int) -> None:
@@ -79,7 +84,7 @@ class Recorder:
         fits = self._is_settled and len(inputs) == len(self._links) and len(results) == self._result_count
         if fits and all(map(operator.is_, self._pick_inputs(inputs), self._pick_results(results))):
             return
-        places = {id(x): index for index, x in enumerate(results) if isinstance(x, jax.Array)}
+        places = {id(x): index for index, x in enumerate(results) if _is_jax_array(x)}
         links = tuple([places.get(id(x)) for x in inputs])
         # What the loop has replaced once, as Keras does its metrics, is carried again from the next call on.
         self._is_settled = links == self._links and len(results) == self._result_count
@@ -91,10 +96,11 @@ class Recorder:
         self._rows = ()
         self._before(step, args, kwargs, lambda inputs: inputs)
 
-    def before_rows(
-        self, carry: Tree, stacks: Tree, rows: Sequence[tuple[int, tuple[int, ...]]], may_borrow: bool = True
-    ) -> None:
-        """Comes before a compiled loop of calls that take a carry and a row of some stacks: each a step and a row."""
+    def before_rows(self, carry: Tree, stacks: Tree, rows: Rows, may_borrow: bool = True) -> None:
+        """Comes before a compiled loop of calls that take a carry and a row of some stacks: each a step and a row.
+
+        With `may_borrow`, nothing deletes the carry or the stacks until `let_go`.
+        """
 
         def as_rows(inputs: list[object]) -> list[object]:
             own = inputs[len(inputs) - len(jax.tree.leaves(stacks)) :]
@@ -103,12 +109,15 @@ class Recorder:
             return inputs[: -len(own)] + [Row(_Borrowed(x) if is_large else x, rows[0][1]) for x in own]
 
         self._rows = rows
+        self._loop_calls += may_borrow
         self._before(rows[0][0], (carry, stacks), {}, as_rows)
 
     def _before(self, step: int, args: Args, kwargs: Kwargs, wrap: Callable[[list[object]], list[object]]) -> None:
         tape = self._tape
         try:
-            is_whole = tape.begin(self)
+            # A state that the caller never sees needs no copy, so the tape moves on to one as soon as it can.
+            is_whole = tape.begin(self, anew=self._began_whole and self._loop_calls == 2)
+            self._began_whole = is_whole
             inputs, structure = self._flattener.inputs(args, kwargs, is_whole)
             self._link(inputs)
             tape.results = ()
@@ -122,7 +131,7 @@ class Recorder:
     def _keep(self, step: int, inputs: dict[int, object]) -> None:
         assert self._form is not None
         if self._tape.memory:
-            self._tape.keep(step, self._form, self._links, inputs, self._copies)
+            self._tape.keep(step, self._form, self._links, inputs, self._copies, borrows=bool(self._loop_calls))
         self._copied = [inputs[index] for index in self._given] if self._copies else None
         self._is_open = True
 
@@ -133,28 +142,25 @@ class Recorder:
         try:
             if (copied := self._copied) is not None:  # A step that donates its state seldom donates its batch too.
                 self._copies, self._copied = any(isinstance(x, jax.Array) and x.is_deleted() for x in copied), None
-            if (first := tape.commit()) is None:
-                return
-            self._note_results(outputs)
-            if self._rows:
-                self._add_other_rows(first)
+            if tape.commit(self._rows[1:]) is not None:
+                self._note_results(outputs)
         except Exception as error:
             tape.give_up(error)
-
-    def _add_other_rows(self, first: Call) -> None:
-        stacks = {index: x.stack for index, x in first.kept.items() if type(x) is Row}
-        links = (*range(len(first.links) - len(stacks)), *[None] * len(stacks))
-        for step, row in self._rows[1:]:
-            self._tape.add(Call(step, first.form, links, {index: Row(x, row) for index, x in stacks.items()}))
 
     def interrupt(self) -> None:
         """What was assigned between two calls is another array, and so is noticed anyway."""
 
-    def let_go(self) -> None:
-        """Ends a compiled loop."""
-        if self._has_borrowed:
-            self._has_borrowed = False
-            self._tape.clear()
+    def let_go(self, carries: Tree) -> None:
+        """Ends a compiled loop, whose caller has these carries."""
+        tape, has_kept, self._loop_calls = self._tape, bool(self._loop_calls), 0
+        try:
+            if self._has_borrowed:
+                self._has_borrowed = False
+                tape.clear()
+            elif has_kept:
+                tape.give_back(jax.tree.leaves(carries))
+        except Exception as error:
+            tape.give_up(error)
 
 
 class CarryRecorder(Recorder):

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ from oscilloscope.adapters.jax._inside import NO_READERS, Readers
 from oscilloscope.adapters.jax._mutation import refuse_opaque_nnx
 from oscilloscope.adapters.jax._population import as_population, per_member
 from oscilloscope.adapters.jax._program import Program, TrainStep, refuse_tracers, step_array
-from oscilloscope.adapters.jax._results import Results
+from oscilloscope.adapters.jax._results import Results, is_jax_array
 from oscilloscope.adapters.jax._static import has_static, unwrap_static, wrap_static
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_devices import gathered, transfers_allowed
@@ -62,8 +62,9 @@ def scan(
 
     With `keep` it returns `(carry, {key: entries stacked by step})`. The other arguments are those of `instrument`.
     """
-    refuse_tracers((carry, batches))
-    refuse_opaque_nnx((carry, batches))
+    one_of_each_type = list({type(x): x for x in jax.tree.leaves((carry, batches))}.values())
+    refuse_tracers(one_of_each_type)
+    refuse_opaque_nnx(one_of_each_type)
     count = as_count(accumulation_steps, "accumulation_steps")
     check_size(size)
     with transfers_allowed():
@@ -79,7 +80,8 @@ def scan(
         options: dict[str, Any] = {} if count == 1 else {"averaged": averaged, "as_update": as_update}
         driver = TracingDriver(scope, start_step, step_array=step_array)
         cache[key] = _Scanner(Program(train_step, driver, keep, names, **options), driver, count)
-    carry, kept = cache[key].run(wrap_static(carry) if has_static(carry) else carry, batches, start_step)
+    needs_wrapping = not all(map(is_jax_array, one_of_each_type)) and has_static(carry)
+    carry, kept = cache[key].run(wrap_static(carry) if needs_wrapping else carry, batches, start_step)
     return (unwrap_static(carry), kept.unpack()) if keep else unwrap_static(carry)
 
 
@@ -128,9 +130,9 @@ class _Scanner:
             attach_carry(error, unwrap_static(self._carry), self._driver.step)
             raise
         finally:
+            self._recorder.let_go((carry, self._carry))
             self._carry = None
             self._running.clear()
-            self._recorder.let_go()
 
     def _keep(self, carry: Tree, batches: Tree, start: int, stop: int, offset: int) -> None:
         """Keeps for a replay the steps that begin from this carry."""
@@ -172,6 +174,7 @@ class _Scanner:
         finally:
             self._collect()
         self._driver.wait_for_alarms()
+        self._driver.tape.drop_old()
         return loop if index == total else Loop(loop.carry, jax.tree.map(lambda x: x[:index], loop.kept))
 
     def _readers(self, plan: Plan) -> frozenset[Entry]:
@@ -180,7 +183,11 @@ class _Scanner:
     def _sizes(self, carry: Tree, batches: Tree) -> tuple[Callable[[Readers], int], Tree]:
         """How many due steps with some readers fit in a chunk, and the shapes of one row of kept entries."""
         leaves, treedef = jax.tree.flatten((carry, batches))
-        key = (self._program.version, treedef, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves))
+        key = (
+            self._program.version,
+            treedef,
+            *((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves),
+        )
         if key not in self._shapes:
             kept = jax.eval_shape(self._program.plain, carry, self._chunks.batch_at(batches, 0)).kept
             self._shapes[key] = {NO_READERS: self._chunks.slots(carry, batches)}, kept
@@ -270,12 +277,18 @@ class _Scanner:
         stacked, treedef = jax.tree.flatten(done.results)
         columns = [np.asarray(gathered(x)) for x in stacked]
         first_error = None
-        for row, plan in enumerate(done.plans):
-            results = treedef.unflatten([x[row] if x.ndim == 1 else x[row].copy() for x in columns])
-            try:
-                self._driver.record(plan, {}, results.computed())
-            except Exception as error:
-                first_error = first_error or error
+        for run in _runs_of_like_steps(done.plans):
+            for row in run:
+                plan, later = done.plans[row], slice(row + 1, run.stop)
+                computed = treedef.unflatten([x[row] if x.ndim == 1 else x[row].copy() for x in columns]).computed()
+                try:
+                    self._driver.record(plan, {}, computed)
+                    if row == run.start < run.stop - 1:
+                        rows = list(zip(*(x[later] for x in columns[: len(computed.vectors)]), strict=True))
+                        if rows and self._driver.repeat(plan, computed, rows):
+                            break
+                except Exception as error:
+                    first_error = first_error or error
         if first_error is not None:
             raise first_error
 
@@ -289,6 +302,15 @@ class _Scanner:
 
         state = self._program.with_taps(self._program.recover_state(carry, args, replay), carry, args, replay)
         return per_member(state, self._program.population)
+
+
+def _runs_of_like_steps(plans: list[Plan]) -> Iterator[range]:
+    """Yields the indices of each run of plans that are for steps in a row and select the same."""
+    start = 0
+    for index, (one, other) in enumerate(itertools.pairwise([*plans, None]), start=1):
+        if one is None or other is None or other.step != one.step + 1 or other.selection != one.selection:
+            yield range(start, index)
+            start = index
 
 
 def _copy_containers(tree: Tree) -> Tree:

@@ -11,6 +11,7 @@ import pytest
 
 import measurements
 import oscilloscope as osc
+import reporters
 from oscilloscope.adapters.jax import scan
 from tests.adapters.jax.steps import loss_fun, train_step
 from tests.support import RATE, Recorded, descend, problem
@@ -210,6 +211,23 @@ def test_flax_trees(loop, flavour):
 def test_a_step_of_the_wrong_form_is_refused(loop, step, message):
     with pytest.raises(TypeError, match=message):
         loop(step, osc.MetricCallback(), {"w": W}, (XS, YS))
+
+
+@pytest.mark.parametrize("spacing", [1, 50])
+def test_an_alarm_judges_each_step_of_a_scan_once_and_in_order(spacing):
+    w, xs, ys = problem(steps=400)
+    judged, losses = [], list(descend(w, xs, ys)["loss"].values())
+    with reporters.start_run("run", mlflow=False) as run:
+        scope = osc.MetricCallback(reporter=run)
+        scope.add_measurement("loss", osc.every(spacing), measurements.value("loss"))
+        scope.add_alarm("loss", lambda loss: judged.append(loss) or len(judged) == 333, before=2, after=0)
+        scan(train_step, scope, {"w": w}, (xs, ys))
+    log = reporters.read_run("run")
+    np.testing.assert_allclose(judged, losses, rtol=1e-3)
+    assert [event["step"] for event in log.events] == [333]
+    steps, values = log.series("loss")
+    assert list(steps) == sorted({*range(spacing, 401, spacing), 331, 332, 333})
+    np.testing.assert_allclose(values, np.array(losses)[steps - 1], rtol=1e-3)
 
 
 @pytest.mark.slow
