@@ -138,8 +138,8 @@ class _LastStep(Trigger):
 def at_last_step() -> Trigger:
     """Completes a curve: fires in `MetricCallback.finish`, unless the measurement was due on the last step anyway.
 
-    Unlike `at_end`, it makes no loop keep state for it, and so costs the other steps nothing. The measurement gets
-    what is left of the last step. If it fails for that or any other reason, `finish` warns and does not raise.
+    Unlike `at_end`, it adds to a trigger such as `every` without making a loop keep more than scalars. The measurement
+    gets what is left of the last step. If it fails for that or any other reason, `finish` warns and does not raise.
     """
     return _LastStep()
 

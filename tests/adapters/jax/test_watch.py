@@ -351,6 +351,19 @@ def test_flops_are_those_of_the_plain_step_or_say_why_not():
     assert "not compiled" in reads.steps[4]["flops"]
 
 
+def test_flops_under_multi_steps_are_those_of_all_calls_of_an_update():
+    @jax.jit
+    def step(w, opt_state, x):
+        updates, opt_state = optimizer.update(jax.grad(lambda w: jnp.sum((x @ w) ** 2))(w), opt_state)
+        return w + updates, opt_state
+
+    optimizer, w, reads = optax.MultiSteps(optax.sgd(0.1), 3), jnp.zeros((32, 32)), Reads("flops")
+    watched, state = watch(step, reads.scope), (w, optimizer.init(w))
+    for _ in range(3):
+        state = watched(*state, jnp.ones((512, 32)))
+    assert reads.steps[1]["flops"].expected == pytest.approx(3 * 2 * 2 * 512 * 32 * 32, rel=0.03)
+
+
 def test_the_body_of_a_scan_counts_as_often_as_it_runs():
     def layers(a, _=None):
         def layer(a, _):
