@@ -64,6 +64,7 @@ class _Stretch:
     count: int = 0
     size: int = 0
     on_accelerator: int = 0
+    is_parked: bool = False
 
     def __iter__(self) -> Iterator[Call]:
         for number, call in enumerate(self.calls):
@@ -132,13 +133,16 @@ class Tape:
         logging.error("No step will be replayed: %s", self.refusal, exc_info=None if is_known else error)
 
     def begin(self, source: object, anew: bool = False) -> bool:
-        """Comes between two steps, and returns whether the next call has to be kept whole. `anew` insists on that."""
+        """Comes between two steps, and returns whether the next call has to be kept whole.
+
+        `anew` asks for that, if another state can be held without dropping one or moving one to the host.
+        """
         self.drop_old()
         stretches, last, self.was_used = self._stretches, self._stretch, True
         # Until this call is committed, no other can follow on.
         follows, self._source, self._caller = source is self._source and bool(stretches), None, source
         is_full = last.count >= SPACING or 2 * (last.size + self._last_size) > self.memory
-        self._begins = anew or is_full or not follows
+        self._begins = is_full or not follows or (anew and self._has_room_for(last))
         return self._begins
 
     def keep(
@@ -218,6 +222,10 @@ class Tape:
             stretch.count += 1 + len(further)
         return call
 
+    def _has_room_for(self, like: _Stretch) -> bool:
+        on_accelerator = like.on_accelerator + sum(stretch.on_accelerator for stretch in self._stretches)
+        return 2 * (self.size + like.size) <= self.memory and on_accelerator <= ON_ACCELERATOR and not like.is_parked
+
     def _make_room(self, size: int, begins: bool) -> None:
         stretches = self._stretches
         if 2 * size > self.memory:
@@ -239,5 +247,5 @@ class Tape:
         if size + sum(stretch.on_accelerator for stretch in self._stretches) <= ON_ACCELERATOR:
             self._stretch.on_accelerator += size
             return
-        remote = [kept[index] for index in sizes]
+        remote, self._stretch.is_parked = [kept[index] for index in sizes], True
         kept.update(zip(sizes, map(_Parked, (backend_of(remote[0]) or NUMPY).park(remote)), strict=True))

@@ -154,15 +154,19 @@ class Engine:
             if calls.open_plan is plan:
                 calls.end_step()
 
-    def repeat(self, plan: Plan, computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
+    def repeat(self, plans: Sequence[Plan], computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
         """Reports the steps after one that has just run, which select the same and differ only in their vectors.
 
         Returns False, having done nothing, if each has to be run.
         """
-        outcome = (computed.outcomes or {}).get((plan.selection, self.schedule.version))
+        outcome = (computed.outcomes or {}).get((plans[0].selection, self.schedule.version))
         if outcome is None or self._remote.worker is not None:
             return False
-        self._repeats.send_following(plan.step, outcome, rows)
+        try:
+            self._repeats.send_following(plans[0].step - 1, outcome, rows)
+        finally:
+            if self.calls.open_plan is plans[-1]:
+                self.calls.end_step()
         return True
 
     def state_at(self, step: int) -> tuple[Entries, Computed] | None:

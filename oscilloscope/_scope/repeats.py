@@ -51,9 +51,10 @@ class Repeats:
     def send_following(self, step: int, outcome: Outcome, rows: Sequence[Sequence[Array]]) -> None:
         """Sends the steps after one that was just sent, given the vectors of each."""
         _, names, judged = outcome
-        if judged is not None and not judged.is_empty:
-            self._monitor.open_block(judged, step, names, rows)
-            outcome = outcome._replace(judged=None)
-        if outcome.stored is not None or outcome.judged is not None:
+        whole = None if judged is None or judged.is_empty else judged
+        singly = outcome if whole is None else outcome._replace(judged=None)
+        if singly.stored is not None or singly.judged is not None:
             for later, vectors in enumerate(rows, step + 1):
-                self.send(later, outcome, vectors)
+                self.send(later, singly, vectors)
+        if whole is not None:  # Only now, so that an alarm's action finds its step reported.
+            self._monitor.open_block(whole, step, names, rows)

@@ -108,6 +108,10 @@ class TracingDriver(Driver):
         """Where a step's calls are kept for a replay, while its `memory` is not 0."""
         return self._engine.replayer.tape
 
+    def has_failed(self, entry: Entry) -> bool:
+        """Returns whether a measurement has ever failed under `on_error="warn"`."""
+        return entry.name in self._engine.evaluator.failure_counts
+
     def is_static(self, key: str) -> bool:
         """Returns whether the user's static state has this entry."""
         return key in self._engine.evaluator.static_state
@@ -182,9 +186,9 @@ class TracingDriver(Driver):
         self._engine.step = step
         self._engine.calls.in_step = False
 
-    def repeat(self, plan: Plan, computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
+    def repeat(self, plans: Sequence[Plan], computed: Computed, rows: Sequence[Sequence[Array]]) -> bool:
         """Follows `record` with the vectors of the next steps, which select the same. False if each needs `record`."""
-        return self._engine.repeat(plan, computed, rows)
+        return self._engine.repeat(plans, computed, rows)
 
     def wait_until_judged(self) -> None:
         """Returns once the alarms have seen every sample so far. It replays nothing."""

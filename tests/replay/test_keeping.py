@@ -165,6 +165,38 @@ def test_the_carries_of_an_earlier_scan_may_be_deleted(length):
 
 
 @pytest.mark.slow
+def test_weights_that_a_measurement_kept_from_a_scan_may_be_deleted():
+    def with_params(carry, batch):
+        carry, state = step(carry, batch)
+        return carry, {**state, "params": carry[0]}
+
+    def loop(scope):
+        scope.add_measurement("best", osc.at(1), lambda state: kept.append(state["params"]))
+        carry = scan(with_params, scope, (jnp.asarray(w), jnp.zeros(1)), (xs[:70], ys[:70]))
+        kept.pop().delete()
+        scan(with_params, scope, carry, (xs[70:], ys[70:]))
+
+    kept, (w, xs, ys) = [], problem(80)
+    xs[72, 3, 1] = np.nan
+    found = replayed(loop)
+    assert (found["step"], found["examples"]) == (73, [3])
+
+
+@pytest.mark.slow
+def test_a_short_scan_in_little_memory_does_not_push_out_the_healthy_state():
+    def loop(scope):
+        scope.add_measurement("pace", osc.at(201), measurements.steps_per_second())  # It ends a chunk.
+        carry = scan(step, scope, (jnp.asarray(w), jnp.zeros(WIDE)), (xs[:200], ys[:200]))
+        scan(step, scope, carry, (xs[200:], ys[200:]))
+        kept.extend(call.step for call in scope._engine.replayer.tape)
+
+    kept, (w, xs, ys) = [], problem(203)
+    with reporters.start_run("run", mlflow=False) as run:
+        loop(armed(run, replay_memory=2.9 * 4 * WIDE))
+    assert kept[-50:] == list(range(154, 204))
+
+
+@pytest.mark.slow
 def test_an_alarm_is_replayed_three_times():
     with reporters.start_run("run", mlflow=False) as run:
         train(armed(run), bad=(10, 80, 150, 220, 290), steps=300, after_step=run.flush)

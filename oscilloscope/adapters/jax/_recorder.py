@@ -62,8 +62,8 @@ class Recorder:
         self._is_settled = False
         self._rows: Rows = ()
         self._is_open = self._has_borrowed = False
-        # How many calls a loop that lends its carry has kept, and whether the last was kept whole.
-        self._loop_calls, self._began_whole = 0, False
+        # Whether this call's carry is borrowed, how many of a loop's have been, and whether the last was kept whole.
+        self._borrows, self._borrowed_count, self._began_whole = False, 0, False
         self._copied: list[object] | None = None
 
     def _set_links(self, links: Links, result_count: int) -> None:
@@ -96,10 +96,13 @@ class Recorder:
         self._rows = ()
         self._before(step, args, kwargs, lambda inputs: inputs)
 
-    def before_rows(self, carry: Tree, stacks: Tree, rows: Rows, may_borrow: bool = True) -> None:
+    def before_rows(
+        self, carry: Tree, stacks: Tree, rows: Rows, may_borrow: bool = True, is_shared: bool = False
+    ) -> None:
         """Comes before a compiled loop of calls that take a carry and a row of some stacks: each a step and a row.
 
-        With `may_borrow`, nothing deletes the carry or the stacks until `let_go`.
+        With `may_borrow`, nothing deletes the carry or the stacks until `let_go`. A carry that `is_shared` may be in
+        other hands than those of the loop's caller.
         """
 
         def as_rows(inputs: list[object]) -> list[object]:
@@ -109,14 +112,16 @@ class Recorder:
             return inputs[: -len(own)] + [Row(_Borrowed(x) if is_large else x, rows[0][1]) for x in own]
 
         self._rows = rows
-        self._loop_calls += may_borrow
+        # What is kept of an array that spans processes is another object with the same memory.
+        self._borrows = may_borrow and not is_shared and not _has_several_processes()
+        self._borrowed_count += self._borrows
         self._before(rows[0][0], (carry, stacks), {}, as_rows)
 
     def _before(self, step: int, args: Args, kwargs: Kwargs, wrap: Callable[[list[object]], list[object]]) -> None:
         tape = self._tape
         try:
             # A state that the caller never sees needs no copy, so the tape moves on to one as soon as it can.
-            is_whole = tape.begin(self, anew=self._began_whole and self._loop_calls == 2)
+            is_whole = tape.begin(self, anew=self._borrows and self._began_whole and self._borrowed_count == 2)
             self._began_whole = is_whole
             inputs, structure = self._flattener.inputs(args, kwargs, is_whole)
             self._link(inputs)
@@ -131,7 +136,7 @@ class Recorder:
     def _keep(self, step: int, inputs: dict[int, object]) -> None:
         assert self._form is not None
         if self._tape.memory:
-            self._tape.keep(step, self._form, self._links, inputs, self._copies, borrows=bool(self._loop_calls))
+            self._tape.keep(step, self._form, self._links, inputs, self._copies, self._borrows)
         self._copied = [inputs[index] for index in self._given] if self._copies else None
         self._is_open = True
 
@@ -152,7 +157,8 @@ class Recorder:
 
     def let_go(self, carries: Tree) -> None:
         """Ends a compiled loop, whose caller has these carries."""
-        tape, has_kept, self._loop_calls = self._tape, bool(self._loop_calls), 0
+        tape, has_kept = self._tape, bool(self._borrowed_count)
+        self._borrows, self._borrowed_count = False, 0
         try:
             if self._has_borrowed:
                 self._has_borrowed = False

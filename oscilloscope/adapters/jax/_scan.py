@@ -119,10 +119,11 @@ class _Scanner:
         self._running: collections.deque[_Chunk] = collections.deque()
         self._busy_at = 0.0
         self._carry: Tree = None
+        self._has_shown_carry = False
 
     def run(self, carry: Tree, batches: Tree, start_step: int | None) -> Loop:
         self._driver.begin(start_step)
-        self._carry = carry
+        self._carry, self._has_shown_carry = carry, False
         try:
             with transfers_allowed():  # Every chunk is sent its bounds, and sends back its results.
                 return self._run(carry, batches, self._driver.step)
@@ -139,7 +140,7 @@ class _Scanner:
         if self._driver.tape.memory:
             parts = [()] if self._per_update == 1 else [(part,) for part in range(self._per_update)]
             rows = [(offset + index, (index, *part)) for index in range(start, stop) for part in parts]
-            self._recorder.before_rows(carry, (batches,), rows)
+            self._recorder.before_rows(carry, (batches,), rows, is_shared=self._has_shown_carry)
 
     def _reach(self, step: int, carry: Tree, state: Callable[[], Entries]) -> None:
         self._carry = carry
@@ -250,6 +251,7 @@ class _Scanner:
         )
         state = per_member(own, program.population)
         self._reach(plan.step, outputs.carry, lambda: state)
+        self._has_shown_carry = True  # A measurement on the host may keep the weights, and its owner donate them later.
         self._collect()
         assert outputs.results is not None
         self._driver.record(plan, state, outputs.results.computed())
@@ -285,7 +287,7 @@ class _Scanner:
                     self._driver.record(plan, {}, computed)
                     if row == run.start < run.stop - 1:
                         rows = list(zip(*(x[later] for x in columns[: len(computed.vectors)]), strict=True))
-                        if rows and self._driver.repeat(plan, computed, rows):
+                        if rows and self._driver.repeat(done.plans[later], computed, rows):
                             break
                 except Exception as error:
                     first_error = first_error or error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from oscilloscope.adapters.keras._trace import LOSS_WEIGHTS
 from oscilloscope.adapters.keras._update import MicroBatch, Update
 
 
@@ -45,7 +46,9 @@ class UpdateCounter:
         if captured:
             update.keep(batch, self.per_update, self._by_optimizer)
         elif self.keeps_scalars and batch.observed:
-            update.batches.append(batch.without_gradients()._replace(counts_gradients=False))
+            # The data serves to weight the loss only where the step has not said what the batch counts for.
+            data = () if LOSS_WEIGHTS in batch.observed[0] else batch.data
+            update.batches.append(batch.without_gradients()._replace(data=data, counts_gradients=False))
         if update.count == self.per_update:
             self.completed += 1
             self.last = update

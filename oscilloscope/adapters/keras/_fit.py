@@ -60,6 +60,8 @@ class Fit:
         self.epoch, self._may_be_last_epoch = epoch, may_be_last
         # Data of unknown length is likely to be as long as it was in the epoch before.
         self._epoch_began, self._likely_end = self.step, 2 * self.step - self._epoch_began
+        if not self.batches and 0 < self._likely_end - self.step <= self.runner.per_execution:
+            self._capture = None  # The call that found the data at its end has decided for this one.
 
     def switch(self, runner: Runner) -> None:
         """Goes on with a model that was compiled anew."""
@@ -124,9 +126,12 @@ class Fit:
         if not self._ignore["updates"].issuperset(plan.selection.entries):
             return Capture.ALL
         # What every step leaves anyway is enough for a loss curve.
-        is_left = self.runner.counter.keeps_scalars and count == 1 and self.every_step is None
-        reads_more = self._steady.keeps or self.wanted.due or not self._ignore["grads"] >= set(plan.selection.entries)
-        return Capture.NOTHING if is_left and not reads_more else Capture.ALL_BUT_UPDATES
+        counter, ignoring = self.runner.counter, self._ignore["grads"]
+        is_left = counter.keeps_scalars and count == counter.per_update == 1 and self.every_step is None
+        if not is_left or self._steady.keeps or self.wanted.due:
+            return Capture.ALL_BUT_UPDATES
+        reads_no_more = all(entry.is_pure and entry in ignoring for entry in plan.selection.entries)
+        return Capture.NOTHING if reads_no_more else Capture.ALL_BUT_UPDATES
 
     def _every_step(self) -> EveryStep:
         entries, ignoring = self._driver.entries, self._ignore["grads"] & self._ignore["updates"]
@@ -172,8 +177,8 @@ class Fit:
             _pass_over_gap(error)
         else:
             for key in unread:
-                if not self._ignore[key].issuperset(pure):
-                    self._ignore[key].update(pure)
+                if shown := [x for x in pure if x not in self._ignore[key] and not self._driver.has_failed(x)]:
+                    self._ignore[key].update(shown)
                     self._version = -1
 
     def record_last_step(self, is_swapped: bool) -> None:

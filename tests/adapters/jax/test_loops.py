@@ -230,6 +230,23 @@ def test_an_alarm_judges_each_step_of_a_scan_once_and_in_order(spacing):
     np.testing.assert_allclose(values, np.array(losses)[steps - 1], rtol=1e-3)
 
 
+def test_an_action_finds_its_step_of_a_scan_reported_and_a_checkpoint_can_follow():
+    class Slow(reporters.MemoryReporter):
+        def report_all(self, step, values):
+            time.sleep(0.01)
+            super().report_all(step, values)
+
+    w, xs, ys = problem(steps=8)
+    xs[7] = np.nan
+    stored, memory = [], Slow()
+    scope = osc.MetricCallback(reporter=memory)
+    scope.add_measurement("loss", osc.every(1), measurements.value("loss"))
+    scope.add_alarm("loss", osc.alarms.nonfinite(), action=lambda _: stored.append(len(memory.store["loss"])))
+    scan(train_step, scope, {"w": w}, (xs, ys))
+    scope.load_state_dict(scope.state_dict())
+    assert (stored, scope.last_step) == ([8], 8)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [41, 169, 297])
 def test_a_slow_alarm_stops_a_scan_within_its_bound(step):

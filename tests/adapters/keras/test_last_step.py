@@ -10,7 +10,6 @@ import oscilloscope as osc
 from tests.adapters.keras import reference
 from tests.adapters.keras.reference import RATE, X, Y
 from tests.adapters.keras.support import (
-    KEYS,
     OnBatch,
     assert_recorded,
     assert_same_weights,
@@ -68,7 +67,7 @@ def test_the_loss_of_unequal_micro_batches_is_weighted_and_no_part_of_the_gradie
     assert_unavailable(scope, "grads", "not captured")
 
 
-@pytest.mark.parametrize("per_execution", [1, 4])
+@pytest.mark.parametrize("per_execution", [1, 4, 8])
 def test_data_of_unknown_length_leaves_the_loss_and_from_the_second_epoch_all(per_execution):
     data = reference.batches(4)
     expected = reference.train(2 * data)
@@ -76,8 +75,29 @@ def test_data_of_unknown_length_leaves_the_loss_and_from_the_second_epoch_all(pe
     fit(network(steps_per_execution=per_execution), once, of_unknown_length(data), None)
     fit(network(steps_per_execution=per_execution), twice, of_unknown_length(data), None, epochs=2)
     assert_recorded(once, expected, [6], LEFT)
-    # On TensorFlow, only a batch that is known to be the last runs alone and so gives its updates.
-    assert_recorded(twice, expected, [12], KEYS if per_execution == 1 else (*LEFT, "grads"))
+    assert_recorded(twice, expected, [12])
+
+
+@pytest.mark.parametrize("key", ["grads", "updates"])
+def test_a_measurement_that_failed_before_it_read_an_entry_still_gets_it(key):
+    def late(state):
+        if state["step"] == 2:
+            raise ValueError("Not yet.")
+        return state[key]
+
+    scope = watch(keys=(), on_error="warn")
+    scope.add_measurement(key, osc.every(2) | osc.at_last_step(), late, compiled=True)
+    fit(network(), scope, batch_size=2)
+    assert_recorded(scope, reference.train(reference.batches(2)), range(4, 13, 2), [key])
+
+
+def test_a_users_measurement_may_begin_to_read_the_gradients_late():
+    scope = watch(keys=())
+    scope.add_measurement(
+        "grads", osc.every(2) | LAST, lambda state: state["grads"] if state["step"] > 3 else None, compiled=True
+    )
+    fit(network(), scope, batch_size=2)
+    assert_recorded(scope, reference.train(reference.batches(2)), range(4, 13, 2), ["grads"])
 
 
 @only_jax
