@@ -18,6 +18,10 @@ from oscilloscope.arrays import Array
 
 # A batch is not to blame for a spike if it does under this share of the harm to the weights of so many calls before.
 _HARMLESS, _RECENT = 0.25, 10
+_NO_LAYERS = (
+    "No layer is named, since the step has no Keras layers, Flax modules or taps. Return its weights as 'params', and "
+    "their owners stand in."
+)
 
 
 @contextlib.contextmanager
@@ -55,6 +59,8 @@ class Examination:
             index = recurrence.at_alarm[0]
             recurrence.tell_absence(self._findings, self._rerun.program(index, self._rerun.inputs_at(index)).caveat)
             self._save_call(index)
+        if self._findings.layer is None and not self._follower.knows_layers:
+            self._findings.tell(_NO_LAYERS)
         if self._findings.examples == []:
             with _part("Changes between steps", self._findings.tell):
                 self._tell_replaced()
@@ -72,7 +78,7 @@ class Examination:
     def _tell_first(self, index: int, how: str = "", began_earlier: bool = False) -> None:
         findings, calls = self._findings, self._rerun.calls
         findings.step, findings.reproduced = calls[index].step, True
-        own = [at for at, call in enumerate(calls) if call.step == findings.step]
+        own = self._rerun.calls_of_step(index)
         part = f", in its micro-batch {own.index(index) + 1}" if len(own) > 1 else ""
         late = f" The alarm saw step {self._alert.step:,}." if findings.step != self._alert.step else ""
         first = f"Step {findings.step:,} is the first bad step{part}"
@@ -158,7 +164,8 @@ class Examination:
         name = wrong[0]
         level, noise = usual[name]
         label = repr(self._alert.series) if name == MEASURED else f"its {name}"
-        self._tell_first(index, f": {label} is {numbers[name]:.4g}, where {level:.4g} is usual")
+        where = "on that micro-batch alone, " if len(self._rerun.calls_of_step(index)) > 1 else ""
+        self._tell_first(index, f": {where}{label} is {numbers[name]:.4g}, where {level:.4g} is usual")
         rates = [(x.step, x.numbers[RATE]) for x in self._samples[:index] if RATE in x.numbers]
         if has_jumped := bool(rates) and numbers.get(RATE, 0.0) > 1.5 * rates[-1][1]:
             findings.tell(f"The learning rate went from {rates[-1][1]:.4g} to {numbers[RATE]:.4g} on that step.")

@@ -58,6 +58,8 @@ def tell_examples(
     else:
         before = sum(calls[at].given(batch[0]).shape[0] for at in alike if calls[at].step == calls[index].step)
         findings.tell_examples([before + row for row in rows], is_optimizer, None if worst is None else before + worst)
+        if before and rows:
+            findings.tell(f"Rows count on through the micro-batches, and that one begins at row {before:,}.")
 
 
 def numbers_given(rerun: Rerun, index: int) -> list[int]:

@@ -29,7 +29,8 @@ def tell_growth(follower: Follower, index: int, findings: Findings) -> None:
         if largest > _GROWTH * usual:
             grown.append((order, key, largest, usual))
     if not grown:
-        findings.tell("No layer's values are far from usual, forward or backward.")
+        if follower.knows_layers:
+            findings.tell("No layer's values are far from usual, forward or backward.")
         return
     _, (layer, is_backward, _), largest, usual = min(grown)
     findings.layer, findings.direction = layer, "backward" if is_backward else "forward"

@@ -23,16 +23,22 @@ class Follower:
     def __init__(self, rerun: Rerun) -> None:
         self._rerun = rerun
         self._owners: dict[tuple[str, ...], list[str | None]] = {}
+        self.knows_layers = True  # Until a call has been followed.
 
     def follow(self, index: int, healthy: Collection[Hashable] = ()) -> tuple[Flow, Followed]:
         rerun, flow = self._rerun, Flow(healthy)
         call, inputs = rerun.calls[index], rerun.inputs_at(index)
         if (paths := tuple(call.form.paths(inputs))) not in self._owners:
-            weights = arrays.leaves(rerun.entry(index, rerun.run(index), "params"))
+            ran = rerun.run(index)
+            weights = arrays.leaves(rerun.entry(index, ran, "params")) or arrays.leaves(
+                rerun.entry(index, ran, "grads")
+            )
             self._owners[paths] = _owners(paths, sorted(weights, key=len, reverse=True))
         owners = self._owners[paths]
         notes = [flow.input(i, x, owners[i], call.links[i] is not None) for i, x in enumerate(inputs)]
-        return flow, rerun.program(index, inputs).follow(inputs, notes, flow)
+        followed = rerun.program(index, inputs).follow(inputs, notes, flow)
+        self.knows_layers = any(owners) or bool(flow.crossings)
+        return flow, followed
 
     def trace_back(self, index: int, start: int) -> Origin:
         """Returns the origin of this call's fault. `start` is the first of the broken calls that lead up to it."""

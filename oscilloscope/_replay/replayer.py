@@ -195,12 +195,15 @@ class Replayer:
                 return None
 
         def save(index: int, inputs: Sequence[Array], loss: float | None) -> None:
-            first_of_step = [call.step for call in calls].index(calls[index].step)
-            if folder := self._save(calls[index], (index - first_of_step,), inputs, findings, {"loss": loss}):
-                findings.tell(f"The incident, with the state before step {findings.step:,} and its batch, is {folder}.")
+            own = rerun.calls_of_step(index)
+            if folder := self._save(calls[index], (own.index(index),), inputs, findings, {"loss": loss}):
+                step = f"step {findings.step:,}"
+                held = f"micro-batch {own.index(index) + 1} of {step} and the state before it"
+                held = held if len(own) > 1 else f"the state before {step} and its batch"
+                findings.tell(f"The incident, with {held}, is {folder}.")
 
-        name = alarm.measurement
-        Examination(Rerun(calls, self._read, measure), alert, findings, save).run()
+        name, rerun = alarm.measurement, Rerun(calls, self._read, measure)
+        Examination(rerun, alert, findings, save).run()
 
     def _save_unexamined(self, calls: list[Call], findings: Findings) -> None:
         """Saves the last whole state that is finite, and all that was given to the step since."""

@@ -111,6 +111,10 @@ class Rerun:
             results = ran.results
         return found
 
+    def calls_of_step(self, index: int) -> list[int]:
+        """Returns the calls that make one update with this one: under accumulation, one for each micro-batch."""
+        return [at for at, call in enumerate(self.calls) if call.step == self.calls[index].step]
+
     def entry(self, index: int, ran: Ran, key: str) -> Tree:
         """Returns None for an entry that the step does not have."""
         try:

@@ -176,9 +176,11 @@ class Schedule:
             self._on_failure(entry, moment.step, error)
             return None
         if missed is not None:
+            count = moment.step - first + 1
             raise ValueError(
                 f"Measurement {entry.name!r}, or an alarm on it, must sample step {missed}, but this loop shows "
-                f"only one step in {moment.step - first + 1}. Show it every step: in Keras, steps_per_execution=1."
+                f"only one step in {count}. Show it every step: in Keras, steps_per_execution=1. An alarm can instead "
+                f"be given sample=osc.every({count}), if each epoch is a multiple of {count} steps."
             )
         return (group, due, judged) if runs else None
 

@@ -84,6 +84,7 @@ class AutoCallback(KerasCallback):
         super().on_epoch_begin(epoch, logs)
         if self._is_new_fit:  # Only now have other callbacks restored their weights, and is the step known.
             self._is_new_fit = False
+            self._session.note_finished()  # A fit that ends before its first step has no last one to record.
             _attempt("the setup", self._begin_setup)
             if all(layer.built for layer in (self.model, *self.model.layers)):
                 self._log_summary()  # Now, since a first epoch may take days or never end.

@@ -331,3 +331,16 @@ def test_the_closing_diagnosis_does_not_say_that_an_enclosing_run_goes_on(capsys
         fit(model, auto.keras_callback(), 120)
     printed = capsys.readouterr().err
     assert "Oscilloscope's diagnosis" in printed and "has not ended" not in printed
+
+
+def test_a_fit_that_is_refused_before_its_first_step_keeps_the_weights_and_says_no_more(caplog):
+    import keras
+
+    model, callback = line(steps_per_execution=4), auto.keras_callback(mlflow=False)
+    fit(model, keras.callbacks.Callback(), 8)
+    callback.scope.add_alarm("loss", osc.alarms.nonfinite())
+    with pytest.raises(ValueError, match=r"sample=osc.every\(4\)"):
+        fit(model, callback, 8)
+    callback.run.close()
+    assert model.get_weights()[0].item() == pytest.approx(loops.weight(8), rel=1e-5)
+    assert "does not record" not in caplog.text

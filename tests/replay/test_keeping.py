@@ -332,3 +332,30 @@ def test_a_batch_that_the_step_donates_is_copied():
             assert x.is_deleted()
 
     assert replayed(donating)["examples"] == [3]
+
+
+@pytest.mark.parametrize("key", ["params", "grads", None])
+def test_the_owners_of_weights_stand_in_for_layers_or_the_story_says_why_none_does(key):
+    def plain(params, x):
+        loss, grads = jax.value_and_grad(lambda params: jnp.mean(jnp.log(x) @ params["first"]["w"]))(params)
+        params = jax.tree.map(lambda w, g: w - 0.1 * g, params, grads)
+        return params, {"loss": loss} | ({key: {"params": params, "grads": grads}[key]} if key else {})
+
+    xs = np.ones((20, 4, 2), "float32")
+    xs[9, 2, 0] = -1
+    found = replayed(lambda scope: scan(plain, scope, {"first": {"w": jnp.ones(2)}}, xs))
+    assert (found["step"], found["examples"], found["layer"]) == (10, [2], key and "first")
+    assert ("Return its weights as 'params'" in found["told"]) == (key is None)
+
+
+def test_under_accumulation_the_story_says_which_figures_are_the_micro_batchs():
+    w, xs, ys = problem(640)
+    ys[4 * 149 + 1, 3] = 1e3
+    rows, carry = xs.shape[1], (jnp.asarray(w), jnp.zeros(1))
+    found = replayed(lambda scope: scan(step, scope, carry, (xs, ys), accumulation_steps=4), "label")
+    assert (found["step"], found["examples"]) == (150, [rows + 3])
+    loss = descend(w, xs, ys)["loss"][4 * 149 + 2]
+    assert f"on that micro-batch alone, 'loss' is {loss:.4g}" in found["told"]
+    assert f"that one begins at row {rows}." in found["told"]
+    assert "with micro-batch 2 of step 150 and the state before it" in found["told"]
+    assert reporters.read_run("run").incident().arguments()["batch"][1][3] == 1e3

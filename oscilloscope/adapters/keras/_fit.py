@@ -247,6 +247,7 @@ class Execution:
         self.withdraw()
         if runner.model.history is not self.history:
             return runner.function(*args)  # An exception ended that fit between the hook and this call.
+        runner.after_call_from_fit(args)
         capture, wanted = Capture.NOTHING, NOTHING_WANTED
         for fit in self.fits:
             capture = max(capture, fit.wants_capture())

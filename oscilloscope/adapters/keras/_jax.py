@@ -340,6 +340,11 @@ class JaxRunner(Runner):
         """Returns the values in the order of the model's weights, since JAX has sorted their keys."""
         return {key: values[key] for path in self.trainable if (key := prefix + path) in values} | values
 
+    def after_call_from_fit(self, args: Sequence[Tree]) -> None:
+        # `fit` has just emptied the variables, and after an exception would fill them with an older state, or none.
+        if args[0] is not self._state:
+            _internals.publish_jax_state(self.model, args[0])
+
     def before_return_to_fit(self) -> None:
         _internals.skip_tracking_jax_state(self.model)
 

@@ -115,6 +115,9 @@ class Runner:
         """Stands in for the call of the train function that `train_on_batch` makes."""
         return self.run(args, capture, 1)
 
+    def after_call_from_fit(self, args: Sequence[Tree]) -> None:
+        """Is called with the train function's arguments, before anything that may raise."""
+
     def before_return_to_fit(self) -> None:
         """Is called after the measurements, just before `fit` gets what `run` has returned."""
 

@@ -267,3 +267,19 @@ def test_a_model_still_tracks_the_layers_that_are_set_during_and_after_fit():
     model.later = [keras.layers.Identity(name="later")]
     assert [layer.name for layer in model.layers] == ["extra0", "extra1", "later"]
     assert "track" not in vars(model._tracker)
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_trigger_that_raises_before_an_epochs_first_step_leaves_the_weights(epoch):
+    def failing(step):
+        if step == 6 * epoch + 1:
+            raise ZeroDivisionError
+        return False
+
+    def set_weights(number, logs):
+        model.set_weights([np.full_like(x, number) for x in model.get_weights()])
+
+    model, before = network(), [keras.callbacks.LambdaCallback(on_epoch_begin=set_weights)]
+    with pytest.raises(ZeroDivisionError):
+        fit(model, watch(failing, ["loss"]), epochs=2, before=before)
+    assert all((x == epoch).all() for x in model.get_weights())
