@@ -1,6 +1,7 @@
 """Stores what is queued and closes the background reporters when the process ends."""
 
 import atexit
+import contextlib
 import math
 import os
 import sys
@@ -96,7 +97,11 @@ def _fatal_error() -> BaseException | None:
 
 
 def close_at_exit() -> None:
-    _close_all(_fatal_error())
+    _close_all(error := _fatal_error())
+    if isinstance(error, KeyboardInterrupt):
+        # Python ends by SIGINT only if the last `exec` raised this, and closing may have run one, as an import does.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _hook_multiprocessing() -> None:

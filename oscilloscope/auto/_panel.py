@@ -35,6 +35,7 @@ class _Gaps:
     def __init__(self) -> None:
         self._said: set[str] = set()
         self._worked: set[str] = set()
+        self._failed: set[str] = set()
 
     def optional(self, name: str, measurement: Measurement, tell: Callable[[bool], str]) -> Measurement:
         """Returns a measurement that records nothing where this one fails.
@@ -49,8 +50,10 @@ class _Gaps:
                 cause = error.cause if isinstance(error, MissingState) else str(error)
                 has_worked = name in self._worked
                 more = tell(has_worked)
-                # An entry that was there before is missing from a step that was not kept whole, such as the last.
-                if cause not in self._said and not (isinstance(error, MissingState) and has_worked):
+                # A step that was not kept whole, such as the last, lacks entries for a reason that is no news.
+                is_gap = isinstance(error, MissingState) and (has_worked or name in self._failed)
+                self._failed.add(name)
+                if cause not in self._said and not is_gap:
                     self._said.add(cause)
                     logging.warning(
                         "auto does not record %r, or anything else with this cause: %s%s", name, cause, more

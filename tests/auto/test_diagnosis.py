@@ -180,3 +180,27 @@ def test_a_tensorflow_method_shows_its_model_and_its_loss():
     Trainer.step.close()
     [found] = reporters.read_run(Trainer.step.run.directory).diagnose()
     assert found["evidence"] == "BinaryCrossentropy takes probabilities or logits, and a relu gives neither."
+
+
+def test_weights_that_grow_from_zero_are_no_sign_of_a_high_rate_and_a_gap_is_named_once(caplog):
+    import jax
+    import optax
+
+    @jax.jit
+    def train_step(w, state, x, y):
+        def loss_of(w):
+            return optax.softmax_cross_entropy_with_integer_labels(x @ w, y).mean()
+
+        loss, grads = jax.value_and_grad(loss_of)(w)
+        updates, state = optimizer.update(grads, state)
+        return w + updates, state, loss
+
+    rng, optimizer = np.random.default_rng(0), optax.MultiSteps(optax.sgd(0.1), 3)
+    xs = rng.normal(size=(200, 8, 4)).astype("float32")
+    ys = (xs.sum(-1) + rng.normal(size=(200, 8)) > 0).astype("int32")
+    step, state = auto.jax_step(train_step, mlflow=False), optimizer.init(w := jax.numpy.zeros((4, 2)))
+    for x, y in zip(xs[:159], ys[:159], strict=True):
+        w, state, _ = step(w, state, x, y)
+    step.close()
+    assert reporters.read_run(step.run.directory).diagnose() == []
+    assert caplog.text.count("auto does not record") == 1

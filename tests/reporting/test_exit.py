@@ -24,6 +24,7 @@ _ALL = {step: step for step in range(3000)}
         ("", 0, "finished"),
         ("1 / 0", 1, "failed"),
         ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT, "killed"),
+        ("run._before_closing(lambda: exec('1')); raise KeyboardInterrupt", -signal.SIGINT, "killed"),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", -signal.SIGTERM, "killed"),
         ("run.flush(); os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "crashed"),
         ("time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "crashed"),

@@ -11,11 +11,12 @@ from reporters._diagnosis.progress import Progress, progress_of
 from reporters._diagnosis.task import Facts, noted
 
 
-def _ratios(evidence: Evidence) -> NDArray[np.float64]:
+def _ratios(evidence: Evidence, late_only: bool = False) -> NDArray[np.float64]:
+    """`late_only` keeps those of the second half of the steps, which are far fewer than half the points."""
     evidence.series("update_ratio")
     if (ratios := progress_of(evidence).optional("update_ratio")) is None:
         raise NotRecorded("the run has no finite 'update_ratio'.")
-    return ratios.values
+    return ratios.values[2 * ratios.steps >= ratios.steps[0] + ratios.steps[-1]] if late_only else ratios.values
 
 
 def _rate(progress: Progress) -> float | None:
@@ -155,7 +156,7 @@ def rate_too_high(evidence: Evidence) -> Finding | None:
         return None
     norms = progress.optional("param_norm")
     if norms is not None and norms.values[0] < 0.3 * np.median(norms.values[:10]) and progress.drop > 0:
-        ratios = ratios[len(ratios) // 2 :]  # Any step is large beside weights that start near zero.
+        ratios = _ratios(evidence, late_only=True)  # Any step is large beside weights that start near zero.
     if norms is not None and norms.values[-1] < 0.5 and not progress.broke_at:
         return None  # So is any step beside weights that stay there.
     peak, late = ratios.max(), np.median(ratios[len(ratios) // 2 :])

@@ -456,17 +456,22 @@ def test_under_multi_steps_returned_metrics_are_averaged(donate):
 
     def train_step(params, opt_state, running, batch):
         params, opt_state, loss = step_of(optimizer)(params, opt_state, batch)
-        return params, opt_state, {"total": running["total"] + 1}, {"loss": loss, "hits": batch.mean(), "n": len(batch)}
+        metrics = {"loss": loss, "hits": batch.mean(), "n": len(batch), "aux": {"misses": 1 - batch.mean()}}
+        return params, opt_state, {"total": running["total"] + 1}, metrics
 
-    keys = {"hits": "3/hits", "n": "3/n", "w": "0/w"} | ({"total": "2/total"} if donate else {})
+    keys = {"hits": "3/hits", "misses": "3/aux/misses", "n": "3/n", "w": "0/w"} | (
+        {"total": "2/total"} if donate else {}
+    )
     for name, key in keys.items():
         recorded.add(name, osc.at(1) | osc.at_end(), measurements.value(f"outputs/{key}"))
     step = watch(jax.jit(train_step, donate_argnums=donate), recorded.scope)
     state = params, optimizer.init(params), {"total": jnp.zeros(())}
     for batch in [ONES, np.zeros(6, "float32"), np.zeros(2, "float32"), ONES]:
-        *state, _ = step(*state, batch)
+        *state, metrics = step(*state, batch)
     recorded.scope.finish()
+    assert metrics["aux"]["misses"] == 0
     assert recorded.series("hits") == pytest.approx({1: 2 / 8, 2: 2 / 4})
+    assert recorded.series("misses") == pytest.approx({1: 6 / 8, 2: 2 / 4})
     assert recorded.series("n") == {1: 6, 2: 2}
     assert recorded.series("w") == pytest.approx({1: 3 * 0.95, 2: 3 * 0.95**2})
     assert not donate or recorded.series("total") == {1: 2, 2: 4}
