@@ -155,7 +155,15 @@ def weights_of(model: Any) -> dict[str, Array]:
 def weights_among(named: Mapping[str, Tree]) -> dict[str, Array]:
     """Returns the arrays of those arguments of a step whose names say that they hold the weights."""
     held = {name: x for name, x in named.items() if _HOLDS_WEIGHTS.match(name) and not _is_keras(x, "Model")}
+    held = {name: _without_optax_state(x) for name, x in held.items()}
     return {path: x for path, x in arrays.leaves(held).items() if not _IS_NO_WEIGHT.search(path)}
+
+
+def _without_optax_state(x: Tree) -> Tree:
+    """An argument that is called `state` may be the optimizer's, or a tuple with that in it."""
+    if type(x) in (tuple, list):
+        return [_without_optax_state(part) for part in x]
+    return None if type(x).__module__.startswith("optax.") and type(x).__name__.endswith("State") else x
 
 
 class Mentioned:
