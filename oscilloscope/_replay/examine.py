@@ -19,8 +19,8 @@ from oscilloscope.arrays import Array
 # A batch is not to blame for a spike if it does under this share of the harm to the weights of so many calls before.
 _HARMLESS, _RECENT = 0.25, 10
 _NO_LAYERS = (
-    "No layer is named, since the step has no Keras layers, Flax modules or taps. Return its weights as 'params', and "
-    "their owners stand in."
+    "No layer is named: the step has no Keras layers, Flax modules or taps, and shows no 'params' or 'grads' whose "
+    "owners could stand in."
 )
 
 

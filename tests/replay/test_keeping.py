@@ -345,7 +345,7 @@ def test_the_owners_of_weights_stand_in_for_layers_or_the_story_says_why_none_do
     xs[9, 2, 0] = -1
     found = replayed(lambda scope: scan(plain, scope, {"first": {"w": jnp.ones(2)}}, xs))
     assert (found["step"], found["examples"], found["layer"]) == (10, [2], key and "first")
-    assert ("Return its weights as 'params'" in found["told"]) == (key is None)
+    assert ("shows no 'params' or 'grads'" in found["told"]) == (key is None)
 
 
 def test_under_accumulation_the_story_says_which_figures_are_the_micro_batchs():
