@@ -190,6 +190,12 @@ def test_an_output_that_was_seen_below_zero_is_not_blamed_on_a_relu(least, width
     assert sum("seems unable" in x["symptom"] for x in diagnosis) == count
 
 
+def test_a_loss_that_creeps_down_at_a_low_rate_is_not_said_to_settle():
+    creeping = dict.fromkeys(("loss", "val_loss"), curve((1.55 - STEPS / 10_000) * (1 + 3 * NOISE)))
+    diagnosis = diagnosed(series=creeping | {"update_ratio": curve(3e-5)})
+    assert [found["symptom"] for found in diagnosis] == ["The learning rate is too low"]
+
+
 def test_a_healthy_run_is_checked_by_every_rule_and_has_no_finding():
     diagnosis = diagnosed()
     assert (diagnosis, diagnosis.unchecked, str(diagnosis)) == ([], {}, "No findings.")

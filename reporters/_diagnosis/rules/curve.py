@@ -205,7 +205,7 @@ def no_progress(evidence: Evidence) -> Finding | None:
         raise NotRecorded(f"a loss may well stand still for its first {least} steps.")
     if progress.broke_at or progress.is_falling_fast or progress.is_warming_up:
         return None
-    if progress.late_drop and any(found["causes"][0] == "too_few_steps" for found in evidence.findings):
+    if progress.drop > 0 and any("too_few_steps" in found["causes"] for found in evidence.findings):
         return None  # It has not settled.
     end, why = progress.end.mean, progress.outcome()
     classes = [k for k in _USUAL_CLASSES if abs(end / math.log(k) - 1) < 0.01 and progress.first < 1.5 * end]

@@ -171,7 +171,8 @@ def rate_too_high(evidence: Evidence) -> Finding | None:
     return finding(
         "The learning rate is too high",
         progress.first_step,
-        f"A step changes the weights by up to {peak:.2g} times their norm{_at_rate(progress)}. {progress.outcome()}",
+        f"An update is up to {peak:.2g} times the norm of the weights that it leaves{_at_rate(progress)}. "
+        + progress.outcome(),
         ["learning_rate", "optimizer"],
         "Divide the learning rate by 10, or by 100.",
     )
