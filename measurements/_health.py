@@ -190,7 +190,8 @@ def update_ratio(
 ) -> Measurement:
     """Measures how far one update moved the weights, relative to their size. Other arguments are those of `norm`.
 
-    Formula: ‖updates‖₂ / ‖params‖₂, over the arrays that have an update.
+    Formula: ‖updates‖₂ / ‖params‖₂, over the arrays that have an update. An adapter's `params` are those after the
+    update, so one that dwarfs the weights gives about 1.
     Reads: "updates" and "params", or the entries that these arguments name.
     Cost: one pass over each tree.
     """

@@ -56,7 +56,7 @@ class _Gaps:
                 if cause not in self._said and not is_gap:
                     self._said.add(cause)
                     logging.warning(
-                        "auto does not record %r, or anything else with this cause: %s%s", name, cause, more
+                        "auto does not record %r, nor what fails for the same reason: %s%s", name, cause, more
                     )
                 return {}
             self._worked.add(name)
