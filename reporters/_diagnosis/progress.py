@@ -160,6 +160,12 @@ class Progress:
         return self.drop > 0 and self.late_drop > max(sizes)
 
     @functools.cached_property
+    def has_no_gradient(self) -> bool:
+        """Whether every recorded gradient is zero, so that no learning rate would help."""
+        norms = self.optional("grad_norm")
+        return norms is not None and not norms.values.any()
+
+    @functools.cached_property
     def is_warming_up(self) -> bool:
         rate = self.optional("learning_rate")
         return rate is not None and len(rate.values) > 2 and rate.values[-1] > rate.values[:-1].max()

@@ -196,6 +196,15 @@ def test_a_loss_that_creeps_down_at_a_low_rate_is_not_said_to_settle():
     assert [found["symptom"] for found in diagnosis] == ["The learning rate is too low"]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("gradient", "advice"), [(1.0, "Multiply the learning rate"), (0.0, "Every gradient is zero")])
+def test_weights_that_stand_still_are_put_down_to_the_rate_only_if_there_is_a_gradient(gradient, advice, sign):
+    flat = dict.fromkeys(("loss", "val_loss"), curve(CHANCE * (1 + sign * NOISE)))
+    norms = {name: curve(gradient) for name in HEALTHY if "grad_norm" in name}
+    [found] = diagnosed(series=flat | norms | {"update_ratio": curve(0.0)})
+    assert found["advice"].startswith(advice)
+
+
 def test_a_healthy_run_is_checked_by_every_rule_and_has_no_finding():
     diagnosis = diagnosed()
     assert (diagnosis, diagnosis.unchecked, str(diagnosis)) == ([], {}, "No findings.")

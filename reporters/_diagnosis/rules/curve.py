@@ -205,8 +205,8 @@ def no_progress(evidence: Evidence) -> Finding | None:
         raise NotRecorded(f"a loss may well stand still for its first {least} steps.")
     if progress.broke_at or progress.is_falling_fast or progress.is_warming_up:
         return None
-    if progress.drop > 0 and any("too_few_steps" in found["causes"] for found in evidence.findings):
-        return None  # It has not settled.
+    if any("too_few_steps" in found["causes"] for found in evidence.findings):
+        return None  # It has not had the chance to settle.
     end, why = progress.end.mean, progress.outcome()
     classes = [k for k in _USUAL_CLASSES if abs(end / math.log(k) - 1) < 0.01 and progress.first < 1.5 * end]
     if progress.guess is not None and progress.skill is not None:
@@ -233,8 +233,7 @@ def no_progress(evidence: Evidence) -> Finding | None:
         symptom = "The loss never moves"
     else:
         return None
-    norms = progress.optional("grad_norm")
-    if norms is not None and not norms.values.any():
+    if progress.has_no_gradient:
         advice = "Every gradient is zero. Look for an argmax, a rounding or a stop_gradient between weights and loss."
         return finding(symptom, progress.last_step, why, ["loss", "activation", "initialization"], advice)
     ratios = progress.optional("update_ratio")

@@ -186,6 +186,8 @@ def rate_too_low(evidence: Evidence) -> Finding | None:
     usual, rate = float(np.quantile(ratios, 0.75)), _rate(progress)
     if usual > 7e-4 or not _is_slow(progress) or progress.steps < 100 or progress.drop < -0.2 * abs(progress.first):
         return None
+    if progress.has_no_gradient:
+        return None
     # Fine-tuning, whose steps are meant to be small, begins well below a constant guess or gets far in spite of them.
     if not progress.is_poor and (
         progress.guess is None or min(progress.start.mean, 2 * progress.end.mean) < 0.7 * progress.guess.loss
