@@ -191,7 +191,7 @@ def update_ratio(
     """Measures how far one update moved the weights, relative to their size. Other arguments are those of `norm`.
 
     Formula: ‖updates‖₂ / ‖params‖₂, over the arrays that have an update. An adapter's `params` are those after the
-    update, so one that dwarfs the weights gives about 1.
+    update, so an update that dwarfs the weights gives about 1.
     Reads: "updates" and "params", or the entries that these arguments name.
     Cost: one pass over each tree.
     """
