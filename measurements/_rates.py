@@ -49,6 +49,15 @@ class _Sample(NamedTuple):
     compile_seconds: float
 
 
+class _Time(NamedTuple):
+    clock: float
+    compile_seconds: float
+
+    def since(self, start: "_Time") -> float:
+        """Returns the seconds not spent compiling. Like is taken from like, so earlier compiling rounds nothing."""
+        return (self.clock - start.clock) - (self.compile_seconds - start.compile_seconds)
+
+
 class _Memory(NamedTuple):
     """`total` and `counts`, each with its number of steps, are the work since `start_step`.
 
@@ -58,7 +67,7 @@ class _Memory(NamedTuple):
     waiter: ThreadPoolExecutor
     latest: _Sample | None = None
     start_step: int = 0
-    start_time: Future[float] | None = None
+    start_time: Future[_Time] | None = None
     total: float = 0.0
     counts: tuple[tuple[Array, int], ...] = ()
     earlier: Future[tuple[float, float]] | None = None
@@ -147,7 +156,7 @@ class Throughput(osc.Stateful):
 
         def settle(_: object) -> None:
             try:
-                work, seconds = memory.total + _work(memory.counts), end.result() - start.result()
+                work, seconds = memory.total + _work(memory.counts), end.result().since(start.result())
                 if self._decay is not None and memory.earlier is not None:
                     # The steps between two reports are taken to be alike.
                     steps = latest.step - memory.start_step
@@ -167,12 +176,12 @@ class Throughput(osc.Stateful):
         after = _Memory(memory.waiter, latest, latest.step, end, earlier=memory.earlier and sums)
         return rate.result() if self._times_each_step else rate, after
 
-    def _finish_time(self, waiter: ThreadPoolExecutor, sample: _Sample) -> Future[float]:
-        """Returns when the device finished the step, on a clock that stands still during compilation."""
+    def _finish_time(self, waiter: ThreadPoolExecutor, sample: _Sample) -> Future[_Time]:
+        """Returns when the device finished the step."""
 
-        def stamp() -> float:
+        def stamp() -> _Time:
             arrays.wait(sample.output)
-            return self._clock() - sample.compile_seconds
+            return _Time(self._clock(), sample.compile_seconds)
 
         return _resolved(stamp()) if arrays.is_ready(sample.output) else waiter.submit(stamp)
 

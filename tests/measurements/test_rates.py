@@ -61,6 +61,13 @@ def test_a_rate_is_scaled():
     assert rates(lambda clock: m.steps_per_second(scale=3600, clock=clock), [{}] * 3) == {2: 7200}
 
 
+@pytest.mark.parametrize("earlier", [0.1, 499.3, 1e17])
+def test_what_was_compiled_before_does_not_round_a_rate(monkeypatch, earlier):
+    monkeypatch.setattr("oscilloscope.arrays._compile_clock._total", earlier)
+    found = rates(lambda clock: m.steps_per_second(clock=clock), [{}] * 2401)
+    assert found == dict.fromkeys(range(2, 2401, 2), 2)
+
+
 def test_a_window_of_a_rate_is_its_work_over_its_time():
     assert rates(lambda clock: m.window(m.steps_per_second(clock=clock)), [{}] * 3, [0, 1, 4]) == {2: 0.5}
 
