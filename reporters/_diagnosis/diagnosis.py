@@ -40,7 +40,8 @@ class Diagnosis(list[Finding]):
         total = self._passed + len(self.unchecked) + len(self.failed)
         if not self._passed:
             return "No rule could check this run."
-        return "No findings." if total == self._passed else f"No findings, by {self._passed} of {total} rules."
+        none = "No other findings" if self.replays else "No findings"
+        return f"{none}." if total == self._passed else f"{none}, by {self._passed} of {total} rules."
 
     def _gaps(self) -> list[str]:
         """Returns a sentence for each failure, and for each reason that rules could not check."""

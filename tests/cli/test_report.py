@@ -402,3 +402,14 @@ def test_findings_and_replays_come_first_and_are_only_text(reader, cli):
     assert "No findings in 1 run." in top.inner_text()
     top.get_by_role("button", name="step 4").first.click()
     assert float(reader.page.locator("#from").input_value()) < 4 < float(reader.page.locator("#to").input_value()) < 9
+
+
+def test_a_run_with_only_a_replay_is_not_counted_as_free_of_findings(reader, cli):
+    for name in ("spiked", "sound"):
+        logged(f"runs/{name}", {"loss": {step: 1 / step**2 for step in range(1, 101)}})
+    with reporters.amend_run("runs/spiked", mlflow=False) as run:
+        run.report_event(50, "replay/loss", {"reproduced": True, "story": ["Row 3 causes it."]})
+    cli("report", "runs")
+    reader.open("report.html")
+    text = reader.page.locator("main > section").first.inner_text()
+    assert "No other findings" in text and "No findings in 1 run." in text

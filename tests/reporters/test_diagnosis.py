@@ -419,6 +419,15 @@ def _replayed(step, **details):
     return found
 
 
+def test_a_run_with_a_replay_is_not_called_free_of_findings():
+    diagnosed()
+    with reporters.amend_run("run", mlflow=False) as run:
+        run.report_event(500, "replay/loss", {"reproduced": True, "story": ["Row 3 causes it."]})
+    assert str(reporters.read_run("run").diagnose()) == (
+        "replay/loss (step 500)\n   Row 3 causes it.\n\nNo other findings."
+    )
+
+
 def test_a_nan_is_explained_by_its_own_replay_and_not_by_that_of_an_earlier_spike():
     diagnosed({}, {"loss": falling(1.5, 0.2) | dict.fromkeys(LATE, math.nan)})
     assert "replay" not in _replayed(500, examples=[3])["evidence"]

@@ -41,7 +41,8 @@ function addDiagnosis() {
       const summary = element("summary", {}, runCell(one.run)[0], `: ${first}`);
       return element("details", { open: shown.length <= OPEN_RUNS }, summary, ...diagnosisOf(one));
     });
-    const [quiet, skipped] = [all.filter((one) => !one.findings.length), report.runs.length - all.length];
+    const quiet = all.filter((one) => !one.findings.length && !one.replays.length);
+    const skipped = report.runs.length - all.length;
     const partly = quiet.filter((one) => one.gaps.length).length;
     const notes = [
       quiet.length ? `No findings in ${counted(quiet.length, "run")}.` : "",
