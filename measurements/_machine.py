@@ -1,5 +1,7 @@
 """What the process, the devices and the measurements themselves consume."""
 
+import functools
+import os
 import time
 from collections.abc import Callable
 
@@ -22,7 +24,8 @@ def process_memory() -> Measurement:
     """
     import psutil
 
-    return lambda state: psutil.Process().memory_info().rss
+    process = functools.cache(psutil.Process)  # By its id, since a fork has another.
+    return lambda state: process(os.getpid()).memory_info().rss
 
 
 class _ProcessCpu(osc.Stateful):

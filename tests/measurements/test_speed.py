@@ -12,6 +12,7 @@ import measurements as m
 import oscilloscope as osc
 import reporters
 from tests.measurements.helpers import by_step, convert, f32, once, watched
+from tests.processes import run_script
 
 
 class Clock:
@@ -91,6 +92,21 @@ def test_process_memory_sees_an_allocation():
     before = once(m.process_memory(), {})
     held = np.ones(2**27, np.uint8)
     assert once(m.process_memory(), {}) - before == pytest.approx(held.nbytes, rel=0.25)
+
+
+@pytest.mark.slow
+def test_process_memory_follows_a_fork():
+    source = """
+import os, measurements
+measure = measurements.process_memory()
+measure({})
+if os.fork() == 0:
+    before, held = measure({}), b"x" * 2**27
+    print(measure({}) - before, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert int(run_script(source)[1]) == pytest.approx(2**27, rel=0.25)
 
 
 def test_process_cpu_is_cpu_time_over_elapsed_time(clock):
