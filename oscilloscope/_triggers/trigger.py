@@ -141,8 +141,9 @@ class _Combined(Trigger):
         self._triggers = tuple(trigger._fresh() for trigger in self._triggers)
 
     def fired(self, moment: Moment) -> None:
-        for trigger in self._triggers:
-            trigger.fired(moment)
+        if self._builtin_schedule is None or self._wants_last:  # No other part keeps state.
+            for trigger in self._triggers:
+                trigger.fired(moment)
 
     def _spent(self, seconds: float, now: float) -> None:
         for trigger in self._triggers:

@@ -1,5 +1,6 @@
 """Spaces measurements for a run whose length is not known."""
 
+import functools
 from typing import NamedTuple
 
 from oscilloscope._triggers.builtin import OnSteps, at, between, every
@@ -12,6 +13,7 @@ def thinning(ratio: int) -> Trigger:
     That is every step at first, and then 3.5 × `ratio` steps for each tenfold growth of the run.
     """
 
+    @functools.lru_cache(8)  # Many triggers of the panel ask about the same step.
     def next_from(step: int) -> int:
         most = max(1, step // ratio)
         power = 10 ** (len(str(most)) - 1)
