@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from oscilloscope._scope.measurement import Stateful
 from oscilloscope._scope.state import State
@@ -13,6 +13,7 @@ from oscilloscope._triggers.trigger import Trigger, as_trigger
 _LOOKAHEAD = 1024
 _NO_STEPS = (0, -1)
 _EVERY_STEP, _NEVER = every(1)._builtin_schedule, never()._builtin_schedule
+Promise = Literal["scalars", "seldom"]
 
 
 class Entry:
@@ -23,6 +24,7 @@ class Entry:
         compiled: Whether `sample` may be traced.
         is_own: Whether it is the library's own, and so is known to give the same whether or not it is traced.
         is_pure: Whether it is that, or a built-in that calls none of the user's code.
+        promise: What the library may know of its own: that it reads only a step's scalars, or is seldom due.
         alarm_trigger: The steps on which alarms judge it, besides the due ones. None if no alarm names it.
         memory: A `Stateful`'s memory, under None or under each member of a population.
     """
@@ -38,6 +40,7 @@ class Entry:
         self.sample: Callable[[State], object] = function if self.stateful is None else self.stateful.sample
         self.is_rate = self.stateful is not None and self.stateful.timed
         self.times_each_step = getattr(function, "_times_each_step", False) is True
+        self.promise: Promise | None = getattr(function, "_promise", None)
         self.alarm_trigger: Trigger | None = None
         self.restart()
 

@@ -12,6 +12,7 @@ from measurements import (
     update_ratio,
 )
 from oscilloscope import arrays
+from oscilloscope._scope.entry import Promise
 from oscilloscope._scope.measurement import Memory, Stateful
 from oscilloscope._scope.state import MissingState, State
 from oscilloscope._triggers.builtin import OnSteps, at_last_step, every
@@ -37,7 +38,9 @@ class _Gaps:
         self._worked: set[str] = set()
         self._failed: set[str] = set()
 
-    def optional(self, name: str, measurement: Measurement, tell: Callable[[bool], str]) -> Measurement:
+    def optional(
+        self, name: str, measurement: Measurement, tell: Callable[[bool], str], promise: Promise
+    ) -> Measurement:
         """Returns a measurement that records nothing where this one fails.
 
         `tell` hears whether it has ever worked, and returns what to add to the warning.
@@ -63,7 +66,7 @@ class _Gaps:
             tell(True)
             return result
 
-        vars(measure).update(compiled=True, _is_own=True)
+        vars(measure).update(compiled=True, _is_own=True, _promise=promise)
         return measure
 
 
@@ -75,6 +78,7 @@ class _System(Stateful):
 
     compiled = True
     timed = True
+    _promise = "seldom"
 
     def __init__(self) -> None:
         self._cpu, self._memory, self._devices = OverEnoughTime(process_cpu()), process_memory(), device_memory("loss")
@@ -153,10 +157,11 @@ def add_panel(session: Session, spacing: Spacing = DENSE, sees_each_step: Callab
         "layer_saturation": (seldom, inside.saturation),
         "last_activation": (seldom, inside.last_range),
     }
-    scope.add_measurement("loss", often | at_last_step(), gaps.optional("loss", _loss, alarm.arm))
+    scope.add_measurement("loss", often | at_last_step(), gaps.optional("loss", _loss, alarm.arm, "scalars"))
     for name, (trigger, measurement) in panel.items():
         tell = alarm.arm_weights if name == "param_norm" else _nothing_to_add
-        scope.add_measurement(name, trigger | at_last_step(), gaps.optional(name, measurement, tell))
+        promise: Promise = "scalars" if trigger is often else "seldom"
+        scope.add_measurement(name, trigger | at_last_step(), gaps.optional(name, measurement, tell, promise))
     scope.add_measurement("steps_per_second", seldom, OverEnoughTime(steps_per_second()))
     scope.add_measurement("system", seldom, _System())
     alarm.arm(has_loss=True)

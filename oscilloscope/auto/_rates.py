@@ -31,6 +31,7 @@ class OverEnoughTime(Stateful):
     """A rate that records nothing, and counts on, until a tenth of a second has passed since its last reading."""
 
     compiled = timed = True
+    _promise = "seldom"
 
     def __init__(self, rate: Stateful) -> None:
         self._rate = rate

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
@@ -27,15 +28,14 @@ class Choice(NamedTuple):
 
     Attributes:
         readers: Its measurements that read activations. A step is compiled for each such set.
-        steady: If only the group that runs on every step is on, the choice for a step that holds no other. Gradients
-            that a group might read have to be stored, even while it is off.
+        lean: A better choice for a step that does not return its state, if there is one.
     """
 
     mask: Array
     sent_mask: Array
     is_complete: bool
     readers: frozenset[Entry]
-    steady: "Choice | None" = None
+    lean: "Choice | None" = None
 
 
 class _ReadsTaps(BaseException):
@@ -95,7 +95,7 @@ class Inline:
         for entry in driver.entries:
             if entry.can_run_in_step:
                 groups.setdefault(entry.run_key, []).append(entry)
-        self._groups = sorted(groups.values(), key=lambda group: not group[0].runs_on_every_step)
+        self._groups = sorted(groups.values(), key=lambda x: (not x[0].runs_on_every_step, not _reads_only_scalars(x)))
         self._readers: set[Entry] = set()
         self._served = NO_READERS
         self._choose = functools.lru_cache(256)(functools.partial(_choice, self._groups, self._readers))
@@ -118,13 +118,13 @@ class Inline:
         return choice._replace(is_complete=False) if plan is not None and plan.serves_calls else choice
 
     def trace(self, state: Packed, step: Array, mask: Array, some_due: bool) -> Results:
-        """Returns the results of as many groups as the mask has entries. Those that it turns off are zeros."""
+        """Returns the results of as many groups as the mask has entries. Those that it turns off may be zeros."""
         results: list[Packed] = []
         known, groups = len(self._readers), self._groups[: len(mask)]
         for index, group in enumerate(groups):
             measure = jax.jit(functools.partial(self._measure_group, group), inline=True)
             # A condition keeps XLA from fusing the measurement into the step, so go without where one can.
-            if some_due and len(groups) == 1:
+            if some_due and (len(groups) == 1 or all(map(_reads_only_scalars, groups))):
                 results += measure(state, step)
                 continue
             shapes = jax.eval_shape(measure, state, step)
@@ -186,14 +186,27 @@ class Inline:
         return pack(each, is_jax_array)
 
 
+def _reads_only_scalars(group: list[Entry]) -> bool:
+    return all(entry.promise == "scalars" for entry in group)
+
+
 def _choice(groups: list[list[Entry]], readers: set[Entry], selection: Selection) -> Choice:
     needed = set(selection.entries)
     mask = np.array([not needed.isdisjoint(group) for group in groups], bool)
     with arrays.transfers_allowed(), jax.ensure_compile_time_eval():
         sent = jax.device_put(mask) if jax.device_count() == 1 else mask  # Among several, the step decides where.
-    is_steady = len(groups) > 1 and groups[0][0].runs_on_every_step and mask[0] and not mask[1:].any()
-    steady = _choice(groups[:1], readers, selection) if is_steady else None
-    return Choice(mask, sent, not needed.difference(*groups), frozenset(needed & readers), steady)
+    choice = Choice(mask, sent, not needed.difference(*groups), frozenset(needed & readers))
+    # Gradients that a group might read have to be stored even while it is off, so frequent groups get a step alone.
+    if len(groups) > 1 and groups[0][0].runs_on_every_step and mask[0] and not mask[1:].any():
+        return choice._replace(lean=_choice(groups[:1], readers, selection))
+    light = list(itertools.takewhile(_reads_only_scalars, groups))
+    rest = groups[len(light) :]
+    if not (light and rest and all(entry.promise == "seldom" for group in rest for entry in group)):
+        return choice
+    if not mask[len(light) :].any():
+        return choice._replace(lean=_choice(light, readers, selection))
+    # The rest share the step that captures activations, so that no more steps are compiled in all.
+    return choice._replace(lean=choice._replace(readers=frozenset(readers)))
 
 
 def _value(population: Population, result: Packed) -> Tree:

@@ -206,12 +206,12 @@ class _Step:
 
     def _measure(self, inputs: tuple[Tree, Tree], plan: Plan | None) -> tuple[Outputs, bool]:
         program = self._program
-        _, mask, is_complete, readers, steady = program.inline.choose(plan)
+        _, mask, is_complete, readers, lean = program.inline.choose(plan)
         if self._accumulating:
             is_complete, readers = False, program.inline.choose(self._driver.planned).readers
-        due = program.serving(readers) if readers else program
-        if is_complete and steady is not None and not self._exact:
-            return due.steady(*inputs, self._update.step, steady.sent_mask), False
+        if is_complete and lean is not None and not self._exact:
+            return program.serving(lean.readers).lean(*inputs, self._update.step, lean.sent_mask), False
+        due = program.serving(readers)
         return (due.measuring if is_complete else due.with_state)(*inputs, self._update.step, mask), not is_complete
 
     def _keep_call(self, inputs: tuple[Tree, Tree], outputs: Outputs) -> None:

@@ -116,7 +116,7 @@ def _refuse_pmap(key: str) -> None:
 class Program:
     """The step compiled as `plain`, as `measuring` with a mask of what is due, and as `with_state`, which returns both.
 
-    `steady` is `measuring` for the mask of a `Choice.steady`. Each takes the carry and a tuple of the step's other
+    `lean` is `measuring` for the mask of a `Choice.lean`. Each takes the carry and a tuple of the step's other
     arguments, and gives `Outputs`.
 
     Args:
@@ -161,7 +161,7 @@ class Program:
 
     def _set_measurements(self, inline: Inline) -> None:
         self.inline = inline
-        self.measuring, self.steady, self.with_state = (
+        self.measuring, self.lean, self.with_state = (
             Variant(functools.partial(self._variant, functools.partial(self.trace_measuring, x), self._donate_when_due))
             for x in (False, False, True)
         )

@@ -184,8 +184,8 @@ class WatchedStep:
     ) -> tuple[Tree, Seen]:
         compiler, choice = self.callee.compiler, self._current_inline().choose(plan)
         assert compiler is not None
-        if choice.steady is not None and not keep:
-            choice = choice.steady
+        if choice.lean is not None and not keep:
+            readers, choice = choice.lean.readers, choice.lean
         if (key := (keep, readers, len(choice.mask))) not in self._variants:
             self._variants[key] = Variant(lambda: compiler.jit(self._variant(compiler, keep, readers)))
         args, kwargs = self.callee.arguments(args, kwargs)
