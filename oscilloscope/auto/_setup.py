@@ -73,7 +73,7 @@ class Setup:
             self.note("the layers", lambda: _model.describe_layers(self.model))
         facts = self._facts | {"last_activation": self.last_activation}
         facts = {key: x for key, x in facts.items() if x != {}}
-        if len(facts) > 1 and (reporter := self._scope.reporter) is not None:
+        if (reporter := self._scope.reporter) is not None:
             reporter.report(step, _NAME, json.dumps(_rounded(facts)))
 
 

@@ -15,6 +15,13 @@ _SETUP = "training_setup"
 # Of a longer family, the first and last members and some between are read.
 _MOST_LAYERS = 400
 _SETUP_WORDS = {"loss": "loss function", "linear_fit": "relation between the inputs and the targets"}
+_NAME_THE_BATCH = " If a step's arguments have unusual names, point to them with batch=."
+_REMEDIES = {
+    "inputs": _NAME_THE_BATCH,
+    "targets": _NAME_THE_BATCH,
+    "weights": " That takes a Keras model that is built before the first step, or an argument named like 'params'.",
+    "output": " That takes a Sequential or Functional Keras model with one output.",
+}
 
 
 class NotRecorded(Exception):
@@ -63,7 +70,7 @@ class Evidence:
         if key not in (latest := self._setups[-1]):
             gaps = "".join(f" Describing {what} failed with {error}." for what, error in latest.get("gaps", {}).items())
             what = _SETUP_WORDS.get(key, key.replace("_", " "))
-            raise NotRecorded(f"auto could not tell the {what} of this loop.{gaps}")
+            raise NotRecorded(f"auto could not tell the {what} of this loop.{gaps or _REMEDIES.get(key, '')}")
         return latest[key]
 
     def _family(self, *prefixes: str) -> list[str]:

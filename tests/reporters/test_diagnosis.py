@@ -309,6 +309,18 @@ def test_a_sound_rate_is_not_blamed_for_an_infinite_input():
     assert [found["symptom"] for found in diagnosis] == ["The data has values that are not finite", "Training diverged"]
 
 
+@pytest.mark.parametrize(("last_losses", "symptom"), [(0.6, "Training diverged"), (4, "The learning rate is too high")])
+def test_brisk_steps_are_blamed_for_a_nan_only_if_the_loss_rose_first(last_losses, symptom):
+    losses = np.select([STEPS < 20, STEPS < 290, STEPS < 300], [1.5, 0.6, last_losses], math.nan)
+    assert diagnosed(series={"loss": curve(losses), "update_ratio": curve(0.05)})[0]["symptom"] == symptom
+
+
+@pytest.mark.parametrize(("last_finite", "where"), [(59, "that step's batch"), (40, "the batches of steps 41 to 60")])
+def test_a_nan_is_placed_only_as_closely_as_the_samples_allow(last_finite, where):
+    [found] = logged("run", {"loss": {1: 2.0, last_finite: 1.0, 60: math.nan}}).diagnose()
+    assert where in found["advice"]
+
+
 def test_a_later_fit_with_another_loss_is_judged_alone():
     later = CLASSIFIER | REGRESSOR | {"first_step": 1001, "targets": scale(-20, 20, 0, 8)}
     series = {

@@ -148,6 +148,13 @@ def rate_jumps(evidence: Evidence) -> Finding | None:
     )
 
 
+def _broke_while_learning(progress: Progress) -> bool:
+    """Returns whether the loss had fallen and stayed down until a NaN. Steps that overshoot raise it first."""
+    if progress.broke_at is None or len(losses := progress.loss.values) < 20:
+        return False
+    return bool(0 <= np.median(losses[-5:]) < 0.7 * progress.first and losses[-5:].max() < progress.first)
+
+
 @may_follow
 def rate_too_high(evidence: Evidence) -> Finding | None:
     """Steps that change the weights by a tenth of their size overshoot. Sound ones are a hundredth or less."""
@@ -161,7 +168,7 @@ def rate_too_high(evidence: Evidence) -> Finding | None:
         return None  # So is any step beside weights that stay there.
     peak, late = ratios.max(), np.median(ratios[len(ratios) // 2 :])
     is_broken_by_data = progress.broke_at and any(found["causes"][0] == "data" for found in evidence.findings)
-    if peak < 0.1 and (late < 0.03 or is_broken_by_data):
+    if peak < 0.1 and (late < 0.03 or is_broken_by_data or _broke_while_learning(progress)):
         return None
     leapt = len(progress.loss.values) > 1 and progress.loss.values.max() > 5 * abs(progress.first) and peak > 0.25
     if not (_is_unsteady(progress) or (leapt and progress.falls_short_of(0.85))) or progress.steps < 2:
