@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope._replay.contract import CannotReplay
+from oscilloscope._util.closures import cells_of
 from oscilloscope.arrays._inspect import is_traced
 from oscilloscope.arrays._trees import split
 
@@ -100,8 +101,7 @@ class _Surroundings:
     def _open_function(self, function: types.FunctionType) -> list[tuple[object, object]]:
         codes = list(_codes(function.__code__))
         names = {x.argval for code in codes for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
-        cells = dict(zip(codes[0].co_freevars, function.__closure__ or (), strict=True))
-        cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}
+        cells = cells_of(function)
         self._mentioned.update(
             cells, (x for code in codes for x in (*code.co_names, *code.co_consts) if type(x) is str)
         )

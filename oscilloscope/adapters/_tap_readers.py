@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from oscilloscope._scope.state import Entries, State, Unavailable, raising
+from oscilloscope._util.closures import closure_of
 from oscilloscope._util.logging import logging
 from oscilloscope.adapters._tracing_driver import Entry, Plan, TracingDriver
 from oscilloscope.arrays import Array, Taps
@@ -170,9 +171,7 @@ def _referred_to(x: object) -> Iterable[object]:
 
 
 def _used_by(function: types.FunctionType, owners: list[object]) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is empty.
-            owners.append(cell.cell_contents)
+    owners += closure_of(function).values()
     yield from owners
     if (package := str(function.__globals__.get("__name__")).partition(".")[0]) in _FRAMEWORKS:
         return

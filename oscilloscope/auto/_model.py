@@ -1,6 +1,5 @@
 """Describes a model, its loss and its optimizer, without running any of them."""
 
-import contextlib
 import functools
 import inspect
 import math
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from oscilloscope import arrays
+from oscilloscope._util.closures import closure_of
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.auto._data import Facts
 
@@ -121,7 +121,7 @@ def _describe_optax(transformation: Any) -> Facts:
         if isinstance(x, tuple | list):
             pending += [item for item in x if inspect.isfunction(item) or _is_optax(item)]
         elif inspect.isfunction(x) and (x.__module__ or "").startswith("optax"):
-            kind, held = x.__qualname__.partition(".")[0], inspect.getclosurevars(x).nonlocals
+            kind, held = x.__qualname__.partition(".")[0], closure_of(x)
             name, settings = _OPTAX.get(kind, (None, {}))
             kinds.add(kind)
             facts |= {"name": name} if name else {}
@@ -195,9 +195,7 @@ class Mentioned:
                 names = _names_in(x.__code__)
                 self._names |= names - x.__globals__.keys()
                 pending += [x.__globals__[name] for name in sorted(names) if name in x.__globals__]
-                for cell in x.__closure__ or ():
-                    with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-                        pending.append(cell.cell_contents)
+                pending += closure_of(x).values()
 
     def only(self, kind: str) -> Any:
         """Returns the Keras object of a kind, unless there are none or several."""

@@ -158,6 +158,42 @@ def test_a_jax_step_that_donates_is_described_and_compiled_no_more_for_it(capsys
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("names_its_batch", [True, False])
+def test_a_schedule_with_an_unassigned_variable_or_an_unnamed_batch_leaves_the_rest_described(names_its_batch):
+    import jax
+    import optax
+
+    optimizer = optax.sgd(optax.exponential_decay(0.01, 100, 0.5), momentum=0.5)
+
+    @jax.jit
+    def train_step(params, opt_state, real):
+        loss, grads = jax.value_and_grad(lambda w: optax.l2_loss(real @ w).mean())(params)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return params + updates, opt_state, loss
+
+    step = auto.jax_step(train_step, batch="real" if names_its_batch else None, mlflow=False)
+    state = jax.numpy.ones((4, 2)), optimizer.init(jax.numpy.ones((4, 2)))
+    for _ in range(40):
+        state = step(*state, X)[:2]
+    step.close()
+    [setup] = setups(step.run)
+    assert (setup["optimizer"]["momentum"], setup["loss"]["name"], "gaps" in setup) == (0.5, "l2_loss", False)
+    unchecked = reporters.read_run(step.run.directory).diagnose().unchecked
+    assert ("batch=" in unchecked.get("unscaled_inputs", "")) != names_its_batch
+
+
+@pytest.mark.slow
+def test_a_step_of_which_nothing_can_be_told_is_not_said_to_lack_auto():
+    import jax
+
+    step = auto.jax_step(jax.jit(lambda real: real.sum()), mlflow=False)
+    for _ in range(40):
+        step(X)
+    step.close()
+    assert "batch=" in reporters.read_run(step.run.directory).diagnose().unchecked["unscaled_inputs"]
+
+
+@pytest.mark.slow
 def test_a_tensorflow_method_shows_its_model_and_its_loss():
     import keras
     import tensorflow as tf

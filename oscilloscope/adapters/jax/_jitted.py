@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from oscilloscope._util.classes import is_a
+from oscilloscope._util.closures import closure_of
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays.backends._jax_internals import jit_options
 
@@ -62,7 +63,7 @@ def _cached_partial(function: object) -> Mapping[str, Any] | None:
     """Returns what a function from `nnx.cached_partial` holds. Its arguments share their variables with the user's."""
     if not inspect.isfunction(function) or function.__code__.co_name != "cache_args_wrapper":
         return None
-    held = inspect.getclosurevars(function).nonlocals
+    held = closure_of(function)
     return held if {"f", "cached_args"} <= held.keys() and _compiler_of(held["f"]) else None
 
 

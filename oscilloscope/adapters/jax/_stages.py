@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from oscilloscope._util.closures import closure_of
 from oscilloscope.arrays import Array, Tree
 from oscilloscope.arrays.backends._jax_trees import Packed, pack
 
@@ -59,17 +60,13 @@ def _maker(function: object) -> str:
     return function.__qualname__.partition(".")[0] if is_own else ""  # type: ignore[attr-defined]
 
 
-def _closure(function: Callable[..., object]) -> dict[str, Any]:
-    return dict(inspect.getclosurevars(function).nonlocals)
-
-
 def stages_of(stage: Stage) -> Iterator[Stage]:
     """Yields the links of nested chains. `MultiSteps` is followed by those that it wraps."""
     update, maker = stage.update, stage.maker
     if isinstance(update, Wrapper) and update.learning_rate is None:
         yield from stages_of(stage._replace(update=update.__wrapped__))
         return
-    held = _closure(update) if maker else {}
+    held = closure_of(update) if maker else {}
     if maker == "with_extra_args_support" and "tx" in held:
         yield from stages_of(stage._replace(update=held["tx"].update))
     elif maker == "chain" and "update_fns" in held:
@@ -88,7 +85,7 @@ def stages_of(stage: Stage) -> Iterator[Stage]:
 
 
 def _masked(stage: Stage) -> Stage | None:
-    inner = _closure(stage.update).get("inner") if stage.maker == "masked" else None
+    inner = closure_of(stage.update).get("inner") if stage.maker == "masked" else None
     return None if inner is None else stage.inner(inner.update, lambda state: state.inner_state)
 
 
@@ -112,10 +109,10 @@ class _Factor(NamedTuple):
 
 
 def _factor(stage: Stage) -> _Factor | None:
-    held = _closure(stage.update) if stage.maker in ("scale", "scale_by_schedule") else {}
+    held = closure_of(stage.update) if stage.maker in ("scale", "scale_by_schedule") else {}
     if "step_size_fn" in held:
         schedule = held["step_size_fn"]
-        sign = _closure(schedule).get("m") if _maker(schedule) == "scale_by_learning_rate" else None
+        sign = closure_of(schedule).get("m") if _maker(schedule) == "scale_by_learning_rate" else None
         return _Factor(schedule(stage.before.count), sign)
     if "step_size" not in held or np.ndim(size := held["step_size"]):
         return None
@@ -175,7 +172,7 @@ def _own_rates(stage: Stage) -> Rates | None:
         return {"": _given_rate(stage.update.learning_rate, stage.before)}
     if (inner := _masked(stage)) is not None:
         return rates_of(inner) or None
-    if stage.maker in ("partition", "multi_transform") and (parts := _closure(stage.update).get("transforms")):
+    if stage.maker in ("partition", "multi_transform") and (parts := closure_of(stage.update).get("transforms")):
         rates: Rates = {}
         for label, part in parts.items():
             own = Stage(part.update, *(x.inner_states[label].inner_state for x in (stage.before, stage.after)))

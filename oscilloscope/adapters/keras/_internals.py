@@ -12,6 +12,7 @@ import keras
 import orjson
 
 from oscilloscope import arrays
+from oscilloscope._util.closures import closure_of
 from oscilloscope._util.patches import shadowed
 from oscilloscope.adapters.keras import _tensorflow_internals
 from oscilloscope.arrays import Array, Tree
@@ -353,7 +354,7 @@ def unstacked_batches(execution: Tree) -> list[Tree] | None:
 
 def compiled_step(function: Callable[..., Tree]) -> Any:
     """Returns the `tf.function` of one batch inside a TensorFlow train function, or None if there is none."""
-    step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")
+    step = closure_of(function).get("one_step_on_data")
     step = inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function")) if step else None
     return step if hasattr(step, "get_concrete_function") else None
 
