@@ -14,7 +14,7 @@ from oscilloscope._reporting.scope_reporter import ScopeReporter
 from oscilloscope._reporting.shutdown import is_terminating
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed, Evaluator, Outcome
-from oscilloscope._scope.last_state import LastState
+from oscilloscope._scope.last_state import LastState, no_results
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.registry import Registry
 from oscilloscope._scope.remote import RemoteSteps, fetched, holds_remote
@@ -169,17 +169,18 @@ class Engine:
                 self.calls.end_step()
         return True
 
-    def state_at(self, step: int) -> tuple[Entries, Computed] | None:
+    def state_at(self, step: int, plan: Plan | None = None) -> tuple[Entries, Computed] | None:
         """Returns an adapter's state and what its step has measured, if this is the last step."""
         last = self.last_state
-        return None if last.read is None or step != self.step else (last.read(), last.results())
+        return None if last.read is None or step != self.step else (last.read(), last.results(plan))
 
     def run_last_step(self, step: int, given: Entries | None) -> None:
         """Records what `at_last_step()` selects, from what is left of that step."""
         if (plan := self.schedule.plan_last_step(step)) is None:
             return
         try:
-            state, computed = self.state_at(step) or (self.last_state.scalars(step), NOTHING_COMPUTED)
+            left = self.state_at(step, plan if given is None else None)
+            state, computed = left or (self.last_state.scalars(step), NOTHING_COMPUTED)
             if given is not None:
                 state = {**state, **given} if type(state) is dict and type(given) is dict else given
                 computed = NOTHING_COMPUTED
@@ -275,7 +276,7 @@ class Engine:
         last = self.last_state
         lends = last.read is None and state is not None
         if lends:
-            last.read, last.results = lambda: state or {}, Computed
+            last.read, last.results = lambda: state or {}, no_results
         try:
             self.calls.serve()
         finally:

@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from oscilloscope._scope.evaluate import Computed
+from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
+from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.state import Entries
 
 _NUMBERS = frozenset([float, int, np.float32, np.float64])
+ReadResults = Callable[[Plan | None], Computed]
+
+
+def no_results(plan: Plan | None) -> Computed:
+    return NOTHING_COMPUTED
 
 
 class LastState:
@@ -20,6 +26,7 @@ class LastState:
     Attributes:
         read: Gives the adapter's state, or is None.
         results: While there is `read`, gives what the step itself has measured, which the state may no longer allow.
+            Given the plan for the last step, it may measure that too.
     """
 
     __slots__ = ("_first_few", "_key_count", "_pick", "_scalar_keys", "_scalars", "_step", "read", "results")
@@ -27,7 +34,7 @@ class LastState:
     def __init__(self) -> None:
         self._learn_keys({})
         self.read: Callable[[], Entries] | None = None
-        self.results: Callable[[], Computed] = Computed
+        self.results: ReadResults = no_results
         self.forget_scalars()
 
     def forget_scalars(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from oscilloscope._scope.callback import MetricCallback, check_state
-from oscilloscope._scope.evaluate import Computed
+from oscilloscope._scope.last_state import ReadResults, no_results
 from oscilloscope._scope.plan import Plan
 from oscilloscope._scope.state import Entries
 from oscilloscope._values.steps import as_step
@@ -35,7 +35,7 @@ class Driver:
         self._plan: Plan | None = None
         self._now: float | None = None
         self._restarts = 0
-        self._last_results: Callable[[], Computed] = Computed
+        self._last_results: ReadResults = no_results
         self._begin(start_step)
 
     @property

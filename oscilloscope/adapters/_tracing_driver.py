@@ -10,6 +10,7 @@ from oscilloscope._reporting.signal_hold import SignalHold
 from oscilloscope._scope.callback import MetricCallback
 from oscilloscope._scope.entry import Entry
 from oscilloscope._scope.evaluate import NOTHING_COMPUTED, Computed
+from oscilloscope._scope.last_state import ReadResults
 from oscilloscope._scope.plan import Plan, Selection
 from oscilloscope._scope.separate import SeparateMeasurements
 from oscilloscope._scope.state import Entries, State
@@ -150,7 +151,7 @@ class TracingDriver(Driver):
         engine = self._engine
         engine.between_steps("finish", lambda: engine.run_last_step(self.step, overrides))
 
-    def offer_last_results(self, read: Callable[[], Computed]) -> None:
+    def offer_last_results(self, read: ReadResults) -> None:
         """Names what gives the last step's own results, so that a measurement forced afterwards need not run again."""
         self._last_results = read
 

@@ -9,9 +9,10 @@ from oscilloscope.adapters._accumulate import AVERAGED, Accumulator
 from oscilloscope.adapters._returned_metrics import ReturnedMetrics
 from oscilloscope.adapters._tracing_driver import TracingDriver
 from oscilloscope.adapters._weighting import PartSize, Size, size_of
+from oscilloscope.adapters.jax._call import Call, Layout
 from oscilloscope.adapters.jax._inside import TAP_KEYS
 from oscilloscope.adapters.jax._stages import states_in
-from oscilloscope.adapters.jax._watched_call import Call, Layout, WatchedStep
+from oscilloscope.adapters.jax._watched_call import WatchedStep
 from oscilloscope.arrays import Tree, transfers_allowed
 
 _JOINED = (*AVERAGED, "batch")

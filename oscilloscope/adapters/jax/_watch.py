@@ -10,10 +10,11 @@ from oscilloscope._scope.state import NO_STATE, Entries
 from oscilloscope.adapters._tracing_driver import Computed, Plan, SignalHold, TracingDriver
 from oscilloscope.adapters._watching import BatchOption, FunctionOrMethod, LossOption, Step, check_loss_option
 from oscilloscope.adapters._weighting import Size, check_size
+from oscilloscope.adapters.jax._call import Call, Layout
 from oscilloscope.adapters.jax._jitted import Args, Kwargs
 from oscilloscope.adapters.jax._multi_steps import MultiSteps
 from oscilloscope.adapters.jax._program import step_array
-from oscilloscope.adapters.jax._watched_call import Call, Layout, WatchedStep
+from oscilloscope.adapters.jax._watched_call import WatchedStep
 from oscilloscope.arrays import Tree
 from oscilloscope.arrays._compile_clock import first_call
 from oscilloscope.arrays.backends._jax_internals import is_tracing
@@ -214,8 +215,10 @@ class _Watcher:
         assert self._layout is not None
         return self._watched.last_state(call, self._layout)
 
-    def _last_results(self) -> Computed:
+    def _last_results(self, wanted: Plan | None) -> Computed:
         """What an alarm measured on the last step, which donation may have made impossible to measure again."""
+        if wanted is not None and self._is_simple and (again := self._watched.measure_again(self._last, wanted)):
+            return again
         plan, seen = self._last_plan, self._last.seen
         if plan is None or plan.step != self._driver.step or seen is None or seen.results is None:
             return Computed()

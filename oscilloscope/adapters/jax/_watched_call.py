@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from oscilloscope._scope.state import Lazy, Unavailable, available
+from oscilloscope._util.logging import logging
 from oscilloscope.adapters._loop import FREED
 from oscilloscope.adapters._python_state import AS_THEY_ARE_NOW, python_state_kept
-from oscilloscope.adapters._tracing_driver import Plan, TracingDriver
-from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, as_returned, find_loss
+from oscilloscope.adapters._tracing_driver import Computed, Plan, TracingDriver
+from oscilloscope.adapters._watching import Arguments, BatchOption, LossOption, find_loss
+from oscilloscope.adapters.jax._call import Call, Layout, Seen
 from oscilloscope.adapters.jax._draws import Draws, constants_of
 from oscilloscope.adapters.jax._flops import GIVEN, flops_of_call
 from oscilloscope.adapters.jax._inline import Inline, Variant, until_readers_are_known
@@ -24,14 +25,14 @@ from oscilloscope.adapters.jax._places import Paths, Place, argument_paths, path
 from oscilloscope.adapters.jax._program import times_one
 from oscilloscope.adapters.jax._recorder import Recorder
 from oscilloscope.adapters.jax._replayed import JaxStep, Traced
-from oscilloscope.adapters.jax._results import Results, is_jax_array
+from oscilloscope.adapters.jax._results import is_jax_array
 from oscilloscope.arrays import Tree, to_numpy
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays.backends._jax_capture import Capture
 from oscilloscope.arrays.backends._jax_collect import collect
 from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._jax_tap import current_marking
-from oscilloscope.arrays.backends._jax_trees import Packed, pack
+from oscilloscope.arrays.backends._jax_trees import are_identical, pack
 
 _NOT_KEPT = Unavailable(
     "the step did not keep it, and cannot be run again, since it donates or changes its arguments, has side effects or "
@@ -47,57 +48,6 @@ _CHANGED = Unavailable(
 )
 _RATES = ("learning_rate", "learning_rates")
 _STEP, _MASK = "_oscilloscope_step", "_oscilloscope_mask"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
-    """What was learned by watching a call, and holds for the calls like it.
-
-    Attributes:
-        entries: The optimizer's entries, with a `Place` for each array. None for one that the step does not leave.
-        roots: The paths of the weights and the optimizers' states.
-        calls_per_update: How many calls make an update, or None if only `opt_state` can tell.
-        is_in_place: Whether it may change objects that outlive it, as an NNX step does its arguments.
-        is_pure: Whether running it again would give the same, and change nothing.
-        rates_left: Gives the learning rates' entries from `opt_state`, if they can be told from it.
-    """
-
-    entries: dict[str, Tree]
-    roots: frozenset[str]
-    calls_per_update: int | None
-    flops: Lazy | Unavailable
-    is_in_place: bool
-    is_pure: bool
-    rates_left: Callable[[Tree], dict[str, Tree]] | None
-
-
-jax.tree_util.register_static(Layout)
-
-
-class Seen(NamedTuple):
-    """What a watched call gives besides its outputs. `kept` has entries that the step itself does not leave."""
-
-    layout: Layout
-    results: Results | None
-    kept: Packed | None
-
-
-class Call:
-    """A call that has been made.
-
-    Attributes:
-        inputs: The step's arguments, or None once they are let go.
-        seen: None if the call was not watched.
-    """
-
-    __slots__ = ("inputs", "outputs", "seen")
-
-    def __init__(self, inputs: tuple[Args, Kwargs] | None, outputs: Tree, seen: Seen | None = None) -> None:
-        self.inputs, self.outputs, self.seen = inputs, as_returned(outputs), seen
-
-    def forget_kept(self) -> None:
-        if self.seen is not None and self.seen.kept is not None:
-            self.seen = self.seen._replace(kept=None)
 
 
 class _Traced(BaseException):
@@ -210,6 +160,30 @@ class WatchedStep:
         # Another variant may round otherwise, but the step itself gives its loss again to the last digits.
         is_same = self._has_loss_of(call, self._step(*args, **kwargs), seen.layout)
         return kept if is_same else dict.fromkeys(kept, _CHANGED)
+
+    def measure_again(self, call: Call, plan: Plan) -> Computed | None:
+        """Makes a pure call again as a due step, whose variant is compiled already, as those of `_replay` are not.
+
+        Returns None unless the plan has some of the seldom measurements, which read gradients and so need a second call
+        anyway, and that call gives the very same outputs.
+        """
+        if call.inputs is None or not any(entry.promise == "seldom" for entry in plan.selection.entries):
+            return None
+        if (layout := self._layout_of(call)) is None or not layout.is_pure:
+            return None
+        (args, kwargs), inline = call.inputs, self._current_inline()
+        if any(is_jax_array(x) and x.is_deleted() for x in jax.tree.leaves((call.inputs, call.outputs))):
+            return None
+        try:
+            outputs, seen = until_readers_are_known(
+                lambda: self._call(args, kwargs, plan.step, plan, False, inline.choose(plan).readers)
+            )
+            is_same = are_identical(outputs, call.outputs)
+        except jax.errors.JaxRuntimeError as error:  # As for lack of memory. What the call left can still be measured.
+            logging.warning("The last step, %d, could not be run again: %r.", plan.step, error)
+            return None
+        assert seen.results is not None
+        return seen.results.computed_for(plan.selection.entries) if is_same else None
 
     def _has_loss_of(self, call: Call, outputs: Tree, layout: Layout) -> bool:
         losses = [find_loss(x, self._loss, layout.roots) for x in (outputs, call.outputs)]
@@ -356,10 +330,15 @@ class WatchedStep:
             key: Lazy(functools.partial(rates, key)) for key in _RATES if type(layout.entries[key]) is not Unavailable
         }
 
+    def _layout_of(self, call: Call) -> Layout | None:
+        if call.seen is None and call.probed is None and call.inputs is not None:
+            call.probed = self.probe(*call.inputs)
+        return call.probed if call.seen is None else call.seen.layout
+
     def last_state(self, call: Call, known: Layout) -> dict[str, Tree]:
         """Returns all that can still be had of a call, once it has turned out to be the last."""
-        layout = call.seen.layout if call.seen is not None else call.inputs and self.probe(*call.inputs)
-        if not layout:  # Of an earlier call, only the places of the weights and of the optimizer's state still hold.
+        if (layout := self._layout_of(call)) is None:
+            # Of an earlier call, only the places of the weights and of the optimizer's state still hold.
             entries = dict.fromkeys(KEYS) | {key: known.entries[key] for key in ("params", "opt_state")}
             layout = dataclasses.replace(known, entries=entries, flops=_NOT_KEPT, rates_left=None)
         return self.state(call, layout, is_late=True)

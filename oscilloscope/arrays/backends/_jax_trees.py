@@ -9,6 +9,7 @@ from oscilloscope.arrays._skeleton import Skeleton
 from oscilloscope.arrays._taps import Filled, Recording
 from oscilloscope.arrays._trees import split
 from oscilloscope.arrays._types import Array, Tree
+from oscilloscope.arrays.backends._jax_devices import transfers_allowed
 from oscilloscope.arrays.backends._registry import is_array
 
 
@@ -26,6 +27,20 @@ class Packed:
 def pack(tree: Tree, take: Callable[[object], bool] = is_array) -> Packed:
     arrays, skeleton = split(tree, take)
     return Packed(skeleton, arrays)
+
+
+def _are_equal(first: list[Array], second: list[Array]) -> Array:
+    each = [((x == y) | ((x != x) & (y != y))).all() for x, y in zip(first, second, strict=True)]
+    return jax.numpy.array(each, bool).all()
+
+
+def are_identical(first: Tree, second: Tree) -> bool:
+    """Returns whether two trees hold the same JAX arrays, NaNs and all. They are compared on their devices."""
+    ours, theirs = ([x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for tree in (first, second))
+    if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
+        return False
+    with transfers_allowed():
+        return bool(jax.jit(_are_equal)(ours, theirs))
 
 
 jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.arrays, packed.skeleton), Packed)

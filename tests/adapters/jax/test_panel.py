@@ -59,7 +59,7 @@ def calls(monkeypatch):
 def test_every_kind_of_measured_step_has_the_true_numbers(donate):
     log = train(donate=donate)
     for name, true, some_steps in [
-        ("loss", WEIGHTS**2 / 2, {1, 13, 480, 500}),
+        ("loss", WEIGHTS**2 / 2, {1, 13, 480, 500, STEPS}),
         ("learning_rate", RATES, {1, 13, 480, 500}),
         ("grad_norm", WEIGHTS, {1, 200, 500}),
         ("layer_activation_rms/out", WEIGHTS, {1, 200}),
@@ -67,6 +67,45 @@ def test_every_kind_of_measured_step_has_the_true_numbers(donate):
         found = series(log, name)
         assert some_steps <= found.keys()
         assert found == pytest.approx({step: true[step - 1] for step in found}, rel=1e-4)
+
+
+def test_the_last_step_has_its_true_gradient_and_activations():
+    log = train()
+    for name in ("grad_norm", "layer_grad_norm", "layer_activation_rms/out"):
+        assert series(log, name)[STEPS] == pytest.approx(WEIGHTS[STEPS - 1], rel=1e-4)
+
+
+def test_the_last_loss_is_kept_if_there_is_no_memory_to_run_its_step_again(monkeypatch, caplog):
+    call = Variant.__call__
+
+    def fail_last(self, *args, **kwargs):
+        if kwargs["_oscilloscope_step"] == STEPS:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(Variant, "__call__", fail_last)
+    assert series(train(), "loss")[STEPS] == pytest.approx(WEIGHTS[STEPS - 1] ** 2 / 2, rel=1e-4)
+    assert "could not be run again" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["refill", "delete"])
+def test_the_last_step_is_not_measured_on_a_batch_that_has_changed_since(change):
+    optimizer = optax.sgd(0.5)
+
+    @jax.jit
+    def train_step(w, key, batch):
+        loss, grads = jax.value_and_grad(lambda w: (w * batch).sum())(w)
+        return w + optimizer.update(grads, optimizer.init(w))[0], jax.random.split(key)[0], loss
+
+    step, batch = auto.jax_step(train_step, mlflow=False), (np if change == "refill" else jnp).ones(1, "float32")
+    state = jnp.zeros(1), jax.random.key(0)
+    for _ in range(13):
+        state = jax.block_until_ready(step(*state, batch))[:2]
+    batch.fill(3) if change == "refill" else batch.delete()
+    step.close()
+    log = reporters.read_run(step.run.directory)
+    assert (series(log, "loss")[13], series(log, "param_norm")[13]) == (-6, 6.5)
+    assert 13 not in series(log, "grad_norm")
 
 
 def test_a_step_for_the_loss_alone_has_no_branch_to_store_gradients_for(calls):
@@ -83,9 +122,8 @@ def test_a_step_for_the_loss_alone_has_no_branch_to_store_gradients_for(calls):
         lambda scope: scope.add_measurement("mine", osc.every(7), measurements.steps_per_second()),
     ],
 )
-def test_two_programs_serve_all_due_steps(add, calls):
+def test_two_programs_serve_all_due_steps_and_the_last(add, calls):
     train(add)
-    calls.pop(STEPS, None)  # The last step is run again as the run closes.
     assert len(set(calls.values())) == 2
 
 
