@@ -57,10 +57,10 @@ def _not_finite_for_a_while(evidence: Evidence, names: list[str]) -> Finding | N
     return _with_replay(evidence, found, min(steps))
 
 
-def _where_to_look(name: str, first: int, last: int) -> str:
+def _where_to_look(first: int, last: int) -> str:
     batches = "that step's batch" if first == last else f"the batches of steps {first:,} to {last:,}"
     advice = f"Look for NaN in {batches}, and for a logarithm, a root or a division of zero in the loss."
-    return advice if first == last else f"{advice} An alarm on {name!r} with replay=True finds the very step."
+    return advice if first == last else f"{advice} An alarm on a norm of the gradients can find the very step."
 
 
 @may_follow
@@ -90,6 +90,6 @@ def not_finite(evidence: Evidence) -> Finding | None:
         # All the data was seen to be finite only if it was given as arrays.
         causes = ["loss", "data"] if noted(evidence, "examples") else ["data", "loss"]
         causes.append("learning_rate" if len(before.steps) else "initialization")
-        advice = _where_to_look(name, int(before.steps[-1]) + 1 if len(before.steps) else step, step)
+        advice = _where_to_look(int(before.steps[-1]) + 1 if len(before.steps) else step, step)
     found = finding("Training diverged", step, f"{why}.", causes, advice)
     return _with_replay(evidence, found, int(before.steps.max(initial=0)), has_grown)
