@@ -76,7 +76,7 @@ class Sample:
             part = arrays.to_numpy(whole[rows])
             if whole.dtype.kind == "f":
                 scanned = whole if whole.size <= _MOST_SCANNED and type(whole) is np.ndarray else part
-                self._nonfinite[key] = self._nonfinite.get(key, 0) + int(scanned.size - np.isfinite(scanned).sum())
+                self._nonfinite[key] = self._nonfinite.get(key, 0) + _count_nonfinite(scanned)
             self._parts.setdefault(key, []).append(part)
         self._facts.setdefault("examples" if is_all else "batch_size", int(count))
         self._rows, self._entries = self._rows + wanted, self._entries + wanted * width
@@ -96,6 +96,10 @@ class Sample:
             if len(tables["inputs"]) == len(tables["targets"]) == 1:
                 facts |= _relation(tables["inputs"][0], tables["targets"][0], facts["targets"][0])
         return facts
+
+
+def _count_nonfinite(x: _Rows) -> int:
+    return int(x.size - np.count_nonzero(np.isfinite(x)))
 
 
 def _scale(x: _Rows) -> Facts:
@@ -159,8 +163,9 @@ def _relation(x: _Rows, y: _Rows, targets: Facts) -> Facts:
     x, y = (table[:, :: math.ceil(table.shape[1] / _MOST_FEATURES)] for table in (x, y))
     x = x[rows]
     x, y = x - x.mean(0), y - y.mean(0)
-    x = x / np.maximum(x.std(0), 0.1 * np.median(x.std(0)) + 1e-30)
-    if not (total := np.sum(y**2)) or not np.isfinite(x.T @ x).all():
+    deviations = x.std(0)
+    x /= np.maximum(deviations, 0.1 * np.median(deviations) + 1e-30)
+    if not (total := np.sum(y**2)) or not np.isfinite(x).all():
         return {}
     return {
         "linear_fit": 1 - _ridge_error(x, y) / float(total),
@@ -169,7 +174,8 @@ def _relation(x: _Rows, y: _Rows, targets: Facts) -> Facts:
 
 
 def _neighbour_error(x: _Rows, y: _Rows) -> float:
-    distances = np.sum(x**2, 1) - 2 * x @ x.T  # Each row lacks a constant, which changes no order.
+    distances = -2 * x @ x.T
+    distances += np.sum(x**2, 1)  # Each row lacks a constant, which changes no order.
     np.fill_diagonal(distances, np.inf)
     nearest = np.argpartition(distances, _NEIGHBOURS, 1)[:, :_NEIGHBOURS]
     return float(np.sum((y - y[nearest].mean(1)) ** 2))
