@@ -216,7 +216,7 @@ class _Watcher:
         return self._watched.last_state(call, self._layout)
 
     def _last_results(self, wanted: Plan | None) -> Computed:
-        """What an alarm measured on the last step, which donation may have made impossible to measure again."""
+        """Returns the last step's results: the wanted ones if it can be run again, or else those taken for an alarm."""
         if wanted is not None and self._is_simple and (again := self._watched.measure_again(self._last, wanted)):
             return again
         plan, seen = self._last_plan, self._last.seen

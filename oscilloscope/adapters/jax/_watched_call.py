@@ -162,7 +162,7 @@ class WatchedStep:
         return kept if is_same else dict.fromkeys(kept, _CHANGED)
 
     def measure_again(self, call: Call, plan: Plan) -> Computed | None:
-        """Makes a pure call again as a due step, whose variant is compiled already, as those of `_replay` are not.
+        """Measures a finished call by making it again in the variant for due steps, which saves a compilation.
 
         Returns None unless the plan has some of the seldom measurements, which read gradients and so need a second call
         anyway, and that call gives the very same outputs.
