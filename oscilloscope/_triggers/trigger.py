@@ -181,7 +181,8 @@ class _And(_Combined):
         return all(trigger.due(moment) for trigger in self._triggers)
 
     def _fires_last(self, moment: Moment) -> bool:
-        return all(part._fires_last(moment) if part._wants_last else part.due(moment) for part in self._triggers)
+        parts = (part._fires_last(moment) if part._wants_last else part.due(moment) for part in self._triggers)
+        return self._wants_last and all(parts)
 
     def _may_fire(self, step: int) -> bool:
         return all(trigger._may_fire(step) for trigger in self._triggers)

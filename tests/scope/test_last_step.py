@@ -54,6 +54,16 @@ def test_a_last_step_that_was_due_is_recorded_once():
     assert recorded.steps("loss") == [1, 100]
 
 
+@pytest.mark.parametrize("last", [osc.at_last_step(), osc.at_last_step() & osc.between(7)], ids=repr)
+def test_a_last_step_that_two_joined_triggers_selected_is_recorded_once(last):
+    recorded = Recorded()
+    recorded.add("loss", (osc.every(2) & osc.every(3)) | last, measurements.value("loss"))
+    for step in range(1, 7):
+        recorded.scope.record(step, {"loss": 1.0})
+    recorded.scope.finish(6, {"loss": 1.0})
+    assert recorded.steps("loss") == [6]
+
+
 def test_an_earlier_steps_loss_does_not_stand_in_for_the_last():
     recorded = starter()
     recorded.scope.record(1, {"loss": 1.0})
