@@ -79,14 +79,19 @@ def _signature(node: Tree) -> object:
 
 def _direct(trace: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Callable[..., Tree]:
     """Returns the quickest way to call a trace with arguments like these. TensorFlow's checks cost 10 µs a tensor."""
-    if kwargs or set(map(type, args)) - {EAGER} or not hasattr(trace, "_call_flat"):
+    if kwargs or not hasattr(trace, "_call_flat") or np.ndarray in map(type, tf.nest.flatten(args)):
         return trace  # type: ignore[no-any-return]
     specs = tf.nest.flatten(trace.structured_input_signature)
-    if [spec.dtype for spec in specs if isinstance(spec, tf.TensorSpec)] != [x.dtype for x in args]:
+    if [spec.dtype for spec in specs if isinstance(spec, tf.TensorSpec)] != [x.dtype for x in _tensors_in(args)]:
         return trace  # type: ignore[no-any-return]
     if set(map(type, getattr(trace, "_captured_inputs", [None]))) <= {EAGER}:  # So none is computed for each call.
-        return lambda *tensors: trace._call_flat(list(tensors), trace._captured_inputs)
-    return lambda *tensors: trace._call_flat(list(tensors), trace.captured_inputs)
+        return lambda *given: trace._call_flat(_tensors_in(given), trace._captured_inputs)
+    return lambda *given: trace._call_flat(_tensors_in(given), trace.captured_inputs)
+
+
+def _tensors_in(args: tuple[Tree, ...]) -> list[Array]:
+    """Returns them in the order of a trace's inputs, which hold no flags and take a dict by its sorted keys."""
+    return [x for x in tf.nest.flatten(args) if type(x) is EAGER]
 
 
 def _report_call(function: Tree) -> None:
