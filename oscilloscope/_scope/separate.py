@@ -27,7 +27,7 @@ _Reasons = frozenset[tuple[str, str, bool]]
 
 
 class _EntryNeeded(BaseException):
-    """Ends a trace that read an entry it was not given. It is no Exception, so that no measurement catches it."""
+    """Ends a trace that read entries it was not given. It is no Exception, so that no measurement catches it."""
 
 
 class _Function:
@@ -82,11 +82,11 @@ class _Function:
                 return self._function(self._step_array(step), given, withheld, tuple(self._errors), reasons)
             except _EntryNeeded as needed:
                 note_compilation(time.perf_counter() - start)  # No framework counts a trace that was given up.
-                self._reads.append(needed.args[0])
+                self._reads += needed.args
 
 
 class _Group:
-    """Measurements that always run together, as one call that returns their scalars packed.
+    """Measurements that run together, as one call that returns their scalars packed.
 
     Attributes:
         picks: For each trace, whether all that they do is to return a few scalars of the state.
@@ -103,16 +103,24 @@ def _packed(
     entries: Sequence[Entry], known: list[Places], picks: list[bool], new_state: Callable[[], State], given: list[Array]
 ) -> tuple[int, list[Array], list[Tree]]:
     values, picked, inputs = {}, [], set(map(id, given))
+    needed: list[str] = []
     for entry in entries:
         state = new_state()
         state._reader = entry.name
-        value = entry.sample(state)
-        picked.append(id(value) in inputs)
+        try:
+            value = entry.sample(state)
+        except _EntryNeeded as error:  # The others say what they need too, or each would start the trace again.
+            needed += error.args
+            continue
+        if type(value) is not dict or value:
+            picked.append(id(value) in inputs)
         values[entry] = arrays.snapshot(value)
+    if needed:
+        raise _EntryNeeded(*dict.fromkeys(needed))
     places, vectors = pack_scalars(values)
     if places not in known:  # Where functions run eagerly, this runs on every call.
         known.append(places)
-        picks.append(all(picked) and len(picked) == len(places) <= _MAX_PICKED)
+        picks.append(all(picked) and 0 < len(picked) <= _MAX_PICKED and len(places) == len(entries))
     return known.index(places), vectors, [value for entry, value in values.items() if entry not in places]
 
 
@@ -176,8 +184,10 @@ class SeparateMeasurements:
         return state, computed._replace(functions=functions)
 
     def run_known(self, plan: Plan, state: Entries) -> tuple[Entries, Computed]:
-        """Runs only the groups that are compiled already. Alone, each of their members would compile anew."""
-        known = [key for key in _in_groups(plan.selection.entries) if self._groups.get(key)]
+        """Runs the smallest compiled groups that hold the plan's measurements, which would otherwise compile anew."""
+        compiled = sorted((key for key, group in self._groups.items() if group), key=len)
+        holding = (next(filter(set(key).issubset, compiled), None) for key in _in_groups(plan.selection.entries))
+        known = list(dict.fromkeys(filter(None, holding)))
         if not known or type(state) is Members:
             return state, NOTHING_COMPUTED
         state = _shared(state)
@@ -222,7 +232,8 @@ def _in_groups(entries: Sequence[Entry]) -> list[tuple[Entry, ...]]:
     for entry in entries:
         # A `Stateful` may have sampled this step already, and what is timed runs alone.
         if entry.stateful is None and not entry.trigger._timed:
-            together.setdefault(entry.run_key, []).append(entry)
+            # The panel's passes over the model fall due in few combinations, and have most of their work in common.
+            together.setdefault("seldom" if entry.promise == "seldom" else entry.run_key, []).append(entry)
     return list(map(tuple, together.values()))
 
 

@@ -202,19 +202,21 @@ def test_a_compiled_measurement_that_evaluates_the_model_leaves_the_history_alon
     assert fit(line(), callback, 3)["loss"] == pytest.approx([np.mean([loops.loss(step) for step in (1, 2, 3)])])
 
 
-def test_the_last_step_is_measured_by_code_that_is_compiled_already():
+# Step 7 has had only its loss recorded, and step 300 its global norms too.
+@pytest.mark.parametrize("last", [7, 300])
+def test_the_last_step_is_measured_by_code_that_is_compiled_already(last):
     import keras
 
     class Clock(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
             self.compiled = osc.arrays.compile_seconds()
 
-    callback, clock, x = auto.keras_callback(mlflow=False), Clock(), np.ones((7, 1), "float32")
+    callback, clock, x = auto.keras_callback(mlflow=False), Clock(), np.ones((last, 1), "float32")
     line().fit(x, 0 * x, batch_size=1, verbose=0, callbacks=[clock, callback])
     assert osc.arrays.compile_seconds() == clock.compiled
     log = reporters.read_run(callback.run.directory)
-    assert series(log, "layer_param_norm/line/only/kernel")[7] == pytest.approx(loops.DECAY**7)
-    assert series(log, "grad_norm")[7] == pytest.approx(loops.DECAY**6)
+    assert series(log, "layer_param_norm/line/only/kernel")[last] == pytest.approx(loops.DECAY**last, rel=1e-5)
+    assert series(log, "grad_norm")[last] == pytest.approx(loops.DECAY ** (last - 1), rel=1e-5)
 
 
 def test_layers_that_are_named_like_logits_keep_their_place():

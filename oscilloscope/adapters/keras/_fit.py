@@ -157,11 +157,12 @@ class Fit:
                 self.runner.model.stop_training = True
 
     def _measure(self, plan: Plan) -> None:
-        self.runner.expose_variables()
         # Pure array code reads the same entries every time, so one run shows which it does not need.
         pure = [entry for entry in plan.selection.entries if entry.compiled]
         on_host = plan.serves_calls or len(pure) < len(plan.selection.entries)
-        is_users = on_host or not all(entry.is_own for entry in pure)
+        is_users = on_host or not all(entry.is_own or entry.promise for entry in pure)
+        if is_users:
+            self.runner.expose_variables()
         state = self._state(on_host)
         unread = {key for key in self._ignore if type(state[key]) is Lazy}
 

@@ -352,8 +352,10 @@ class JaxRunner(Runner):
         _internals.expose_jax_state(self.model, self._variables, self._state)
 
     def params(self, lasting: bool) -> dict[str, Tree]:
+        if not lasting:
+            return dict(zip(self.trainable, self._state[0], strict=True))
         params = {path: variable.value for path, variable in self.trainable.items()}
-        if lasting and any(x.is_deleted() for x in params.values() if isinstance(x, jax.Array)):
+        if any(x.is_deleted() for x in params.values() if isinstance(x, jax.Array)):
             raise MissingState(f"The entry 'params' is not available: {_DONATED}", _DONATED)
         # `predict` and `evaluate` donate the weights.
-        return arrays.snapshot(params) if lasting else params
+        return dict(arrays.snapshot(params))

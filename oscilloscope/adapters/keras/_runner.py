@@ -166,5 +166,5 @@ class Runner:
         return self._trainable
 
     def params(self, lasting: bool) -> dict[str, Array]:
-        """Returns the trainable weights as plain tensors; with `lasting`, ones that outlive a use of the model."""
+        """Returns the trainable weights as plain tensors: ones that outlive a use of the model, or those of `run`."""
         return {path: keras.ops.convert_to_numpy(variable) for path, variable in self.trainable.items()}

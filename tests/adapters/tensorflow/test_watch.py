@@ -483,3 +483,54 @@ def test_under_accumulation_returned_metrics_are_averaged(compile_):
         step(tf.ones((rows, 3)), tf.fill((rows, 2), hit))
     scope.finish()
     assert store["hits"] == pytest.approx([2 / 8, 2 / 4])
+
+
+@modes("graph", "xla")
+def test_a_known_trace_gets_each_part_of_a_nested_batch_in_its_own_place(compile_):
+    weight, optimizer = keras.Variable(0.0, name="w"), keras.optimizers.SGD(1.0)
+
+    def train_step(batch, negates):
+        with tf.GradientTape() as tape:
+            digits = 1000 * batch["z"] + 100 * batch["a"][1] + 10 * batch["a"][0]["y"] + batch["a"][0]["b"]
+            loss = weight * (-digits if negates else digits)
+        optimizer.apply(tape.gradient(loss, [weight]), [weight])
+        return loss
+
+    store = {}
+    scope = osc.MetricCallback(reporter=reporters.MemoryReporter(store))
+    scope.add_measurement("grad", osc.every(1), measurements.value("grads/w"))
+    step = watch(compile_(train_step), scope)
+    one, two, three, four = map(tf.constant, (1.0, 2.0, 3.0, 4.0))
+    for _ in range(4):
+        step({"z": one, "mask": None, "a": [{"y": three, "b": four}, two]}, False)
+        step({"a": [{"b": one, "y": two}, two], "z": four, "mask": None}, True)
+    assert store["grad"] == [1234, -4221] * 4
+    assert weight.numpy() == 4 * (4221 - 1234)
+
+
+def test_measurements_that_read_different_entries_do_not_each_start_the_trace_again():
+    traced, store = [], {}
+
+    def largest(key):
+        def measure(state):
+            value = tf.reduce_max([tf.reduce_max(x) for x in state[key].values()])
+            traced.append(key)
+            return value
+
+        return measure
+
+    scope = osc.MetricCallback(reporter=reporters.MemoryReporter(store))
+    for key in ("grads", "params", "updates"):
+        scope.add_measurement(key, osc.every(1), largest(key), compiled=True)
+    weight, optimizer = keras.Variable(5.0, name="w"), keras.optimizers.SGD(0.5)
+
+    @tf.function
+    def train_step(batch):
+        with tf.GradientTape() as tape:
+            loss = weight * batch
+        optimizer.apply(tape.gradient(loss, [weight]), [weight])
+        return loss
+
+    watch(train_step, scope)(tf.constant(2.0))
+    assert store == {"grads": [2], "params": [4], "updates": [-1]}
+    assert traced == ["grads", "params", "updates"]
